@@ -1,0 +1,33 @@
+package optimizer
+
+import "math"
+
+// oneMinusPower returns 1 − βⁿ for 0 ≤ β < 1. Replay recomputes it, so it cannot
+// use math.Pow, whose last bit may vary with the platform and the Go version.
+// It squares and multiplies with about 106 bits, using only operations that
+// IEEE 754 defines exactly.
+func oneMinusPower(beta float64, n uint64) float64 {
+	power, square := wide{high: 1}, wide{high: beta}
+	for ; n > 0; n >>= 1 {
+		if square.high < 0x1p-60 {
+			return 1 // the power is smaller still, and vanishes beside 1
+		}
+		if n&1 == 1 {
+			power = power.times(square)
+		}
+		square = square.times(square)
+	}
+	difference := 1 - power.high
+	lost := (1 - difference) - power.high
+	return difference + (lost - power.low)
+}
+
+// wide is the unevaluated sum of a float64 and a much smaller one.
+type wide struct{ high, low float64 }
+
+func (a wide) times(b wide) wide {
+	product := float64(a.high * b.high)
+	rest := math.FMA(a.high, b.high, -product) + (float64(a.high*b.low) + float64(a.low*b.high))
+	high := product + rest
+	return wide{high, rest - (high - product)}
+}
