@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"unsafe"
 
 	"github.com/optstate/optstate/internal/kernel"
 )
@@ -63,6 +64,7 @@ func Apply[T Float](u Update, dst, src Slots[T], gradient []T) (SquaredNorms, er
 	if err := src.checkLengths(&u, len(gradient)); err != nil {
 		return SquaredNorms{}, err
 	}
+	u = u.ForModelSize(int64(len(gradient)) * int64(unsafe.Sizeof(T(0))))
 	sums := kernel.Run(&u.step, (*kernel.Slots[T])(&dst), (*kernel.Slots[T])(&src), gradient)
 	// Squares of finite float64 values can overflow, so only a scan can be sure.
 	if !isFinite(sums.Gradient + sums.Velocity + sums.Displacement + sums.Check) {

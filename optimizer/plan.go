@@ -79,6 +79,18 @@ func planMoments(step *kernel.Step, kind kernel.Kind, h Hyperparameters) {
 	step.Beta2, step.Gain2 = h.Beta2, 1-h.Beta2
 }
 
+// streamingBytes is the size of parameters from which a state and its spare copy
+// outgrow a typical last-level cache.
+const streamingBytes = 12 << 20
+
+// ForModelSize tells the update how many bytes of parameters the whole step covers,
+// which [Apply] cannot see from one chunk. It changes no result, but a large model
+// is written to a spare copy faster, in chunks that start on a multiple of 32 bytes.
+func (u Update) ForModelSize(bytes int64) Update {
+	u.step.Streams = u.step.Streams || bytes >= streamingBytes
+	return u
+}
+
 // Writes reports which slots the update reads and writes beside the parameters.
 func (u Update) Writes() (velocity, secondMoment, maxSecondMoment bool) {
 	return u.step.Velocity, u.step.SecondMoment, u.step.MaxSecondMoment

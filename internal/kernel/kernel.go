@@ -5,6 +5,8 @@
 // build tag purego leaves it out.
 package kernel
 
+//go:generate go run -C _generate . -out ../vectors_amd64.s
+
 // Float is the type of a tensor's state.
 type Float interface{ float32 | float64 }
 
@@ -45,6 +47,10 @@ type Step struct {
 	Seeds     bool // SGD: the velocity starts as the gradient
 	LookAhead bool // SGD: PyTorch's nesterov flag
 	Probes    bool // HeavyBall: check that the next probe is finite
+
+	// Streams asks for stores that bypass the cache, which saves reading dst from
+	// memory only to overwrite it. It changes no result.
+	Streams bool
 }
 
 // Slots is a tensor's state, or the same range of each part of it.

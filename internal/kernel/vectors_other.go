@@ -1,3 +1,5 @@
+//go:build !amd64 || purego
+
 package kernel
 
 func runVectors[T Float](*Step, *Slots[T], *Slots[T], []T) (sums Sums, done int) { return Sums{}, 0 }

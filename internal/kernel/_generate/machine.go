@@ -1,0 +1,179 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+const vectorBytes, sliceHeaderBytes = 32, 24
+
+// slot is the position of a field in kernel.Slots.
+type slot int
+
+const (
+	parameters slot = iota
+	velocity
+	secondMoment
+	maxSecondMoment
+	slotCount
+)
+
+var scalarNames = []string{
+	"Rate", "Sign", "WeightDecay", "Shrink", "Beta1", "Gain1",
+	"Beta2", "Gain2", "RootScale", "Eps", "Initial", "ProbeBeta",
+}
+
+// squares is a sum of squares in float64. A vector of float32 fills both halves.
+type squares [2]vector
+
+// machine is the registers of one assembly function.
+type machine struct {
+	precision
+	offset, size   reg.Register // in bytes
+	step, gradient reg.Register
+	dst, src       [slotCount]reg.Register
+	store          func(value, to operand.Op)
+	scalars        map[string]operand.Mem
+
+	gradientSum, velocitySum, displacementSum squares
+	checked, zeros                            vector
+}
+
+func argument(name string) reg.Register { return asm.Load(asm.Param(name), asm.GP64()) }
+
+func newMachine(p precision) *machine {
+	m := &machine{
+		precision: p, offset: asm.GP64(), size: argument("size"),
+		step: argument("step"), gradient: argument("gradient"), scalars: map[string]operand.Mem{},
+	}
+	m.dst, m.src = slotPointers("dst"), slotPointers("src")
+	for _, name := range scalarNames {
+		m.scalars[name] = m.field(name)
+		if p.size == 4 {
+			rounded := zero().AsX()
+			asm.VCVTSD2SS(m.field(name), rounded, rounded)
+			m.scalars[name] = asm.AllocLocal(4)
+			asm.VMOVSS(rounded, m.scalars[name])
+		}
+	}
+	for _, sum := range []*squares{&m.gradientSum, &m.velocitySum, &m.displacementSum} {
+		*sum = squares{zero(), zero()}
+	}
+	m.checked, m.zeros = zero(), zero()
+	return m
+}
+
+func slotPointers(name string) (pointers [slotCount]reg.Register) {
+	slots := argument(name)
+	for i := range pointers {
+		pointers[i] = asm.GP64()
+		asm.MOVQ(operand.Mem{Base: slots, Disp: i * sliceHeaderBytes}, pointers[i])
+	}
+	return pointers
+}
+
+func (m *machine) field(name string) operand.Mem {
+	return operand.Mem{Symbol: operand.Symbol{Name: "Step_" + name}, Base: m.step}
+}
+
+var labels int
+
+func newLabel(name string) string {
+	labels++
+	return fmt.Sprintf("%s%d", name, labels)
+}
+
+// loop runs body on each vector. There must be at least one.
+func (m *machine) loop(body func()) {
+	top := newLabel("loop")
+	asm.XORQ(m.offset, m.offset)
+	asm.Label(top)
+	body()
+	asm.ADDQ(operand.U8(vectorBytes), m.offset)
+	asm.CMPQ(m.offset, m.size)
+	asm.JB(operand.LabelRef(top))
+}
+
+func (m *machine) when(flag string, body func())   { m.skipping(asm.JEQ, flag, body) }
+func (m *machine) unless(flag string, body func()) { m.skipping(asm.JNE, flag, body) }
+
+func (m *machine) skipping(jump func(operand.Op), flag string, body func()) {
+	after := newLabel("after" + flag)
+	asm.CMPB(m.field(flag), operand.U8(0))
+	jump(operand.LabelRef(after))
+	body()
+	asm.Label(after)
+}
+
+// scalar broadcasts on every use: that costs only a load, and there are too few
+// registers to keep them all.
+func (m *machine) scalar(name string) vector          { return result(m.broadcast, m.scalars[name]) }
+func (m *machine) scale(name string, a vector) vector { return m.mul(m.scalar(name), a) }
+
+func (m *machine) at(base reg.Register) operand.Mem {
+	return operand.Mem{Base: base, Index: m.offset, Scale: 1}
+}
+
+func (m *machine) load(base reg.Register) vector { return result(asm.VMOVUPS, m.at(base)) }
+func (m *machine) read(s slot) vector            { return m.load(m.src[s]) }
+
+func (m *machine) write(s slot, value vector) { m.store(value, m.at(m.dst[s])) }
+
+func (m *machine) readGradient() vector {
+	g := m.load(m.gradient)
+	m.tally(m.gradientSum, g)
+	return g
+}
+
+func (m *machine) writeVelocity(v vector) {
+	m.write(velocity, v)
+	m.tally(m.velocitySum, v)
+}
+
+// move writes the new parameters.
+func (m *machine) move(from, to vector) {
+	m.write(parameters, to)
+	m.tally(m.displacementSum, m.sub(to, from))
+}
+
+// check makes Sums.Check NaN if value is not finite, by adding 0·value.
+func (m *machine) check(value vector) { m.vfmadd231(m.zeros, value, m.checked) }
+
+func (m *machine) tally(sum squares, value vector) {
+	for i, half := range m.widen(value) {
+		asm.VFMADD231PD(half, half, sum[i])
+	}
+}
+
+func (m *machine) widen(value vector) []vector {
+	if m.precision.size == 8 {
+		return []vector{value}
+	}
+	return []vector{result(asm.VCVTPS2PD, value.AsX()), result(asm.VCVTPS2PD, upperHalf(value))}
+}
+
+func upperHalf(value vector) reg.Register {
+	upper := asm.XMM()
+	asm.VEXTRACTF128(operand.U8(1), value, upper)
+	return upper
+}
+
+func (m *machine) storeSums() {
+	sums := argument("sums")
+	store := func(name string, parts []vector) {
+		total := parts[0]
+		for _, part := range parts[1:] {
+			total = double.add(total, part)
+		}
+		pair := upperHalf(total)
+		asm.VADDPD(total.AsX(), pair, pair)
+		asm.VHADDPD(pair, pair, pair)
+		asm.VMOVSD(pair, operand.Mem{Symbol: operand.Symbol{Name: "Sums_" + name}, Base: sums})
+	}
+	store("Gradient", m.gradientSum[:])
+	store("Velocity", m.velocitySum[:])
+	store("Displacement", m.displacementSum[:])
+	store("Check", m.widen(m.checked))
+}

@@ -1,0 +1,98 @@
+package main
+
+// rules is in the order of the constants of kernel.Kind.
+var rules = []struct {
+	kind string
+	body func(m *machine)
+}{
+	{"Momentum", momentum},
+	{"HeavyBall", heavyBall},
+	{"SGD", sgd},
+	{"Adam", adam},
+	{"Yogi", yogi},
+	{"Adagrad", adagrad},
+}
+
+func momentum(m *machine) {
+	x, g := m.read(parameters), m.readGradient()
+	v := m.add(m.scale("Beta1", m.read(velocity)), g)
+	m.writeVelocity(v)
+	m.move(x, m.sub(x, m.scale("Rate", v)))
+}
+
+func heavyBall(m *machine) {
+	x, g := m.read(parameters), m.readGradient()
+	carry := m.scale("Beta1", m.read(velocity))
+	v := m.sub(carry, m.scale("Rate", g))
+	next := m.add(x, v)
+	m.when("Probes", func() { m.check(probeAt(m, next, v, m.scalar("ProbeBeta"))) })
+	m.writeVelocity(v)
+	m.move(x, next)
+}
+
+func probeAt(m *machine, x, v, beta vector) vector { return m.add(x, m.mul(beta, v)) }
+
+// decayedGradient is the gradient after maximize and coupled weight decay.
+func decayedGradient(m *machine, x vector) vector {
+	g := m.scale("Sign", m.readGradient())
+	m.when("Decays", func() { m.set(g, m.fma(m.scalar("WeightDecay"), x, g)) })
+	return g
+}
+
+func sgd(m *machine) {
+	x := m.read(parameters)
+	g := decayedGradient(m, x)
+	direction := m.copy(g)
+	m.when("Velocity", func() {
+		v := direction
+		m.unless("Seeds", func() { m.set(v, m.fma(m.scalar("Gain1"), g, m.scale("Beta1", m.read(velocity)))) })
+		m.writeVelocity(v)
+		m.when("LookAhead", func() { m.set(direction, m.fma(m.scalar("Beta1"), v, g)) })
+	})
+	m.move(x, m.fnma(m.scalar("Rate"), direction, x))
+}
+
+func firstMoment(m *machine, g vector) vector {
+	v := m.add(m.scale("Beta1", m.read(velocity)), m.scale("Gain1", g))
+	m.writeVelocity(v)
+	return v
+}
+
+// scaledStep is ηd/(root + ε).
+func scaledStep(m *machine, direction, root vector) vector {
+	return m.div(m.scale("Rate", direction), m.add(root, m.scalar("Eps")))
+}
+
+func adam(m *machine) {
+	x := m.read(parameters)
+	g := decayedGradient(m, x)
+	v := firstMoment(m, g)
+	s := m.add(m.scale("Beta2", m.read(secondMoment)), m.mul(m.scale("Gain2", g), g))
+	m.write(secondMoment, s)
+	m.when("MaxSecondMoment", func() {
+		m.set(s, m.larger(m.read(maxSecondMoment), s))
+		m.write(maxSecondMoment, s)
+	})
+	m.check(s)
+	m.move(x, m.sub(m.scale("Shrink", x), scaledStep(m, v, m.scale("RootScale", m.sqrt(s)))))
+}
+
+func yogi(m *machine) {
+	x, g := m.read(parameters), m.readGradient()
+	v := firstMoment(m, g)
+	old, square := m.read(secondMoment), m.mul(g, g)
+	change := m.scale("Gain2", square)
+	s := m.ifLess(old, square, m.add(old, change), m.ifLess(square, old, m.sub(old, change), old))
+	m.write(secondMoment, s)
+	m.check(s)
+	m.move(x, m.sub(x, scaledStep(m, v, m.sqrt(s))))
+}
+
+func adagrad(m *machine) {
+	x := m.read(parameters)
+	g := decayedGradient(m, x)
+	s := m.add(m.add(m.read(secondMoment), m.scalar("Initial")), m.mul(g, g))
+	m.write(secondMoment, s)
+	m.check(s)
+	m.move(x, m.sub(x, scaledStep(m, g, m.sqrt(s))))
+}
