@@ -1,0 +1,125 @@
+package client
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
+)
+
+const (
+	// DefaultAddress is where a server listens unless it is told otherwise.
+	DefaultAddress = "127.0.0.1:7420"
+	// DefaultRetryTimeout is how long a call waits for a server that has gone away.
+	DefaultRetryTimeout = 10 * time.Minute
+
+	dialTimeout = 5 * time.Second
+	// The description of a session with very many tensors outgrows gRPC's default limit.
+	maxReplyBytes = 64 << 20
+)
+
+// Client is a connection to one server. It is safe for concurrent use.
+type Client struct {
+	address      string
+	conn         *grpc.ClientConn
+	api          pb.OptimizerServiceClient
+	dialOptions  []grpc.DialOption
+	startupWait  time.Duration
+	retryTimeout time.Duration
+	onRetry      func(error)
+}
+
+// Option configures [Connect].
+type Option func(*Client)
+
+// WithRetryTimeout sets how long a call goes on trying after its first failure. With 0 it tries once.
+func WithRetryTimeout(timeout time.Duration) Option {
+	return func(c *Client) { c.retryTimeout = timeout }
+}
+
+// WithStartupWait lets [Connect] wait for a server that is not up yet.
+func WithStartupWait(timeout time.Duration) Option {
+	return func(c *Client) { c.startupWait = timeout }
+}
+
+// OnRetry reports the failure that makes a call start retrying, once for each outage that the call meets.
+func OnRetry(report func(error)) Option {
+	return func(c *Client) { c.onRetry = report }
+}
+
+// WithDialOptions adds gRPC options, which override the client's own.
+func WithDialOptions(options ...grpc.DialOption) Option {
+	return func(c *Client) { c.dialOptions = append(c.dialOptions, options...) }
+}
+
+// Connect reaches the server at "HOST:PORT" or "unix:PATH". If none answers, it fails at once with
+// [ErrUnavailable]. The context bounds only this call.
+func Connect(ctx context.Context, address string, options ...Option) (*Client, error) {
+	c := &Client{address: address, retryTimeout: DefaultRetryTimeout}
+	for _, option := range options {
+		option(c)
+	}
+	var err error
+	c.conn, err = grpc.NewClient(address, slices.Concat(wire.DialOptions(), []grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDisableServiceConfig(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
+		// gRPC's own backoff grows to two minutes, long after a restarted server is back.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: firstPause, Multiplier: 1.3, Jitter: 0.2, MaxDelay: longestPause},
+			MinConnectTimeout: dialTimeout,
+		}),
+	}, c.dialOptions)...)
+	if err != nil {
+		return nil, invalid("cannot use the address %q: %v", address, err)
+	}
+	c.api = pb.NewOptimizerServiceClient(c.conn)
+	if err := c.reach(ctx); err != nil {
+		c.conn.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Client) reach(ctx context.Context) error {
+	return c.retryFor(ctx, c.startupWait, &attempt{}, func() error {
+		_, err := grpc_health_v1.NewHealthClient(c.conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
+		if status.Code(err) == codes.Unimplemented { // A proxy may pass on only the optimizer service.
+			return nil
+		}
+		return err
+	})
+}
+
+// Close ends the connection and every call on it. The sessions stay on the server.
+func (c *Client) Close() error {
+	if err := c.conn.Close(); err != nil {
+		return fmt.Errorf("closing the connection to %s: %w", c.address, err)
+	}
+	return nil
+}
+
+// Sessions lists the sessions whose names begin with prefix, in name order, without their tensors and history.
+func (c *Client) Sessions(ctx context.Context, prefix string) ([]*Info, error) {
+	var sessions []*Info
+	for request := (&pb.ListSessionsRequest{Prefix: prefix}); ; {
+		page, err := read(ctx, c, c.api.ListSessions, request)
+		if err != nil {
+			return nil, err
+		}
+		sessions = append(sessions, page.GetSessions()...)
+		if request.PageToken = page.GetNextPageToken(); request.PageToken == "" {
+			return sessions, nil
+		}
+	}
+}

@@ -1,0 +1,182 @@
+package client
+
+import (
+	"maps"
+	"slices"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/optimizer"
+)
+
+// The indices of the slots that a session keeps a copy of.
+const (
+	parametersSlot = iota
+	probeSlot
+	velocitySlot
+)
+
+var mirroredSlots = [...]pb.Slot{pb.Slot_SLOT_PARAMETERS, pb.Slot_SLOT_PROBE, pb.Slot_SLOT_VELOCITY}
+
+// mirror is a session's copy of its tensors. A step's provisional answer goes to spare arrays, which commit
+// swaps in.
+type mirror struct {
+	// entries is in a fixed order, so that a repeated step has the same content.
+	entries []*entry
+	byName  map[string]*entry
+	// views is what the caller sees. Nothing is read back from it.
+	views            [len(mirroredSlots)]Tensors
+	probed, velocity bool
+}
+
+type entry struct {
+	name string
+	// parameter describes the tensor. Its Data is the live parameters.
+	parameter Tensor
+	slots     [len(mirroredSlots)]doubleBuffer
+}
+
+type doubleBuffer struct {
+	live, spare []byte
+	// filled is how many bytes of spare the current try has written.
+	filled int
+}
+
+func newMirror(d *download, velocity bool) *mirror {
+	m := &mirror{byName: map[string]*entry{}, probed: d.Rule == optimizer.Nesterov, velocity: velocity}
+	m.views[parametersSlot], m.views[probeSlot] = Tensors{}, Tensors{}
+	if velocity {
+		m.views[velocitySlot] = Tensors{}
+	}
+	for _, name := range slices.Sorted(maps.Keys(d.Parameters)) {
+		e := m.add(name, d.Parameters[name])
+		e.slots[parametersSlot].live = d.Parameters[name].Data
+		e.slots[probeSlot].live, e.slots[velocitySlot].live = d.probe[name].Data, d.Velocity[name].Data
+		m.publish(e)
+	}
+	return m
+}
+
+func (m *mirror) add(name string, parameter Tensor) *entry {
+	// The counts would go out of date, so the copy has none.
+	parameter.Shape, parameter.Updates, parameter.ProbeMomentum = slices.Clone(parameter.Shape), 0, nil
+	e := &entry{name: name, parameter: parameter}
+	m.entries, m.byName[name] = append(m.entries, e), e
+	return e
+}
+
+// truncate forgets the tensors that a failed step was going to add.
+func (m *mirror) truncate(count int) {
+	for _, e := range m.entries[count:] {
+		delete(m.byName, e.name)
+	}
+	m.entries = slices.Delete(m.entries, count, len(m.entries))
+}
+
+// begin discards the answer to an earlier try.
+func (m *mirror) begin() {
+	for _, e := range m.entries {
+		for i := range e.slots {
+			e.slots[i].filled = 0
+		}
+	}
+}
+
+func (m *mirror) receive(chunk *pb.Chunk) (err error) {
+	e, slot := m.byName[chunk.GetTensor()], slices.Index(mirroredSlots[:], max(chunk.GetSlot(), pb.Slot_SLOT_PARAMETERS))
+	if e == nil { // Another writer added it, which the commit's count of tensors will show.
+		return nil
+	}
+	if slot < 0 {
+		return badReply("the %s of tensor %q was not asked for", tensor.SlotName(chunk.GetSlot()), e.name)
+	}
+	b := e.spare(slot)
+	b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk)
+	return err
+}
+
+func (e *entry) spare(slot int) *doubleBuffer {
+	b := &e.slots[slot]
+	if b.spare == nil {
+		b.spare = make([]byte, len(e.parameter.Data))
+	}
+	return b
+}
+
+// echo takes the values that a request set as part of its answer, unless the server sent newer ones.
+func (m *mirror) echo(runs []wire.Run, encoding DType) {
+	for _, run := range runs {
+		e, slot := m.byName[run.Tensor], slices.Index(mirroredSlots[:], run.Slot)
+		if slot < 0 || slot == velocitySlot && !m.velocity || e.slots[slot].filled > 0 {
+			continue
+		}
+		b := e.spare(slot)
+		b.filled = copy(b.spare, run.Data)
+		if encoding != 0 && !e.parameter.Buffer { // A resumed run would see them rounded.
+			if half := make([]byte, 2*run.Count); tensor.Narrow(half, encoding, run.Data, run.DType) {
+				tensor.Widen(b.spare, run.DType, half, encoding)
+			}
+		}
+	}
+}
+
+// commit makes the answer the live copy, or changes nothing.
+func (m *mirror) commit() error {
+	for _, e := range m.entries {
+		for i := range e.slots {
+			if filled := e.slots[i].filled; filled != 0 && filled != len(e.parameter.Data) {
+				return badReply("tensor %q is incomplete", e.name)
+			}
+		}
+	}
+	for _, e := range m.entries {
+		changed := e.slots[parametersSlot].live == nil
+		for i := range e.slots {
+			if b := &e.slots[i]; b.filled > 0 {
+				b.live, b.spare, changed = b.spare, b.live, true
+			}
+		}
+		if changed {
+			m.publish(e)
+		}
+	}
+	return nil
+}
+
+func (m *mirror) publish(e *entry) {
+	e.parameter.Data = e.slots[parametersSlot].live
+	view := e.parameter
+	m.views[parametersSlot][e.name] = view
+	if probe := e.slots[probeSlot].live; probe != nil {
+		view.Data = probe
+	}
+	m.views[probeSlot][e.name] = view
+	if m.velocity && !view.Buffer {
+		if e.slots[velocitySlot].live == nil {
+			e.slots[velocitySlot].live = make([]byte, len(view.Data))
+		}
+		view.Data = e.slots[velocitySlot].live
+		m.views[velocitySlot][e.name] = view
+	}
+}
+
+func (m *mirror) dropSpares() {
+	for _, e := range m.entries {
+		for i := range e.slots {
+			e.slots[i].spare = nil
+		}
+	}
+}
+
+// replySlots returns the slots to ask a step for, or nil for the server's default.
+func (m *mirror) replySlots() []pb.Slot {
+	switch {
+	case !m.velocity:
+		return nil
+	case m.probed:
+		return mirroredSlots[:]
+	default:
+		return []pb.Slot{pb.Slot_SLOT_PARAMETERS, pb.Slot_SLOT_VELOCITY}
+	}
+}

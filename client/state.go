@@ -1,0 +1,198 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"slices"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/optimizer"
+)
+
+// State is everything that a run needs to continue. [Handle.State] returns it, and [Client.Create] and
+// [Handle.Upload] accept it unchanged. A new run needs only Rule, Groups and Parameters.
+type State struct {
+	Rule optimizer.Rule
+	// Groups holds the hyperparameters of each group of tensors. With none, there is one of defaults.
+	Groups []*Hyperparameters
+	// Parameters includes the buffers.
+	Parameters Tensors
+	// A tensor is absent from these until a step writes it. One that is supplied is used by the first step.
+	Velocity, SecondMoment, MaxSecondMoment Tensors
+	// Step is the number of steps taken.
+	Step uint64
+	// Extra is the harness state: up to 1 MiB that the server stores and never reads.
+	Extra []byte
+	// WorkerExtra is the harness state of each worker.
+	WorkerExtra map[string][]byte
+}
+
+// storedSlots names the maps that State.slots returns.
+var storedSlots = [...]pb.Slot{
+	pb.Slot_SLOT_PARAMETERS, pb.Slot_SLOT_VELOCITY, pb.Slot_SLOT_SECOND_MOMENT, pb.Slot_SLOT_MAX_SECOND_MOMENT,
+}
+
+func (s *State) slots() [len(storedSlots)]Tensors {
+	return [...]Tensors{s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment}
+}
+
+// tensors checks the state's arrays, and returns their descriptions and their values in name order.
+func (s *State) tensors() (descriptions []*pb.Tensor, runs []wire.Run, err error) {
+	for i, slot := range s.slots() {
+		for name := range slot {
+			if _, ok := s.Parameters[name]; !ok {
+				return nil, nil, invalid("tensor %q has a %s but no parameters", name, tensor.SlotName(storedSlots[i]))
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.Parameters)) {
+		description, err := s.Parameters[name].declare(name)
+		if err != nil {
+			return nil, nil, err
+		}
+		descriptions = append(descriptions, description)
+		for i, slot := range s.slots() {
+			if values, ok := slot[name]; ok {
+				run, err := values.runFor(name, storedSlots[i], s.Parameters[name])
+				if err != nil {
+					return nil, nil, err
+				}
+				runs = append(runs, run)
+			}
+		}
+	}
+	return descriptions, runs, nil
+}
+
+// write cuts the state into messages, of which only the first has more than values.
+func (s *State) write(chunkBytes uint32, send func(part *pb.State, first bool) error) error {
+	if s == nil {
+		return invalid("the state is nil")
+	}
+	descriptions, runs, err := s.tensors()
+	if err != nil {
+		return err
+	}
+	head := &pb.State{Rule: string(s.Rule), Step: s.Step, Groups: s.Groups, Tensors: descriptions, Extra: s.Extra}
+	if err := send(head, true); err != nil {
+		return err
+	}
+	for _, worker := range slices.Sorted(maps.Keys(s.WorkerExtra)) {
+		if err := send(&pb.State{WorkerExtra: map[string][]byte{worker: s.WorkerExtra[worker]}}, false); err != nil {
+			return err
+		}
+	}
+	packer := wire.NewPacker(&pb.Format{ChunkBytes: chunkBytes}, func(chunks []*pb.Chunk) error {
+		return send(&pb.State{Chunks: chunks}, false)
+	})
+	for _, run := range runs {
+		if err := packer.Add(run); err != nil {
+			return err
+		}
+	}
+	return packer.Flush()
+}
+
+// download is a State that is being received, or has been.
+type download struct {
+	State
+	position *Position
+	probe    Tensors
+	sizes    map[string]int
+}
+
+// download makes one try at reading a state.
+func (c *Client) download(ctx context.Context, request *pb.DownloadStateRequest) (*download, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := c.api.DownloadState(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	d := &download{}
+	for {
+		part := wire.Borrowed[*pb.DownloadStateResponse]{Message: &pb.DownloadStateResponse{}}
+		if err := stream.RecvMsg(&part); errors.Is(err, io.EOF) {
+			return d, d.checkWhole()
+		} else if err != nil {
+			return nil, err
+		}
+		err := d.add(part.Message)
+		part.Release()
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (d *download) begin(head *pb.DownloadStateResponse) (err error) {
+	state := head.GetState()
+	d.position, d.probe, d.sizes = head.GetPosition(), Tensors{}, map[string]int{}
+	d.State = State{
+		Rule: optimizer.Rule(state.GetRule()), Step: state.GetStep(), Groups: state.GetGroups(), Extra: state.GetExtra(),
+		Parameters: Tensors{}, Velocity: Tensors{}, SecondMoment: Tensors{}, MaxSecondMoment: Tensors{},
+		WorkerExtra: map[string][]byte{},
+	}
+	for _, description := range state.GetTensors() {
+		name := description.GetName()
+		if d.Parameters[name], d.sizes[name], err = declared(description); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *download) add(part *pb.DownloadStateResponse) error {
+	if d.sizes == nil {
+		if err := d.begin(part); err != nil {
+			return err
+		}
+	}
+	maps.Copy(d.WorkerExtra, part.GetState().GetWorkerExtra())
+	for _, chunk := range part.GetState().GetChunks() {
+		name, slot := chunk.GetTensor(), d.slot(chunk.GetSlot())
+		parameter, known := d.Parameters[name]
+		if !known || slot == nil {
+			return badReply("there is no %s of tensor %q", tensor.SlotName(chunk.GetSlot()), name)
+		}
+		t := slot[name]
+		if t.Data == nil { // Its length counts what has come.
+			t.DType, t.Shape, t.Data = parameter.DType, parameter.Shape, make([]byte, 0, d.sizes[name])
+		}
+		filled, err := fill(t.Data[:cap(t.Data)], len(t.Data), t.DType, chunk)
+		if err != nil {
+			return err
+		}
+		t.Data = t.Data[:filled]
+		slot[name] = t
+	}
+	return nil
+}
+
+func (d *download) slot(slot pb.Slot) Tensors {
+	if slot == pb.Slot_SLOT_PROBE {
+		return d.probe
+	}
+	if i := slices.Index(storedSlots[:], max(slot, pb.Slot_SLOT_PARAMETERS)); i >= 0 {
+		return d.slots()[i]
+	}
+	return nil
+}
+
+func (d *download) checkWhole() error {
+	if d.position == nil {
+		return badReply("a state has no position")
+	}
+	for _, slot := range []Tensors{d.Parameters, d.Velocity, d.SecondMoment, d.MaxSecondMoment, d.probe} {
+		for name, t := range slot {
+			if len(t.Data) != d.sizes[name] {
+				return badReply("tensor %q is incomplete", name)
+			}
+		}
+	}
+	return nil
+}

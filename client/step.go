@@ -1,0 +1,171 @@
+package client
+
+import (
+	"context"
+	"errors"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
+)
+
+// stepRequest is one step or amendment. It stays the same through its tries.
+type stepRequest struct {
+	attempt
+	header    *pb.StepHeader
+	gradients Tensors
+	replaced  Tensors
+	added     State
+	runs      []wire.Run
+}
+
+// Step applies gradients that were taken at [Session.Probe], all or nothing, and updates the session's copy
+// of the parameters. A tensor that is left out does not move, and a buffer among the gradients is set to
+// the value given. The caller may reuse its slices once Step returns.
+//
+// A worker's step returns when its round closes. If the round had already closed, the commit is Late: the
+// contribution did not count, and the session holds the current parameters.
+//
+// After [ErrOutcomeUnknown] the copy is as it was, and either way on is safe. The same step again is applied
+// exactly once. Another step is applied only if the first was not, and otherwise fails with [ErrStale].
+func (s *Session) Step(ctx context.Context, gradients Tensors, options ...StepOption) (*Commit, error) {
+	return s.submit(ctx, s.newRequest(gradients, options))
+}
+
+// Amend commits what the options give, such as harness state, buffers or new parameters, between two steps.
+func (s *Session) Amend(ctx context.Context, options ...StepOption) (*Commit, error) {
+	r := s.newRequest(nil, options)
+	r.header.Amend = true
+	return s.submit(ctx, r)
+}
+
+func (s *Session) newRequest(gradients Tensors, options []StepOption) *stepRequest {
+	r := &stepRequest{gradients: gradients, header: &pb.StepHeader{
+		Session: s.name, Step: s.position.GetStep(), Timeline: s.position.GetTimeline(), Id: s.requestID(),
+		Worker: s.config.worker, ReplySlots: s.mirror.replySlots(), ReplyFormat: s.config.format(s.config.replyAs),
+	}}
+	for _, option := range options {
+		option(r)
+	}
+	return r
+}
+
+func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, err error) {
+	m, known := s.mirror, len(s.mirror.entries)
+	defer func() {
+		clear(r.runs) // They point into the caller's memory.
+		s.runs = r.runs[:0]
+		if err != nil {
+			m.truncate(known)
+		}
+	}()
+	r.runs, r.unknown = s.runs, s.unsettled
+	if err := r.gather(m); err != nil {
+		return nil, err
+	}
+	err = s.client.retry(ctx, &r.attempt, func() (err error) {
+		m.begin()
+		if commit, err = s.stream.exchange(ctx, r, m.receive, s.config.onWait); err != nil {
+			return err
+		}
+		return s.accept(ctx, r, commit)
+	})
+	if err != nil {
+		return nil, s.failed(r, err)
+	}
+	s.nextRequest()
+	return commit, nil
+}
+
+// gather checks the request's values against the session's tensors, and lists them in the order of sending.
+func (r *stepRequest) gather(m *mirror) error {
+	descriptions, runs, err := r.added.tensors()
+	if err != nil {
+		return err
+	}
+	r.header.AddTensors, r.runs = descriptions, append(r.runs, runs...)
+	for _, description := range descriptions {
+		name := description.GetName()
+		if m.byName[name] != nil {
+			return invalid("tensor %q cannot be added, since the session has it; replace it with WithParameters", name)
+		}
+		m.add(name, r.added.Parameters[name])
+	}
+	if err := r.list(m, r.replaced, pb.Slot_SLOT_PARAMETERS); err != nil {
+		return err
+	}
+	return r.list(m, r.gradients, pb.Slot_SLOT_GRADIENT)
+}
+
+func (r *stepRequest) list(m *mirror, values Tensors, slot pb.Slot) error {
+	left := len(values)
+	for _, e := range m.entries {
+		if left == 0 {
+			break
+		}
+		if t, ok := values[e.name]; ok {
+			slot := slot
+			if e.parameter.Buffer {
+				slot = pb.Slot_SLOT_PARAMETERS
+			}
+			run, err := t.runFor(e.name, slot, e.parameter)
+			if err != nil {
+				return err
+			}
+			r.runs, left = append(r.runs, run), left-1
+		}
+	}
+	if left > 0 {
+		for name := range values {
+			if m.byName[name] == nil {
+				return invalid("session %q has no tensor %q; add it with WithNewTensors", r.header.GetSession(), name)
+			}
+		}
+	}
+	return nil
+}
+
+// accept moves the session to a commit's position.
+func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) error {
+	overtaken := commit.GetRepeated() && s.config.worker == "" && commit.GetPosition().GetStep() > r.header.GetStep()+1
+	if overtaken || int(commit.GetTensorCount()) != len(s.mirror.entries) {
+		// Another writer has changed what an answer does not carry.
+		d, err := s.client.download(ctx, s.downloadRequest(s.config.worker != ""))
+		if err != nil {
+			r.unknown = true
+			return err
+		}
+		s.adopt(d)
+		return nil
+	}
+	if !commit.GetLate() {
+		s.mirror.echo(r.runs, s.config.replyAs)
+	}
+	if err := s.mirror.commit(); err != nil {
+		return err
+	}
+	s.position, s.groups = proto.CloneOf(commit.GetPosition()), commit.GetGroups()
+	if r.header.Extra != nil && !commit.GetLate() {
+		s.extra = r.header.Extra
+	}
+	return nil
+}
+
+// failed notes what a failure says about the current request number, and adds the client's remedy.
+func (s *Session) failed(r *stepRequest, err error) error {
+	e, _ := errors.AsType[*Error](err)
+	switch e.reason {
+	case pb.Reason_REASON_REQUEST_REUSED:
+		s.unsettled = false
+		e.Message = "an earlier request whose outcome was unknown had been applied, so this one was not; " +
+			"call Refresh and take the gradient again"
+	case pb.Reason_REASON_ROUND_DISCARDED:
+		s.nextRequest()
+	case pb.Reason_REASON_STALE_STEP, pb.Reason_REASON_TIMELINE_CHANGED:
+		e.Message += " (Refresh continues from there)"
+	default:
+		s.unsettled = s.unsettled || r.unknown && !r.header.GetAmend()
+	}
+	return e
+}

@@ -1,0 +1,121 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
+)
+
+// inlineBytes is the most that a step sends before it starts to read. Past it there is time to gain from
+// doing both at once, which takes a second goroutine.
+const inlineBytes = wire.DefaultChunkBytes
+
+// stepStream carries a session's steps, one after another, on one gRPC stream that it opens when needed.
+type stepStream struct {
+	api    pb.OptimizerServiceClient
+	format *pb.Format
+	stream grpc.ClientStream
+	cancel context.CancelFunc
+}
+
+func (t *stepStream) close() {
+	if t.cancel != nil {
+		t.cancel()
+	}
+	t.stream, t.cancel = nil, nil
+}
+
+// exchange makes one try at a step. It hands the provisional answer to take, and has finished with the
+// request's memory when it returns.
+func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (commit *Commit, err error) {
+	var streamCtx context.Context
+	if t.stream == nil {
+		// The stream outlives this call, whose context ends it only while the call lasts.
+		streamCtx, t.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	}
+	stop := context.AfterFunc(ctx, t.cancel)
+	defer func() {
+		if !stop() || commit == nil {
+			t.close()
+		}
+	}()
+	if t.stream == nil {
+		if t.stream, err = t.api.Step(streamCtx); err != nil {
+			return nil, err
+		}
+	}
+	// A failure to send ends the stream, and receiving reports why.
+	if r.size() <= inlineBytes {
+		r.delivered = t.send(r) == nil
+		return t.receive(r, take, onWait)
+	}
+	delivered := make(chan bool, 1)
+	go func() { delivered <- t.send(r) == nil }()
+	defer func() {
+		if commit == nil {
+			t.cancel()
+		}
+		r.delivered = <-delivered
+	}()
+	return t.receive(r, take, onWait)
+}
+
+func (r *stepRequest) size() (bytes int) {
+	for i := range r.runs {
+		bytes += len(r.runs[i].Data)
+	}
+	return bytes
+}
+
+func (t *stepStream) send(r *stepRequest) error {
+	message := &pb.StepRequest{Header: r.header, More: true}
+	send := func(chunks []*pb.Chunk) error {
+		message.Chunks = chunks
+		err := t.stream.SendMsg(message)
+		message.Header = nil
+		return err
+	}
+	packer := wire.NewPacker(t.format, send)
+	for _, run := range r.runs {
+		if err := packer.Add(run); err != nil {
+			return err
+		}
+	}
+	message.More = false
+	return packer.Finish(send)
+}
+
+func (t *stepStream) receive(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
+	part := wire.Borrowed[*pb.StepResponse]{Message: &pb.StepResponse{}}
+	defer part.Release()
+	for {
+		if err := t.stream.RecvMsg(&part); errors.Is(err, io.EOF) {
+			return nil, status.Error(codes.Unavailable, "the stream ended before the step's commit")
+		} else if err != nil {
+			return nil, err
+		}
+		for _, chunk := range part.Message.GetChunks() {
+			if err := take(chunk); err != nil {
+				return nil, err
+			}
+		}
+		if round := part.Message.GetWaiting(); round != nil {
+			r.progressed = true
+			if onWait != nil {
+				onWait(round)
+			}
+		}
+		if commit := part.Message.GetCommit(); commit != nil {
+			return commit, nil
+		}
+		part.Release()
+		part.Message.Chunks, part.Message.Waiting = part.Message.Chunks[:0], nil
+	}
+}
