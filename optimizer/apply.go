@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/optstate/optstate/internal/kernel"
@@ -95,7 +96,7 @@ func (s *Slots[T]) inOrder(u *Update) [4]slot[T] {
 func (s *Slots[T]) checkLengths(u *Update, want int) error {
 	for _, slot := range s.inOrder(u) {
 		if slot.used && len(slot.values) != want {
-			return fmt.Errorf("the gradient has length %d, but the %s has length %d", want, slot.name, len(slot.values))
+			return fmt.Errorf("the gradient has length %d, but there are %d elements in the %s", want, len(slot.values), slot.name)
 		}
 	}
 	return nil
@@ -125,12 +126,14 @@ func (s *Slots[T]) findNotFinite(u *Update, gradient []T) error {
 }
 
 func checkFinite[T Float](what string, values []T) error {
-	for i, value := range values {
-		if !isFinite(value) {
-			return &NotFiniteError{what, i, float64(value)}
-		}
+	if i := firstNotFinite(values); i >= 0 {
+		return &NotFiniteError{what, i, float64(values[i])}
 	}
 	return nil
+}
+
+func firstNotFinite[T Float](values []T) int {
+	return slices.IndexFunc(values, func(value T) bool { return !isFinite(value) })
 }
 
 func isFinite[T Float](value T) bool { return math.Abs(float64(value)) <= math.MaxFloat64 }

@@ -6,6 +6,7 @@ import "fmt"
 // Momentum and SGD store a sum of gradients b; HeavyBall and Nesterov store a
 // displacement, −ηb, where lr is the η of the last update. Between Momentum and
 // HeavyBall, a converted run continues the same, to rounding, while η stays.
+// Nothing shifts the parameters between Nesterov and SGD's Nesterov flag.
 //
 // After an error v is unchanged.
 func ConvertVelocity[T Float](v []T, from, to Rule, lr float64) error {

@@ -85,7 +85,7 @@ const streamingBytes = 12 << 20
 
 // ForModelSize tells the update how many bytes of parameters the whole step covers,
 // which [Apply] cannot see from one chunk. It changes no result, but a large model
-// is written to a spare copy faster, in chunks that start on a multiple of 32 bytes.
+// is written to a spare copy faster, in chunks that start on a multiple of 64 bytes.
 func (u Update) ForModelSize(bytes int64) Update {
 	u.step.Streams = u.step.Streams || bytes >= streamingBytes
 	return u

@@ -30,7 +30,7 @@ func New[T Float](rule Rule, h Hyperparameters, parameters []T) (*State[T], erro
 	if err := rule.Validate(h); err != nil {
 		return nil, err
 	}
-	if err := checkFinite("parameters", parameters); err != nil {
+	if err := checkInput("parameters", parameters); err != nil {
 		return nil, err
 	}
 	s := &State[T]{Rule: rule, Hyperparameters: h, Slots: Slots[T]{Parameters: slices.Clone(parameters)}}
@@ -48,7 +48,7 @@ func (s *State[T]) SetVelocity(v []T) error {
 	if len(v) != len(s.Parameters) {
 		return fmt.Errorf("the velocity has length %d, but the parameters have length %d", len(v), len(s.Parameters))
 	}
-	if err := checkFinite("velocity", v); err != nil {
+	if err := checkInput("velocity", v); err != nil {
 		return err
 	}
 	s.Velocity, s.HasVelocity = slices.Clone(v), true
@@ -133,7 +133,7 @@ func (s *State[T]) prepare(gradientLength int) (Update, Slots[T], error) {
 	}
 	// A slot that the caller assigned counts as supplied.
 	progress := s.Progress
-	progress.HasVelocity, progress.HasSecondMoment = s.Velocity != nil, s.SecondMoment != nil
+	progress.HasVelocity, progress.HasSecondMoment = len(s.Velocity) > 0, len(s.SecondMoment) > 0
 	u, slots := s.Rule.Plan(s.Hyperparameters, progress), s.Slots
 	for _, slot := range slots.written(u) {
 		if slot != nil {
@@ -158,15 +158,22 @@ func (s *Slots[T]) written(u Update) [4]*[]T {
 	return slots
 }
 
+func checkInput[T Float](what string, values []T) error {
+	if i := firstNotFinite(values); i >= 0 {
+		return fmt.Errorf("element %d of the %s is %v", i, what, values[i])
+	}
+	return nil
+}
+
 func orZeros[T Float](values []T, n int) []T {
-	if values == nil {
+	if len(values) == 0 {
 		return make([]T, n)
 	}
 	return values
 }
 
 func resized[T Float](scratch []T, n int) []T {
-	if scratch == nil || len(scratch) != n {
+	if len(scratch) != n {
 		return make([]T, n)
 	}
 	return scratch

@@ -1,8 +1,8 @@
 // Package kernel holds the element-wise arithmetic of the update rules.
 //
 // The plain Go loops in loops.go are the specification. On amd64 with AVX2 and
-// FMA, generated assembly that gives the same bits is chosen at run time; the
-// build tag purego leaves it out.
+// FMA, or AVX-512, generated assembly that gives the same bits is chosen at run
+// time; the build tag purego leaves it out.
 package kernel
 
 //go:generate go run -C _generate . -out ../vectors_amd64.s

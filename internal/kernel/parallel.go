@@ -2,8 +2,8 @@ package kernel
 
 import (
 	"runtime"
-	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 )
 
@@ -11,40 +11,108 @@ const (
 	// serialBytes is the size up to which waking another core costs more than it saves.
 	serialBytes = 1 << 20
 	// blockLength is the number of elements that a core claims at a time.
-	blockLength = 1 << 15
+	blockLength = 1 << 14
+	// spinTime bounds every busy wait. It is longer than a block takes.
+	spinTime = 50 * time.Microsecond
 )
 
 func isLarge[T Float](s []T) bool {
 	return len(s) > serialBytes/int(unsafe.Sizeof(s[0]))
 }
 
-// inParallel covers [0, n) with calls of work. Cores claim blocks as they
-// become free, so one that starts late delays nobody, and the blocks' sums are
-// added in order, so the total does not depend on who took which.
-func inParallel(n int, work func(from, to int) Sums) Sums {
-	blocks := make([]Sums, (n+blockLength-1)/blockLength)
-	var claimed atomic.Int64
-	var unfinished sync.WaitGroup
-	unfinished.Add(len(blocks))
-	drain := func() {
-		for {
-			i := int(claimed.Add(1)) - 1
-			if i >= len(blocks) {
-				return
-			}
-			blocks[i] = work(i*blockLength, min((i+1)*blockLength, n))
-			unfinished.Done()
+// share is a run of blocks that one core takes first.
+type share struct {
+	next atomic.Int64
+	end  int
+	_    [112]byte // keeps the counters on different cache lines
+}
+
+// job is work that several cores divide. Each begins with a contiguous share, which
+// its cache may hold from the last step, and then helps with the others, so a core
+// that starts late delays nobody.
+type job struct {
+	length     int
+	work       func(from, to int) Sums
+	shares     []share
+	sums       []Sums // by block
+	joined     atomic.Int64
+	unfinished atomic.Int64
+	finished   chan struct{}
+}
+
+var (
+	posted  atomic.Pointer[job] // the newest job, while it has blocks to claim
+	helpers atomic.Int64        // the goroutines in help
+)
+
+// inParallel covers [0, length) with calls of work. It adds the blocks' sums in
+// order, so the total does not depend on who took which.
+func inParallel(length int, work func(from, to int) Sums) Sums {
+	blocks := (length + blockLength - 1) / blockLength
+	cores := min(runtime.GOMAXPROCS(0), blocks)
+	j := &job{length: length, work: work, shares: make([]share, cores), sums: make([]Sums, blocks), finished: make(chan struct{})}
+	j.unfinished.Store(int64(blocks))
+	for i := range j.shares {
+		j.shares[i].next.Store(int64(blocks * i / cores))
+		j.shares[i].end = blocks * (i + 1) / cores
+	}
+	posted.Store(j)
+	if missing := cores - 1 - int(helpers.Load()); missing > 0 {
+		// One too many, because the scheduler reserves the newest goroutine for this
+		// core, and an idle core sleeps before it steals that one.
+		for range missing + 1 {
+			go help(cores - 1)
 		}
 	}
-	for range min(runtime.GOMAXPROCS(0), len(blocks)) - 1 {
-		go drain()
-	}
-	drain()
-	unfinished.Wait()
+	j.drain(0)
+	posted.CompareAndSwap(j, nil)
+	j.wait()
 
 	var total Sums
-	for _, block := range blocks {
+	for _, block := range j.sums {
 		total.add(block)
 	}
 	return total
+}
+
+// help works on posted jobs until none has come for spinTime. A model's tensors come
+// one right after another, and waking a core takes as long as updating a million
+// elements.
+func help(limit int) {
+	defer helpers.Add(-1)
+	if int(helpers.Add(1)) > limit {
+		return
+	}
+	var last *job
+	for idle := time.Now(); time.Since(idle) < spinTime; {
+		if j := posted.Load(); j != nil && j != last {
+			j.drain(int(j.joined.Add(1)))
+			last, idle = j, time.Now()
+		}
+	}
+}
+
+func (j *job) drain(first int) {
+	done := int64(0)
+	for i := range j.shares {
+		s := &j.shares[(first+i)%len(j.shares)]
+		for block := int(s.next.Add(1)) - 1; block < s.end; block = int(s.next.Add(1)) - 1 {
+			j.sums[block] = j.work(block*blockLength, min((block+1)*blockLength, j.length))
+			done++
+		}
+	}
+	if done > 0 && j.unfinished.Add(-done) == 0 {
+		close(j.finished)
+	}
+}
+
+// wait spins first: a goroutine that parks wakes on the core that woke it, away
+// from its cached share.
+func (j *job) wait() {
+	for start := time.Now(); time.Since(start) < spinTime; {
+		if j.unfinished.Load() == 0 {
+			return
+		}
+	}
+	<-j.finished
 }

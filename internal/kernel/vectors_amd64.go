@@ -8,39 +8,39 @@ import (
 	"golang.org/x/sys/cpu"
 )
 
-const vectorBytes = 32
+// vectorBytes is the width of the assembly in use, or 0 for none.
+var vectorBytes = widestVector()
 
-var hasVectors = cpu.X86.HasAVX2 && cpu.X86.HasFMA
-
-// The assembly takes sizes in bytes, which must be positive multiples of
-// vectorBytes. In stepFloat32 and stepFloat64, dst and src point at Slots.
-
-//go:noescape
-func stepFloat32(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
-
-//go:noescape
-func stepFloat64(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
-
-//go:noescape
-func probeFloat32(dst, x, v unsafe.Pointer, size int, beta float64)
-
-//go:noescape
-func probeFloat64(dst, x, v unsafe.Pointer, size int, beta float64)
+func widestVector() int {
+	switch {
+	case !cpu.X86.HasAVX2 || !cpu.X86.HasFMA:
+		return 0
+	// VBMI2 is not used. It rules out the early CPUs on which AVX-512 lowers the clock.
+	case cpu.X86.HasAVX512F && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VBMI2:
+		return 64
+	}
+	return 32
+}
 
 // runVectors updates the leading elements that fill whole vectors, and counts them.
 func runVectors[T Float](step *Step, dst, src *Slots[T], gradient []T) (sums Sums, done int) {
-	size, done := wholeVectors(gradient)
 	if step.Streams && !canStream(dst, src) {
 		cached := *step
 		cached.Streams = false
 		return runVectors(&cached, dst, src, gradient)
 	}
-	switch {
+	size, done := wholeVectors(gradient)
+	d, s, g := unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient)
+	switch single := size == 4*done; {
 	case done == 0:
-	case size == 4*done:
-		stepFloat32(step, unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient), size, &sums)
+	case single && vectorBytes == 64:
+		stepFloat32x16(step, d, s, g, size, &sums)
+	case single:
+		stepFloat32x8(step, d, s, g, size, &sums)
+	case vectorBytes == 64:
+		stepFloat64x8(step, d, s, g, size, &sums)
 	default:
-		stepFloat64(step, unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient), size, &sums)
+		stepFloat64x4(step, d, s, g, size, &sums)
 	}
 	return sums, done
 }
@@ -50,29 +50,58 @@ func runVectors[T Float](step *Step, dst, src *Slots[T], gradient []T) (sums Sum
 func canStream[T Float](dst, src *Slots[T]) bool {
 	addresses := uintptr(start(dst.Parameters)) | uintptr(start(dst.Velocity)) |
 		uintptr(start(dst.SecondMoment)) | uintptr(start(dst.MaxSecondMoment))
-	return addresses%vectorBytes == 0 && start(dst.Parameters) != start(src.Parameters)
+	return addresses&uintptr(vectorBytes-1) == 0 && start(dst.Parameters) != start(src.Parameters)
 }
 
 func probeVectors[T Float](dst, x, v []T, beta T) (done int) {
 	size, done := wholeVectors(dst)
-	switch {
+	d, xs, vs := start(dst), start(x[:done]), start(v[:done])
+	switch single := size == 4*done; {
 	case done == 0:
-	case size == 4*done:
-		probeFloat32(start(dst), start(x[:done]), start(v[:done]), size, float64(beta))
+	case single && vectorBytes == 64:
+		probeFloat32x16(d, xs, vs, size, float64(beta))
+	case single:
+		probeFloat32x8(d, xs, vs, size, float64(beta))
+	case vectorBytes == 64:
+		probeFloat64x8(d, xs, vs, size, float64(beta))
 	default:
-		probeFloat64(start(dst), start(x[:done]), start(v[:done]), size, float64(beta))
+		probeFloat64x4(d, xs, vs, size, float64(beta))
 	}
 	return done
 }
 
 // wholeVectors measures the part of s that the assembly can take.
 func wholeVectors[T Float](s []T) (bytes, elements int) {
-	if !hasVectors {
-		return 0, 0
-	}
 	width := int(unsafe.Sizeof(s[0]))
-	bytes = len(s) * width &^ (vectorBytes - 1)
+	bytes = len(s) * width &^ (vectorBytes - 1) // with no vectors, that clears every bit
 	return bytes, bytes / width
 }
 
 func start[T Float](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
+
+// The assembly takes sizes in bytes, which must be positive multiples of its
+// width. A step's dst and src point at Slots.
+
+//go:noescape
+func stepFloat32x8(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+
+//go:noescape
+func stepFloat32x16(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+
+//go:noescape
+func stepFloat64x4(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+
+//go:noescape
+func stepFloat64x8(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+
+//go:noescape
+func probeFloat32x8(dst, x, v unsafe.Pointer, size int, beta float64)
+
+//go:noescape
+func probeFloat32x16(dst, x, v unsafe.Pointer, size int, beta float64)
+
+//go:noescape
+func probeFloat64x4(dst, x, v unsafe.Pointer, size int, beta float64)
+
+//go:noescape
+func probeFloat64x8(dst, x, v unsafe.Pointer, size int, beta float64)

@@ -93,7 +93,7 @@ func testRunMatchesLoop[T Float](t *testing.T) {
 			}
 			var offsets [9]int
 			for range rng.IntN(3) * rng.IntN(9) {
-				offsets[rng.IntN(9)] = rng.IntN(32)
+				offsets[rng.IntN(9)] = rng.IntN(64)
 			}
 			want, wantBytes := runGuarded(runLoop[T], step, inputs, offsets, inPlace)
 			got, gotBytes := runGuarded(Run[T], step, inputs, offsets, inPlace)
@@ -116,8 +116,8 @@ func TestRunMatchesLoop(t *testing.T) {
 func testProbeMatchesLoop[T Float](t *testing.T) {
 	rng := rand.New(rand.NewPCG(2, 0))
 	for _, n := range []int{0, 1, 3, 4, 7, 8, 9, 31, 64, 1001, serialBytes/4 + 5} {
-		offset, beta := rng.IntN(32), rng.Float64()
-		x, v := newGuarded(awkward[T](rng, n, true), rng.IntN(32)), newGuarded(awkward[T](rng, n, true), rng.IntN(32))
+		offset, beta := rng.IntN(64), rng.Float64()
+		x, v := newGuarded(awkward[T](rng, n, true), rng.IntN(64)), newGuarded(awkward[T](rng, n, true), rng.IntN(64))
 		want, got := newGuarded(x.values, offset), newGuarded(v.values, offset)
 		for i := range want.values {
 			want.values[i] = x.values[i] + T(T(beta)*v.values[i])

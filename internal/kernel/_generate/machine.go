@@ -7,7 +7,7 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-const vectorBytes, sliceHeaderBytes = 32, 24
+const sliceHeaderBytes = 24
 
 // slot is the position of a field in kernel.Slots.
 type slot int
@@ -91,7 +91,7 @@ func (m *machine) loop(body func()) {
 	asm.XORQ(m.offset, m.offset)
 	asm.Label(top)
 	body()
-	asm.ADDQ(operand.U8(vectorBytes), m.offset)
+	asm.ADDQ(operand.U8(uint8(vectorBytes)), m.offset)
 	asm.CMPQ(m.offset, m.size)
 	asm.JB(operand.LabelRef(top))
 }
@@ -151,13 +151,8 @@ func (m *machine) widen(value vector) []vector {
 	if m.precision.size == 8 {
 		return []vector{value}
 	}
-	return []vector{result(asm.VCVTPS2PD, value.AsX()), result(asm.VCVTPS2PD, upperHalf(value))}
-}
-
-func upperHalf(value vector) reg.Register {
-	upper := asm.XMM()
-	asm.VEXTRACTF128(operand.U8(1), value, upper)
-	return upper
+	lower, upper := halves(value)
+	return []vector{result(asm.VCVTPS2PD, lower), result(asm.VCVTPS2PD, upper)}
 }
 
 func (m *machine) storeSums() {
@@ -167,10 +162,13 @@ func (m *machine) storeSums() {
 		for _, part := range parts[1:] {
 			total = double.add(total, part)
 		}
-		pair := upperHalf(total)
-		asm.VADDPD(total.AsX(), pair, pair)
-		asm.VHADDPD(pair, pair, pair)
-		asm.VMOVSD(pair, operand.Mem{Symbol: operand.Symbol{Name: "Sums_" + name}, Base: sums})
+		for total.Size() > 16 {
+			lower, upper := halves(total)
+			asm.VADDPD(lower, upper, upper)
+			total = upper
+		}
+		asm.VHADDPD(total, total, total)
+		asm.VMOVSD(total, operand.Mem{Symbol: operand.Symbol{Name: "Sums_" + name}, Base: sums})
 	}
 	store("Gradient", m.gradientSum[:])
 	store("Velocity", m.velocitySum[:])

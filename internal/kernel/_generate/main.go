@@ -1,4 +1,4 @@
-// Command generate writes the AVX2 and FMA assembly of package kernel.
+// Command generate writes the AVX2 and AVX-512 assembly of package kernel.
 //
 // rules.go mirrors the plain loops line by line, and machine.go turns its
 // operations into instructions for float32 and float64. The assembly finds the
@@ -25,9 +25,11 @@ func main() {
 	_ = commandLine.Parse(os.Args[1:]) // exits on an error
 
 	asm.ConstraintExpr("!purego")
-	for _, p := range []precision{single, double} {
-		stepFunction(p)
-		probeFunction(p)
+	for _, vectorBytes = range []int{32, 64} {
+		for _, p := range []precision{single, double} {
+			stepFunction(p)
+			probeFunction(p)
+		}
 	}
 	config := flags.Config()
 	config.Passes = slices.Insert(config.Passes, 0, pass.Interface(pass.Func(func(file *ir.File) error {
@@ -38,7 +40,7 @@ func main() {
 }
 
 func begin(name string, p precision, signature string) {
-	asm.Function(fmt.Sprintf("%s%d", name, 8*p.size))
+	asm.Function(fmt.Sprintf("%s%dx%d", name, 8*p.size, vectorBytes/p.size))
 	asm.Attributes(build.NOSPLIT)
 	asm.SignatureExpr(signature)
 }
@@ -73,7 +75,7 @@ func probeFunction(p precision) {
 	begin("probeFloat", p, "func(dst, x, v *byte, size int, beta float64)")
 	m := &machine{precision: p, offset: asm.GP64(), size: argument("size")}
 	dst, x, v := argument("dst"), argument("x"), argument("v")
-	scalar, beta := asm.XMM(), asm.YMM()
+	scalar, beta := asm.XMM(), newVector()
 	asm.Load(asm.Param("beta"), scalar)
 	if p.size == 4 {
 		asm.VCVTSD2SS(scalar, scalar, scalar)

@@ -1,0 +1,37 @@
+package kernel
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"go.uber.org/goleak"
+)
+
+func TestConcurrentJobsCoverEachElementOnce(t *testing.T) {
+	defer goleak.VerifyNone(t)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	for _, cores := range []int{1, 2, 7} {
+		runtime.GOMAXPROCS(cores)
+		var callers sync.WaitGroup
+		for caller := range 4 {
+			callers.Go(func() {
+				const jobs = 10
+				visits := make([]uint8, (3*caller+1)*blockLength+caller)
+				for range jobs {
+					total := inParallel(len(visits), func(from, to int) Sums {
+						for i := from; i < to; i++ {
+							visits[i]++
+						}
+						return Sums{Gradient: float64(to - from)}
+					})
+					assert.Equal(t, len(visits), int(total.Gradient))
+				}
+				assert.Equal(t, []uint8{jobs}, slices.Compact(visits))
+			})
+		}
+		callers.Wait()
+	}
+}
