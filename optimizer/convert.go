@@ -25,7 +25,7 @@ func ConvertVelocity[T Float](v []T, from, to Rule, lr float64) error {
 	// Subtracting from zero keeps a zero velocity from becoming −0.
 	convert := func(value T) T { return 0 - value/rate }
 	if to.storesDisplacement() {
-		convert = func(value T) T { return 0 - T(value*rate) }
+		convert = func(value T) T { return 0 - T(value*rate) } //nolint:unconvert // prevents fusing
 	}
 	for i, value := range v {
 		if converted := convert(value); !isFinite(converted) {

@@ -1,3 +1,4 @@
+//nolint:unconvert // a conversion rounds, and so keeps the compiler from fusing
 package kernel
 
 import "math"

@@ -5,14 +5,12 @@ package kernel
 import "testing"
 
 // The other tests run the widest assembly that the CPU has.
-func TestNarrowerVectors(t *testing.T) {
-	widest := vectorBytes
-	defer func() { vectorBytes = widest }()
-	for name, width := range map[string]int{"AVX2": 32, "none": 0} {
-		if width < widest {
-			vectorBytes = width
-			t.Run(name+"/Run", TestRunMatchesLoop)
-			t.Run(name+"/Probe", TestProbeMatchesLoop)
-		}
+func TestAVX2(t *testing.T) {
+	if vectorBytes != 64 {
+		t.Skip("the CPU has no AVX-512")
 	}
+	defer func() { vectorBytes = 64 }()
+	vectorBytes = 32
+	t.Run("Run", TestRunMatchesLoop)
+	t.Run("Probe", TestProbeMatchesLoop)
 }

@@ -1,13 +1,14 @@
 package kernel
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"unsafe"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
@@ -22,11 +23,8 @@ type guarded[T Float] struct {
 
 func newGuarded[T Float](values []T, offset int) guarded[T] {
 	size := len(values) * int(unsafe.Sizeof(T(0)))
-	buffer := make([]byte, size+4*guardBytes)
+	buffer := bytes.Repeat([]byte{0xA5}, size+4*guardBytes)
 	buffer = buffer[-uintptr(unsafe.Pointer(&buffer[0]))%guardBytes:][:size+3*guardBytes]
-	for i := range buffer {
-		buffer[i] = 0xA5
-	}
 	g := guarded[T]{unsafe.Slice((*T)(unsafe.Pointer(&buffer[guardBytes+offset])), len(values)), buffer}
 	copy(g.values, values)
 	return g
@@ -99,7 +97,7 @@ func testRunMatchesLoop[T Float](t *testing.T) {
 			got, gotBytes := runGuarded(Run[T], step, inputs, offsets, inPlace)
 
 			about := fmt.Sprintf("length %d, offsets %v, in place %v, %+v", n, offsets, inPlace, *step)
-			require.True(t, assert.ObjectsAreEqual(wantBytes, gotBytes), about)
+			require.True(t, slices.EqualFunc(wantBytes, gotBytes, bytes.Equal), about)
 			require.InDelta(t, want.Gradient, got.Gradient, 1e-10*want.Gradient, about)
 			require.InDelta(t, want.Velocity, got.Velocity, 1e-10*want.Velocity, about)
 			require.InDelta(t, want.Displacement, got.Displacement, 1e-10*want.Displacement, about)
@@ -123,7 +121,7 @@ func testProbeMatchesLoop[T Float](t *testing.T) {
 			want.values[i] = x.values[i] + T(T(beta)*v.values[i])
 		}
 		Probe(got.values, x.values, v.values, beta)
-		require.True(t, assert.ObjectsAreEqual(want.buffer, got.buffer), "length %d", n)
+		require.True(t, bytes.Equal(want.buffer, got.buffer), "length %d", n)
 	}
 }
 

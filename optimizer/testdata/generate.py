@@ -98,7 +98,9 @@ def run_torch(rule: str, changes: Changes, length: int, dtype: str) -> Slots:
         x.grad = torch.from_numpy(series(k + 1, length, dtype))
         optimizer.step()
     state = optimizer.state[x]
-    return {"Parameters": x.numpy()} | {ours: state[name].numpy() for name, ours in TORCH_SLOTS.items() if name in state}
+    return {"Parameters": x.numpy()} | {
+        ours: state[name].numpy() for name, ours in TORCH_SLOTS.items() if name in state
+    }
 
 
 def run_flower(rule: str, changes: Changes, length: int, dtype: str) -> Slots:
@@ -135,7 +137,11 @@ def cases() -> Iterator[tuple[str, str, Changes]]:
     yield "torch", "sgd", {0: base}
     yield "torch", "sgd", {0: base | {"Nesterov": True, "WeightDecay": 0.01}, 10: {"LR": 0.03, "Momentum": 0.8}}
     yield "torch", "sgd", {0: base | {"Dampening": 0.3, "Maximize": True, "WeightDecay": 0.02}}
-    yield "torch", "sgd", {0: {"LR": 0.0, "Dampening": 0.5, "WeightDecay": 0.1}, 3: base, 8: {"Momentum": 0.0}, 12: base}
+    yield (
+        "torch",
+        "sgd",
+        {0: {"LR": 0.0, "Dampening": 0.5, "WeightDecay": 0.1}, 3: base, 8: {"Momentum": 0.0}, 12: base},
+    )
 
     tuned = {"LR": 0.05, "Beta1": 0.4, "Beta2": 0.7, "Eps": 1e-2, "WeightDecay": 0.1}
     for rule in ("adam", "adamw"):
