@@ -432,10 +432,8 @@ type Member struct {
 	// The holder. Empty if it has left, or gave no writer id.
 	Writer string `protobuf:"bytes,1,opt,name=writer,proto3" json:"writer,omitempty"`
 	// The step that its last counted contribution led to, or 0.
-	CountedStep uint64 `protobuf:"varint,2,opt,name=counted_step,json=countedStep,proto3" json:"counted_step,omitempty"`
-	// The step at which that contribution was computed.
-	ComputedStep  uint64 `protobuf:"varint,3,opt,name=computed_step,json=computedStep,proto3" json:"computed_step,omitempty"`
-	Left          bool   `protobuf:"varint,4,opt,name=left,proto3" json:"left,omitempty"`
+	CountedStep   uint64 `protobuf:"varint,2,opt,name=counted_step,json=countedStep,proto3" json:"counted_step,omitempty"`
+	Left          bool   `protobuf:"varint,3,opt,name=left,proto3" json:"left,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -480,13 +478,6 @@ func (x *Member) GetWriter() string {
 func (x *Member) GetCountedStep() uint64 {
 	if x != nil {
 		return x.CountedStep
-	}
-	return 0
-}
-
-func (x *Member) GetComputedStep() uint64 {
-	if x != nil {
-		return x.ComputedStep
 	}
 	return 0
 }
@@ -821,12 +812,11 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\aReceipt\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12 \n" +
 	"\vfingerprint\x18\x02 \x01(\x06R\vfingerprint\x122\n" +
-	"\asummary\x18\x03 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\"|\n" +
+	"\asummary\x18\x03 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\"W\n" +
 	"\x06Member\x12\x16\n" +
 	"\x06writer\x18\x01 \x01(\tR\x06writer\x12!\n" +
-	"\fcounted_step\x18\x02 \x01(\x04R\vcountedStep\x12#\n" +
-	"\rcomputed_step\x18\x03 \x01(\x04R\fcomputedStep\x12\x12\n" +
-	"\x04left\x18\x04 \x01(\bR\x04left\"\x9e\x03\n" +
+	"\fcounted_step\x18\x02 \x01(\x04R\vcountedStep\x12\x12\n" +
+	"\x04left\x18\x03 \x01(\bR\x04left\"\x9e\x03\n" +
 	"\x04Edit\x12F\n" +
 	"\x0fhyperparameters\x18\x01 \x01(\v2\x1c.optstate.v1.HyperparametersR\x0fhyperparameters\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x124\n" +

@@ -84,11 +84,6 @@ func (p *Packer) Add(run Run) error {
 	}
 }
 
-// Full reports whether the pending chunks fill most of a message, so that waiting for more gains little.
-func (p *Packer) Full() bool {
-	return 2*p.used >= int(cmp.Or(p.format.GetChunkBytes(), DefaultChunkBytes))
-}
-
 // Flush sends the pending chunks, if there are any.
 func (p *Packer) Flush() error {
 	if len(p.chunks) == 0 {

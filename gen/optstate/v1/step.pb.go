@@ -113,8 +113,8 @@ type StepHeader struct {
 	// probe. Values that the request itself set are not echoed unless an update or a round changed them.
 	ReplySlots  []Slot  `protobuf:"varint,12,rep,packed,name=reply_slots,json=replySlots,proto3,enum=optstate.v1.Slot" json:"reply_slots,omitempty"`
 	ReplyFormat *Format `protobuf:"bytes,13,opt,name=reply_format,json=replyFormat,proto3" json:"reply_format,omitempty"`
-	// In a session with workers, whose contribution this is. It may hold gradients, buffers, hyperparameters,
-	// harness state and metrics, and its tensors and hyperparameters must match the others' in the round.
+	// In a session with workers, whose contribution this is. It holds every tensor's gradient and every
+	// buffer's value. It may hold harness state, metrics and hyperparameters, which must match the others'.
 	Worker string `protobuf:"bytes,14,opt,name=worker,proto3" json:"worker,omitempty"`
 	// The contribution's weight in the mean: finite and above 0. 1 if unset.
 	Weight        *float64 `protobuf:"fixed64,15,opt,name=weight,proto3,oneof" json:"weight,omitempty"`

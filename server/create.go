@@ -1,0 +1,212 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/statefile"
+)
+
+// creation is one of the three ways to a new session: from a State, a fork or a file.
+type creation struct {
+	name string
+	id   *pb.RequestId
+	// seed builds the state in a pool. It need not set the request.
+	seed func(*session.Pool) (history.Seed, error)
+	// request identifies the call, reading whatever has not been read.
+	request func() (*history.Request, error)
+	// resume, if set, takes a session that someone else created.
+	resume func(*registry.Entry) error
+}
+
+// create returns the session, and whether its state may be other than the one that was sent.
+func (s *service) create(ctx context.Context, c creation) (described *pb.Session, resumed bool, err error) {
+	if err := history.CheckID(c.id); err != nil {
+		return nil, false, err
+	}
+	entry, err := s.sessions.Acquire(ctx, c.name)
+	if fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
+		if entry, err = s.createNew(ctx, c); err == nil {
+			defer entry.Release()
+			described, err = describe(ctx, entry)
+			return described, false, err
+		}
+		if fault.Has(err, pb.Reason_REASON_SESSION_EXISTS) { // Someone was quicker, perhaps an earlier try.
+			entry, err = s.sessions.Acquire(ctx, c.name)
+		}
+	}
+	if err != nil {
+		return nil, false, err
+	}
+	defer entry.Release()
+	repeat, err := entry.Run.Applied(ctx, c.id)
+	switch {
+	case repeat:
+		return repeatCreation(ctx, entry, c)
+	case c.resume == nil && (err == nil || fault.Has(err, pb.Reason_REASON_DAMAGED)):
+		err = registry.Exists(c.name)
+	case err == nil:
+		err = c.resume(entry)
+	}
+	described, err = describeChanged(ctx, entry, err)
+	return described, true, err
+}
+
+func (s *service) createNew(ctx context.Context, c creation) (entry *registry.Entry, err error) {
+	memory := s.sessions.NewMemory()
+	defer func() {
+		if entry == nil {
+			memory.Close()
+		}
+	}()
+	seed, err := c.seed(memory.Pool)
+	if err != nil {
+		return nil, err
+	}
+	defer seed.State.Release()
+	if seed.Request, err = c.request(); err != nil {
+		return nil, err
+	}
+	return s.sessions.Create(ctx, c.name, seed, memory)
+}
+
+func repeatCreation(ctx context.Context, entry *registry.Entry, c creation) (*pb.Session, bool, error) {
+	request, err := c.request()
+	if err != nil {
+		return nil, false, err
+	}
+	result, err := entry.Run.Repeat(ctx, request)
+	if err != nil {
+		return nil, false, err
+	}
+	result.State.Release()
+	described, err := describe(ctx, entry)
+	return described, !proto.Equal(described.GetUpdateTime(), described.GetCreateTime()), err
+}
+
+func (s *service) CreateSession(stream pb.OptimizerService_CreateSessionServer) error {
+	ctx := stream.Context()
+	in, err := receiveState(stream, &pb.CreateSessionRequest{})
+	if err != nil {
+		return err
+	}
+	first := in.first
+	c := creation{name: first.GetSession(), id: first.GetId(), request: in.request}
+	c.seed = func(pool *session.Pool) (history.Seed, error) {
+		if _, err := history.CheckSettings(first.GetSettings(), optimizer.Rule(first.GetState().GetRule())); err != nil {
+			return history.Seed{}, err
+		}
+		state, err := in.load(pool)
+		return history.Seed{State: state, Settings: first.GetSettings(), Cause: "creation"}, err
+	}
+	if first.GetResume() {
+		c.resume = func(entry *registry.Entry) error { return resume(ctx, entry.Run, in) }
+	} else if first.GetOverride() {
+		return fault.Invalid("override goes with resume")
+	}
+	described, resumed, err := s.create(ctx, c)
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.CreateSessionResponse{Session: described, Resumed: resumed})
+}
+
+func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSessionRequest]) error {
+	unallocated := &session.Pool{Admit: func(int64) error { return nil }}
+	wanted, err := unallocated.Load(in.first.GetState(), false)
+	if err != nil {
+		return err
+	}
+	defer wanted.Abort()
+	if err := run.CheckResume(ctx, wanted.Next()); !fault.Has(err, pb.Reason_REASON_RESUME_MISMATCH) || !in.first.GetOverride() {
+		return err
+	}
+	if in.ended {
+		return fault.Interrupted("another client created the session meanwhile")
+	}
+	state, err := in.load(run.Pool())
+	if err != nil {
+		return err
+	}
+	defer state.Release()
+	return run.Override(ctx, in.print.request(in.first.GetId()), state)
+}
+
+func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkResponse, error) {
+	described, _, err := s.create(ctx, creation{
+		name: request.GetNewSession(), id: request.GetId(),
+		request: func() (*history.Request, error) { return requestOf(request), nil },
+		seed: func(pool *session.Pool) (seed history.Seed, err error) {
+			err = s.viewing(ctx, request, func(view *history.View) (err error) {
+				seed.Settings = cmp.Or(request.GetSettings(), view.Settings)
+				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: view.State.Step}
+				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), view.State.Step)
+				if seed.State, err = view.State.Derive(pool, request.GetChanges()); err == nil {
+					seed.Origin = session.OriginAfter(view.Origin, view.State, seed.State)
+				}
+				return err
+			})
+			return seed, err
+		},
+	})
+	return &pb.ForkResponse{Session: described}, err
+}
+
+func (s *service) Import(stream pb.OptimizerService_ImportServer) error {
+	first, err := stream.Recv()
+	if errors.Is(err, io.EOF) {
+		return errNoRequest
+	} else if err != nil {
+		return err
+	}
+	var content fingerprint
+	file := io.TeeReader(&importReader{stream: stream, data: first.GetData()}, &content)
+	first.Data = nil
+	content.addMessage(first)
+	described, _, err := s.create(stream.Context(), creation{
+		name: first.GetSession(), id: first.GetId(),
+		request: func() (*history.Request, error) {
+			_, err := io.Copy(io.Discard, file)
+			return content.request(first.GetId()), err
+		},
+		seed: func(pool *session.Pool) (history.Seed, error) {
+			state, origin, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())
+			return history.Seed{State: state, Origin: origin, Settings: first.GetSettings(), Cause: "import"}, err
+		},
+	})
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.ImportResponse{Session: described})
+}
+
+type importReader struct {
+	stream pb.OptimizerService_ImportServer
+	data   []byte
+	err    error
+}
+
+func (r *importReader) Read(p []byte) (int, error) {
+	for len(r.data) == 0 {
+		if r.err != nil {
+			return 0, r.err
+		}
+		var message *pb.ImportRequest
+		message, r.err = r.stream.Recv()
+		r.data = message.GetData()
+	}
+	n := copy(p, r.data)
+	r.data = r.data[n:]
+	return n, nil
+}

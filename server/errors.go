@@ -1,0 +1,94 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"strings"
+	"syscall"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/store"
+)
+
+// maxMessageBytes keeps a status within the 8 KiB that other gRPC implementations accept as trailers.
+const maxMessageBytes = 1200
+
+var errInternal = fault.New(pb.Reason_REASON_INTERNAL, "the server failed; its log has the details")
+
+var reasonCodes = map[pb.Reason]codes.Code{
+	pb.Reason_REASON_INVALID:              codes.InvalidArgument,
+	pb.Reason_REASON_NOT_FINITE:           codes.InvalidArgument,
+	pb.Reason_REASON_LIMIT:                codes.ResourceExhausted,
+	pb.Reason_REASON_SESSION_NOT_FOUND:    codes.NotFound,
+	pb.Reason_REASON_SESSION_EXISTS:       codes.AlreadyExists,
+	pb.Reason_REASON_RESUME_MISMATCH:      codes.FailedPrecondition,
+	pb.Reason_REASON_STALE_STEP:           codes.FailedPrecondition,
+	pb.Reason_REASON_TIMELINE_CHANGED:     codes.FailedPrecondition,
+	pb.Reason_REASON_REQUEST_REUSED:       codes.FailedPrecondition,
+	pb.Reason_REASON_DISPLACED:            codes.Aborted,
+	pb.Reason_REASON_ROUND_DISCARDED:      codes.Aborted,
+	pb.Reason_REASON_CHECKPOINT_NOT_FOUND: codes.NotFound,
+	pb.Reason_REASON_CHECKPOINT_EXISTS:    codes.AlreadyExists,
+	pb.Reason_REASON_STEP_NOT_KEPT:        codes.OutOfRange,
+	pb.Reason_REASON_DAMAGED:              codes.DataLoss,
+	pb.Reason_REASON_DISK_FULL:            codes.ResourceExhausted,
+	pb.Reason_REASON_INTERRUPTED:          codes.Unavailable,
+	pb.Reason_REASON_OUTCOME_UNKNOWN:      codes.Unavailable,
+	pb.Reason_REASON_INTERNAL:             codes.Internal,
+}
+
+// toStatus is the one place where errors become gRPC statuses.
+func (s *Server) toStatus(err error) error {
+	if _, isStatus := status.FromError(err); isStatus {
+		return err
+	}
+	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		return status.FromContextError(err).Err()
+	}
+	refusal := toFault(err)
+	if refusal == nil {
+		s.config.Logger.Error("a call failed unexpectedly", "error", err)
+		refusal = errInternal
+	}
+	message := refusal.Message
+	if len(message) > maxMessageBytes {
+		message = message[:maxMessageBytes/2] + " … " + message[len(message)-maxMessageBytes/2:]
+	}
+	plain := status.New(reasonCodes[refusal.Reason], strings.ToValidUTF8(message, ""))
+	detailed, err := plain.WithDetails(&errdetails.ErrorInfo{
+		Domain: "optstate", Reason: strings.TrimPrefix(refusal.Reason.String(), "REASON_"), Metadata: refusal.Metadata,
+	})
+	if err != nil {
+		return plain.Err()
+	}
+	return detailed.Err()
+}
+
+// toFault returns nil for an error that no client should see.
+func toFault(err error) *fault.Error {
+	refusal, isFault := errors.AsType[*fault.Error](err)
+	damage, isDamage := errors.AsType[*store.DamageError](err)
+	_, isPath := errors.AsType[*fs.PathError](err)
+	_, isLink := errors.AsType[*os.LinkError](err)
+	switch {
+	case errors.Is(err, store.ErrUnknown):
+		return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the request with the same id", err)
+	case isFault:
+		return refusal
+	case isDamage:
+		return fault.New(pb.Reason_REASON_DAMAGED, "stored data is damaged: %v; run `optstate verify`", damage)
+	case errors.Is(err, store.ErrFull) || errors.Is(err, syscall.ENOSPC):
+		return fault.New(pb.Reason_REASON_DISK_FULL, "the server's disk is full, and nothing was changed; delete sessions or checkpoints, lower the retention, or free space")
+	case isPath || isLink || errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict):
+		return fault.Interrupted("the server's storage failed, and nothing was changed: %v", err)
+	default:
+		return nil
+	}
+}

@@ -1,0 +1,170 @@
+package history
+
+import (
+	"cmp"
+	"context"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+const (
+	defaultInspected = 16
+	maxInspected     = 4096
+)
+
+// Inspect replays up to a step, and watches what that step does to a slice of one tensor.
+func (r *Run) Inspect(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
+	step := request.GetStep()
+	if step == 0 {
+		return nil, fault.Invalid("step 0 is where the session began; the first step to inspect is 1")
+	}
+	if request.GetCount() > maxInspected {
+		return nil, fault.Limit("%d elements were asked for, and the limit is %d", request.GetCount(), maxInspected)
+	}
+	if err := r.ready(ctx); err != nil {
+		return nil, err
+	}
+	var response *pb.InspectStepResponse
+	err := r.reading(ctx, func() error {
+		s, err := r.stretchInto(step)
+		if err != nil {
+			return err
+		}
+		found, err := r.replayFrom(ctx, s.seq, s.lastSeq, &watcher{stop: stopAfter(step - 1)})
+		if err != nil {
+			return err
+		}
+		defer func() { found.state.Release() }()
+		response, err = r.inspectNext(ctx, found, request)
+		return err
+	})
+	return response, err
+}
+
+// stretchInto finds the stretch that holds the record of a step.
+func (r *Run) stretchInto(step uint64) (stretch, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.unusable != nil {
+		return stretch{}, r.unusable
+	}
+	nearest := uint64(0)
+	for _, s := range r.stretches() {
+		if s.step < step && step <= s.lastStep {
+			return s, nil
+		}
+		if s.step < s.lastStep && (nearest == 0 || s.lastStep < step) {
+			nearest = min(max(step, s.step+1), s.lastStep)
+		}
+	}
+	if nearest == 0 {
+		return stretch{}, fault.New(pb.Reason_REASON_STEP_NOT_KEPT, "the log of session %q holds no step to inspect", r.name).With("nearest", r.state.Step)
+	}
+	return stretch{}, fault.New(pb.Reason_REASON_STEP_NOT_KEPT, "the log of session %q does not hold step %d; the nearest that it holds is %d",
+		r.name, step, nearest).With("nearest", nearest)
+}
+
+// inspectNext replays one record. A window of the state before it is copied first, since replay is in place.
+func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
+	name := request.GetTensor()
+	if name == "" && len(found.state.Tensors) == 1 {
+		name = found.state.Tensors[0].Name
+	}
+	w := window{name: name, offset: int64(min(request.GetOffset(), 1<<62)), count: int64(cmp.Or(request.GetCount(), defaultInspected))}
+	before, err := w.read(found.state)
+	if err != nil {
+		return nil, err
+	}
+	var probeMomentum *float64
+	if index, existed := found.state.Find(name); existed && found.state.Has(&found.state.Tensors[index], session.Probe) {
+		probeMomentum = new(found.state.Tensors[index].ProbeMomentum)
+	}
+	if err := r.replay(ctx, found, found.seq+1, &watcher{piece: func(next *session.State, p session.Piece) error {
+		if index, known := next.Find(name); known && index == p.Tensor {
+			before[p.Slot] = w.overlay(before[p.Slot], next.Tensors[index].Spec, p)
+		}
+		return nil
+	}}); err != nil {
+		return nil, err
+	}
+	index, known := found.state.Find(name)
+	if !known && name == "" {
+		return nil, fault.Invalid("the session has %d tensors, such as %q; name one", len(found.state.Tensors), found.state.Tensors[0].Name)
+	} else if !known {
+		return nil, fault.Invalid("the session has no tensor %.600q at step %d", name, request.GetStep())
+	}
+	t := &found.state.Tensors[index]
+	if w.offset >= max(t.Count, 1) {
+		return nil, fault.Invalid("tensor %q has %d elements, so there is none at offset %d", name, t.Count, request.GetOffset())
+	}
+	after, err := w.read(found.state)
+	if err != nil {
+		return nil, err
+	}
+	group := found.state.Groups[t.Group]
+	response := &pb.InspectStepResponse{
+		Rule: string(found.state.Rule), Tensor: name, Offset: request.GetOffset(), Summary: found.recent[len(found.recent)-1],
+		Hyperparameters: found.state.DescribeGroups()[t.Group], Momentum: cmp.Or(group.Momentum, group.Beta1),
+		PreviousParameters: before[session.Parameters], PreviousVelocity: before[session.Velocity], Gradient: before[session.Gradient],
+		Parameters: after[session.Parameters], Velocity: after[session.Velocity],
+	}
+	if probeMomentum != nil {
+		response.Momentum = *probeMomentum
+	}
+	if response.PreviousVelocity == nil {
+		response.PreviousVelocity = make([]float64, len(response.GetVelocity()))
+	}
+	for i, x := range response.GetParameters() {
+		response.Displacement = append(response.Displacement, x-response.GetPreviousParameters()[i])
+	}
+	for _, v := range response.GetPreviousVelocity()[:len(response.GetGradient())] {
+		carry := response.GetMomentum() * v
+		if t.DType == tensor.Float32 {
+			carry = float64(float32(response.GetMomentum()) * float32(v))
+		}
+		response.Carry = append(response.Carry, carry)
+	}
+	return response, nil
+}
+
+// window is a slice of one tensor.
+type window struct {
+	name          string
+	offset, count int64
+}
+
+func (w window) length(t *session.Spec) int64 { return max(0, min(w.count, t.Count-w.offset)) }
+
+// read returns the window's parameters and velocity, or nothing if the state lacks the tensor.
+func (w window) read(state *session.State) (map[pb.Slot][]float64, error) {
+	values := map[pb.Slot][]float64{}
+	index, found := state.Find(w.name)
+	if !found || w.length(state.Tensors[index].Spec) == 0 {
+		return values, nil
+	}
+	t := &state.Tensors[index]
+	data := make([]byte, w.length(t.Spec)*t.ElementSize())
+	for _, slot := range []pb.Slot{session.Parameters, session.Velocity} {
+		if err := t.Read(slot, data, w.offset); err != nil {
+			return nil, err
+		}
+		values[slot] = tensor.Values(data, t.DType)
+	}
+	return values, nil
+}
+
+// overlay copies what a piece holds of the window into values, which it makes if they are nil.
+func (w window) overlay(values []float64, t *session.Spec, p session.Piece) []float64 {
+	if values == nil {
+		values = make([]float64, w.length(t))
+	}
+	size := t.ElementSize()
+	from, to := max(w.offset, p.Offset), min(w.offset+w.length(t), p.Offset+int64(len(p.Data))/size)
+	if from < to {
+		tensor.ToValues(values[from-w.offset:to-w.offset], p.Data[(from-p.Offset)*size:(to-p.Offset)*size], t.DType)
+	}
+	return values
+}

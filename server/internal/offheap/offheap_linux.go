@@ -1,0 +1,30 @@
+// Package offheap allocates large buffers outside the Go heap. There they return to the system as soon as they
+// are freed, get huge pages, and do not let the collector's garbage grow to the size of the model.
+package offheap
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/optstate/optstate/server/internal/fault"
+)
+
+const mappedBytes = 32 << 10
+
+func Allocate(size int64) ([]byte, error) {
+	if size < mappedBytes {
+		return make([]byte, size), nil
+	}
+	data, err := unix.Mmap(-1, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return nil, fault.Limit("the server cannot get %d bytes of memory: %v", size, err)
+	}
+	_ = unix.Madvise(data, unix.MADV_HUGEPAGE) // Only a hint.
+	return data, nil
+}
+
+// Free takes the very slice that Allocate returned. Any later use of it crashes the process.
+func Free(data []byte) {
+	if len(data) >= mappedBytes {
+		_ = unix.Munmap(data) // It fails only for memory that Mmap did not return.
+	}
+}

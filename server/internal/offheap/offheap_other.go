@@ -1,0 +1,8 @@
+//go:build !linux
+
+// Package offheap allocates large buffers. Off Linux they are on the Go heap after all.
+package offheap
+
+func Allocate(size int64) ([]byte, error) { return make([]byte, size), nil }
+
+func Free([]byte) {}

@@ -1,0 +1,266 @@
+// Package registry maps names to open sessions. It opens them on demand, and unloads idle ones to stay within
+// a memory budget.
+package registry
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/round"
+	"github.com/optstate/optstate/server/internal/scratch"
+	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/store"
+)
+
+// ErrStopping is what calls get once the server has begun to stop.
+var ErrStopping = fault.Interrupted("the server is stopping")
+
+// Options must all be set.
+type Options struct {
+	history.Options
+	Scratch                       *scratch.Space
+	MemoryBudget, MaxSessionBytes int64
+}
+
+// Registry is all sessions of a store.
+type Registry struct {
+	Options
+
+	mu      sync.Mutex
+	entries map[string]*Entry
+	// idle holds the entries that nobody uses, least recently used first.
+	idle    list.List
+	charged int64
+	closed  bool
+}
+
+// Entry is an open session. It stays open until Release.
+type Entry struct {
+	Run    *history.Run
+	Rounds *round.Table
+
+	name     string
+	registry *Registry
+	memory   *Memory
+	// The registry's lock guards the rest. seized is set while someone opens or closes the entry.
+	seized chan struct{}
+	users  int
+	idle   *list.Element
+}
+
+func New(options Options) *Registry {
+	return &Registry{Options: options, entries: map[string]*Entry{}}
+}
+
+// NotFound is the error for a session that does not exist.
+func NotFound(name string) error {
+	return fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "there is no session %q; `optstate sessions` lists those there are", name)
+}
+
+// Exists is the error for a name that is taken.
+func Exists(name string) error {
+	return fault.New(pb.Reason_REASON_SESSION_EXISTS, "session %q exists; set resume to continue it, or delete it, or choose another name", name)
+}
+
+// lookUp returns a name's entry with the lock held, once nobody has it seized. A name that is not open gets
+// an entry with no run, which the caller must seize.
+func (g *Registry) lookUp(ctx context.Context, name string) (*Entry, error) {
+	if err := fault.CheckName("session", name); err != nil {
+		return nil, err
+	}
+	for {
+		g.mu.Lock()
+		e := g.entries[name]
+		switch {
+		case g.closed:
+			g.mu.Unlock()
+			return nil, ErrStopping
+		case e == nil:
+			return &Entry{name: name, registry: g}, nil
+		case e.seized == nil:
+			return e, nil
+		}
+		seized := e.seized
+		g.mu.Unlock()
+		select {
+		case <-seized:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// seize keeps others from the name until letGo. Both need the lock.
+func (g *Registry) seize(e *Entry) {
+	g.entries[e.name], e.seized = e, make(chan struct{})
+	g.wake(e)
+}
+
+func (g *Registry) letGo(e *Entry, open bool) {
+	close(e.seized)
+	if e.seized = nil; !open {
+		delete(g.entries, e.name)
+	} else if e.users == 0 {
+		e.idle = g.idle.PushBack(e)
+	}
+}
+
+func (g *Registry) wake(e *Entry) {
+	if e.idle != nil {
+		g.idle.Remove(e.idle)
+		e.idle = nil
+	}
+}
+
+// whileSeized needs the lock, which it releases. The change reports whether the entry is open afterwards.
+func (g *Registry) whileSeized(e *Entry, change func() bool) {
+	g.seize(e)
+	g.mu.Unlock()
+	open := false
+	defer func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.letGo(e, open)
+	}()
+	open = change()
+}
+
+func (g *Registry) start(e *Entry, memory *Memory, open func() (*history.Run, error)) (err error) {
+	g.whileSeized(e, func() bool {
+		if e.Run, err = open(); err == nil {
+			e.Rounds, e.memory, e.users = round.NewTable(e.name, e.Run, g.Scratch), memory, 1
+		}
+		return err == nil
+	})
+	return err
+}
+
+// Acquire opens a session.
+func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
+	e, err := g.lookUp(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	if e.Run != nil && errors.Is(e.Run.Err(), store.ErrConflict) {
+		g.whileSeized(e, func() bool { return g.unload(e) })
+		return g.Acquire(ctx, name)
+	}
+	if e.Run != nil {
+		defer g.mu.Unlock()
+		g.wake(e)
+		e.users++
+		return e, nil
+	}
+	memory := g.NewMemory()
+	err = g.start(e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
+	if errors.Is(err, store.ErrNotFound) {
+		return nil, NotFound(name)
+	} else if err != nil {
+		return nil, err
+	}
+	return e, nil
+}
+
+// Create stores a new session, whose state is in the given memory, and takes that memory if it succeeds.
+func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, memory *Memory) (*Entry, error) {
+	e, err := g.lookUp(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	if e.Run != nil {
+		g.mu.Unlock()
+		return nil, Exists(name)
+	}
+	err = g.start(e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
+	if errors.Is(err, store.ErrExists) {
+		return nil, Exists(name)
+	} else if err != nil {
+		return nil, err
+	}
+	return e, nil
+}
+
+// Release ends a use of the entry.
+func (e *Entry) Release() {
+	g := e.registry
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if e.users--; e.users == 0 && e.seized == nil && g.entries[e.name] == e {
+		e.idle = g.idle.PushBack(e)
+	}
+}
+
+// unload closes a seized entry, and returns false for whileSeized.
+func (g *Registry) unload(e *Entry) bool {
+	if err := e.close(fault.Interrupted("session %q was unloaded", e.name), e.Run.Close); err != nil {
+		g.Logger.Warn("could not close a session cleanly", "session", e.name, "error", err)
+	}
+	return false
+}
+
+func (e *Entry) close(cause error, closeRun func(error) error) error {
+	defer e.memory.Close()
+	defer e.Rounds.Close(cause)
+	return closeRun(cause)
+}
+
+// Delete removes a session. If id is set, it must be the session's.
+func (g *Registry) Delete(ctx context.Context, name, id string) error {
+	e, err := g.lookUp(ctx, name)
+	if err != nil {
+		return err
+	}
+	g.whileSeized(e, func() bool {
+		if id != "" && g.isAnother(e, id) {
+			err = store.ErrNotFound
+			return e.Run != nil
+		}
+		if e.Run != nil {
+			_ = e.close(fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "session %q was deleted", name), e.Run.Discard) // Its files are going.
+		}
+		err = g.Store.Delete(name)
+		return false
+	})
+	if errors.Is(err, store.ErrNotFound) {
+		return NotFound(name)
+	}
+	return err
+}
+
+// isAnother reports whether a seized entry is known to have another id. That of a damaged session may not be.
+func (g *Registry) isAnother(e *Entry, id string) bool {
+	run := e.Run
+	if run == nil {
+		var err error
+		if run, err = history.Open(e.name, &session.Pool{}, g.Options.Options); err != nil {
+			return false
+		}
+		defer run.Discard(nil) //nolint:errcheck // It was only read.
+	}
+	found := run.ID()
+	return found != "" && found != id
+}
+
+// Close saves and closes every session. No call may be in progress.
+func (g *Registry) Close() error {
+	g.mu.Lock()
+	g.closed = true
+	entries := slices.Collect(maps.Values(g.entries))
+	for _, e := range entries {
+		g.wake(e)
+	}
+	g.mu.Unlock()
+	var errs []error
+	for _, e := range entries {
+		errs = append(errs, e.close(ErrStopping, e.Run.Close))
+	}
+	g.Scratch.Trim()
+	return errors.Join(errs...)
+}

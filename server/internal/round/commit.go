@@ -1,0 +1,99 @@
+package round
+
+import (
+	"context"
+	"maps"
+	"math"
+	"slices"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/bufpool"
+	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+// commit applies the mean of the contributions as one step. It needs mu.
+func (t *Table) commit() (*history.Result, error) {
+	var all []*Contribution
+	for _, worker := range slices.Sorted(maps.Keys(t.in)) {
+		all = append(all, t.in[worker])
+	}
+	edit := &session.Edit{Hyperparameters: all[0].header.GetHyperparameters(), Groups: all[0].header.GetGroups(), WorkerExtra: map[string][]byte{}}
+	weights := scaledWeights(all)
+	note := &history.Note{Summary: &pb.StepSummary{Metrics: meanMetrics(all, weights)}, Members: map[string]*storagev1.Member{}}
+	for _, c := range all {
+		worker := c.header.GetWorker()
+		if c.header.Extra != nil {
+			edit.WorkerExtra[worker] = c.header.GetExtra()
+		}
+		note.Requests = append(note.Requests, c.request)
+		note.Members[worker] = &storagev1.Member{Writer: c.header.GetId().GetWriter(), CountedStep: t.from.GetStep() + 1}
+		note.Summary.Contributors = append(note.Summary.Contributors, &pb.Contributor{Worker: worker, Weight: c.weight, Step: c.header.GetStep()})
+	}
+	step, err := t.run.Begin(context.Background(), history.Claim{From: t.from, Edit: edit})
+	if err != nil {
+		return nil, err
+	}
+	defer step.Abort()
+	if err := applyMean(step, all, weights); fault.Has(err, pb.Reason_REASON_NOT_FINITE) {
+		return nil, fault.New(pb.Reason_REASON_ROUND_DISCARDED, "the round at step %d was discarded: %v", t.from.GetStep(), err)
+	} else if err != nil {
+		return nil, err
+	}
+	return step.Commit(note)
+}
+
+// scaledWeights divides the weights by a power of two. That changes no bit of a mean, but keeps huge and tiny
+// weights from overflowing or vanishing.
+func scaledWeights(all []*Contribution) []float64 {
+	weights := make([]float64, len(all))
+	for i, c := range all {
+		weights[i] = c.weight
+	}
+	_, exponent := math.Frexp(slices.Max(weights))
+	for i, weight := range weights {
+		weights[i] = math.Ldexp(weight, -exponent)
+	}
+	return weights
+}
+
+func meanMetrics(all []*Contribution, weights []float64) map[string]float64 {
+	sums, totals := map[string]float64{}, map[string]float64{}
+	for i, c := range all {
+		for name, value := range c.header.GetMetrics() {
+			sums[name] += weights[i] * value
+			totals[name] += weights[i]
+		}
+	}
+	means := map[string]float64{}
+	for _, name := range slices.Sorted(maps.Keys(sums))[:min(len(sums), history.MaxMetrics)] {
+		means[name] = sums[name] / totals[name]
+	}
+	return means
+}
+
+func applyMean(step *history.Step, all []*Contribution, weights []float64) error {
+	out, spare := bufpool.Get(meanElements*8), bufpool.Get(meanElements*8)
+	defer bufpool.Put(out)
+	defer bufpool.Put(spare)
+	m := newMean(weights)
+	for index, t := range step.Next().Tensors {
+		if slices.ContainsFunc(all, func(c *Contribution) bool { return index >= len(c.starts) }) {
+			return fault.Invalid("tensor %q was added during the round; read the state again", t.Name)
+		}
+		for offset := int64(0); offset == 0 || offset < t.Count; offset += meanElements {
+			size := min(meanElements, t.Count-offset) * t.ElementSize()
+			if err := m.of(t.Spec, (*out)[:size], func(i int) ([]byte, error) {
+				return all[i].values.Peek((*spare)[:size], all[i].starts[index]+offset*t.ElementSize())
+			}); err != nil {
+				return err
+			}
+			if err := step.Apply(session.Piece{Tensor: index, Slot: slotOf(t.Spec), Offset: offset, Data: (*out)[:size]}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

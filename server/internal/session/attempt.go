@@ -1,0 +1,311 @@
+package session
+
+import (
+	"errors"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/internal/fault"
+)
+
+// Attempt is a change in progress. After an error it can only be aborted.
+type Attempt struct {
+	*Intake
+	base, next *State
+	edit       *Edit
+	// stored says that the pieces come from our own storage. They were checked when they were first applied,
+	// and the base is the caller's alone, so they are applied in place.
+	stored bool
+	// sources holds, for each tensor whose gradient has begun, what its update reads.
+	sources []Tensor
+	norms   optimizer.SquaredNorms
+}
+
+// Begin starts a step or an amendment. The caller retains the state until the attempt has ended.
+func (s *State) Begin(edit *Edit) (*Attempt, error) { return s.begin(edit, false) }
+
+// Replay is Begin for a stored record and a state that nobody else holds. The state is used up, whether the
+// attempt commits or not.
+func (s *State) Replay(edit *Edit) (*Attempt, error) { return s.begin(edit, true) }
+
+// Load starts to build a state from its description. Chunks in the description are left to the caller.
+func (p *Pool) Load(description *pb.State, stored bool) (*Attempt, error) {
+	rule, err := optimizer.ParseRule(description.GetRule())
+	switch {
+	case err != nil:
+		return nil, fault.Invalid("%.400v", err)
+	case len(description.GetTensors()) == 0:
+		return nil, fault.Invalid("the state has no tensors")
+	case description.GetStep() > maxCount:
+		return nil, fault.Invalid("the state is at step %d, and the limit is 2^53", description.GetStep())
+	}
+	empty := &State{Rule: rule, Step: description.GetStep(), pool: p}
+	a, err := empty.begin(&Edit{
+		Amend: true, Groups: description.GetGroups(), AddTensors: description.GetTensors(),
+		Extra: description.GetExtra(), WorkerExtra: description.GetWorkerExtra(),
+	}, stored)
+	if err == nil {
+		a.unspecified = Parameters
+	}
+	return a, err
+}
+
+func (s *State) begin(edit *Edit, stored bool) (*Attempt, error) {
+	next := s.successor()
+	if err := next.edit(edit); err != nil {
+		next.Release()
+		return nil, err
+	}
+	return &Attempt{Intake: NewIntake(next), base: s, next: next, edit: edit, stored: stored}, nil
+}
+
+// Next returns the state that is being made. Retained, it keeps the results of Apply readable whatever
+// becomes of the attempt.
+func (a *Attempt) Next() *State { return a.next }
+
+// AddWorkerExtra takes harness state that arrives after the description of a state that is being loaded.
+func (a *Attempt) AddWorkerExtra(extra map[string][]byte) error {
+	return a.next.edit(&Edit{WorkerExtra: extra})
+}
+
+// Apply takes the next piece of a slot. After a piece of a gradient, that range of the tensor in Next is final.
+func (a *Attempt) Apply(p Piece) error {
+	first, err := a.Accept(p)
+	if err != nil {
+		return err
+	}
+	if p.Slot == Gradient {
+		return a.update(p, first)
+	}
+	return a.replace(p, first)
+}
+
+func (a *Attempt) isNew(index int) bool { return index >= len(a.base.Tensors) }
+
+func (a *Attempt) replace(p Piece, first bool) error {
+	t := &a.next.Tensors[p.Tensor]
+	if first {
+		switch slot := tensor.SlotName(p.Slot); {
+		case a.Begun(p.Tensor, Gradient):
+			return fault.Invalid("tensor %q: send its %s before its gradient", t.Name, slot)
+		case p.Slot != Parameters && !a.isNew(p.Tensor):
+			return fault.Invalid("tensor %q: a step cannot replace its %s; upload the state instead", t.Name, slot)
+		case p.Slot != Parameters && !slotsOf(a.next.Rule)[p.Slot]:
+			return fault.Invalid("tensor %q: rule %s has no %s", t.Name, a.next.Rule, slot)
+		}
+		if err := a.own(p.Tensor, p.Slot); err != nil {
+			return err
+		}
+	}
+	if !a.stored {
+		if err := t.CheckValues(p); err != nil {
+			return err
+		}
+	}
+	copy(t.blocks[p.Slot].data[p.Offset*t.ElementSize():], p.Data)
+	return nil
+}
+
+// own gives the next state a block of a slot that this attempt may write.
+func (a *Attempt) own(index int, slot pb.Slot) error {
+	t := &a.next.Tensors[index]
+	shared := t.blocks[slot]
+	if shared != nil && (a.stored || a.isNew(index) || shared != a.base.Tensors[index].blocks[slot]) {
+		return nil
+	}
+	spare, err := a.next.pool.acquire(t.Bytes())
+	if err != nil {
+		return err
+	}
+	if t.blocks[slot] = spare; shared != nil {
+		shared.release()
+	}
+	return nil
+}
+
+func (a *Attempt) beginUpdate(index int) error {
+	t := &a.next.Tensors[index]
+	if a.edit.GetAmend() {
+		return fault.Invalid("tensor %q: only a step takes a gradient", t.Name)
+	}
+	if err := a.completeUpTo(index, MaxSecondMoment); err != nil {
+		return err
+	}
+	if !t.Holds(Parameters) && t.Count > 0 {
+		return fault.Invalid("tensor %q is new: send its parameters before its gradient", t.Name)
+	}
+	if a.next.Has(t, Probe) && a.Begun(index, Parameters) && t.Holds(Velocity) {
+		return fault.Invalid("tensor %q: under rule nesterov, new parameters move the probe; send them as an amendment, "+
+			"and take the gradient at the probe that comes back", t.Name)
+	}
+	if a.sources == nil {
+		a.sources = make([]Tensor, len(a.next.Tensors))
+	}
+	a.sources[index] = *t
+	plan := a.plan(index)
+	t.Updates, t.ProbeMomentum = plan.Next().Updates, plan.Next().ProbeMomentum
+	for slot, written := range writes(plan) {
+		if written {
+			if err := a.own(index, pb.Slot(slot)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (a *Attempt) plan(index int) optimizer.Update {
+	source := &a.sources[index]
+	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress())
+}
+
+func writes(plan optimizer.Update) (written [MaxSecondMoment + 1]bool) {
+	written[Parameters] = true
+	written[Velocity], written[SecondMoment], written[MaxSecondMoment] = plan.Writes()
+	return written
+}
+
+func (a *Attempt) update(p Piece, first bool) error {
+	if first {
+		if err := a.beginUpdate(p.Tensor); err != nil {
+			return err
+		}
+		if a.restarts(p.Tensor) { // The rule may have left the velocity alone.
+			if err := a.own(p.Tensor, Velocity); err != nil {
+				return err
+			}
+		}
+	}
+	t, source, plan := &a.next.Tensors[p.Tensor], &a.sources[p.Tensor], a.plan(p.Tensor)
+	start := p.Offset * t.ElementSize()
+	end := start + int64(len(p.Data))
+	var dst, src [MaxSecondMoment + 1][]byte
+	for slot, written := range writes(plan) {
+		if !written {
+			continue
+		}
+		dst[slot] = t.blocks[slot].data[start:end]
+		if from := source.blocks[slot]; from != nil {
+			src[slot] = from.data[start:end]
+		} else {
+			src[slot] = dst[slot]
+			clear(src[slot])
+		}
+	}
+	applyRule := apply[float64]
+	if t.DType == tensor.Float32 {
+		applyRule = apply[float32]
+	}
+	norms, err := applyRule(plan, dst, src, p.Data)
+	if bad, ok := errors.AsType[*optimizer.NotFiniteError](err); ok {
+		bad.Index += int(p.Offset)
+		remedy := "lower the learning rate or scale the gradient"
+		if bad.What == "gradient" {
+			remedy = "skip this batch or compute the gradient again"
+		}
+		return fault.NotFinite(t.Name, int64(bad.Index), "%v; nothing was changed, so %s", bad, remedy)
+	}
+	a.norms.Gradient += norms.Gradient
+	a.norms.Velocity += norms.Velocity
+	a.norms.Displacement += norms.Displacement
+	if a.restarts(p.Tensor) {
+		clear(t.blocks[Velocity].data[start:end])
+	}
+	return err
+}
+
+func apply[T optimizer.Float](plan optimizer.Update, dst, src [MaxSecondMoment + 1][]byte, gradient []byte) (optimizer.SquaredNorms, error) {
+	return optimizer.Apply(plan, slots[T](dst), slots[T](src), tensor.View[T](gradient))
+}
+
+func slots[T optimizer.Float](data [MaxSecondMoment + 1][]byte) optimizer.Slots[T] {
+	return optimizer.Slots[T]{
+		Parameters:      tensor.View[T](data[Parameters]),
+		Velocity:        tensor.View[T](data[Velocity]),
+		SecondMoment:    tensor.View[T](data[SecondMoment]),
+		MaxSecondMoment: tensor.View[T](data[MaxSecondMoment]),
+	}
+}
+
+func (a *Attempt) restarts(index int) bool {
+	return a.edit.GetRestart() && a.next.Tensors[index].Holds(Velocity)
+}
+
+// Outcome is what a finished attempt did.
+type Outcome struct {
+	Norms optimizer.SquaredNorms
+	// Replaced lists the tensors that changed with no gradient, and so are final only now.
+	Replaced []int
+	// Moved says that the point at which to take a gradient has changed for one of those, and it is not new.
+	Moved bool
+}
+
+// Finish completes the next state, and refuses it if anything is missing.
+func (a *Attempt) Finish() (Outcome, error) {
+	outcome := Outcome{Norms: a.norms}
+	if err := a.Complete(); err != nil {
+		return outcome, err
+	}
+	for index := range a.next.Tensors {
+		if a.Begun(index, Gradient) || !a.isNew(index) && !a.Begun(index, Parameters) && !a.restarts(index) {
+			continue
+		}
+		if err := a.finishReplaced(index); err != nil {
+			return outcome, err
+		}
+		t := &a.next.Tensors[index]
+		outcome.Replaced = append(outcome.Replaced, index)
+		outcome.Moved = outcome.Moved || !a.isNew(index) && !t.Buffer && (a.Begun(index, Parameters) || a.next.Has(t, Probe))
+	}
+	if !a.edit.GetAmend() {
+		a.next.Step++
+	}
+	if len(a.edit.GetAddTensors()) > 0 { // Slots that were supplied may be more than the rule would write.
+		return outcome, a.next.admit()
+	}
+	return outcome, nil
+}
+
+func (a *Attempt) finishReplaced(index int) error {
+	t := &a.next.Tensors[index]
+	if !t.Holds(Parameters) && t.Count > 0 {
+		return fault.Invalid("tensor %q is declared, but its parameters were not sent", t.Name)
+	}
+	if a.isNew(index) {
+		if err := a.own(index, Parameters); err != nil { // An empty tensor needs no chunk.
+			return err
+		}
+	} else {
+		a.next.issueProbe(t)
+	}
+	if a.restarts(index) {
+		if err := a.own(index, Velocity); err != nil {
+			return err
+		}
+		clear(t.blocks[Velocity].data)
+	}
+	if a.stored {
+		return nil
+	}
+	return a.next.checkProbe(t)
+}
+
+func (s *State) checkProbe(t *Tensor) error {
+	if !s.Has(t, Probe) || !t.Holds(Velocity) {
+		return nil
+	}
+	return t.Scan(Probe, func(data []byte, index int64) error {
+		return t.CheckValues(Piece{Slot: Probe, Offset: index, Data: data})
+	})
+}
+
+// Commit ends an attempt that has finished, and returns its state.
+func (a *Attempt) Commit() *State {
+	next := a.next
+	a.next = nil
+	return next
+}
+
+// Abort ends the attempt, and does nothing if it has ended.
+func (a *Attempt) Abort() { a.Commit().Release() }

@@ -1,0 +1,179 @@
+package session
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/internal/fault"
+)
+
+const (
+	// MaxExtra is the size limit of the harness state, and of each worker's.
+	MaxExtra = 1 << 20
+	// MaxWorkers is the most worker names in a session.
+	MaxWorkers = 4096
+
+	maxNameBytes = 512
+	maxRank      = 32
+	// maxDescription lets a state's description, harness state and first chunks share a 4 MiB message.
+	maxDescription = 1536 << 10
+	// maxCount leaves counters room to grow, and keeps them exact in JSON.
+	maxCount = 1 << 53
+)
+
+// Edit is all of a change but its chunks.
+type Edit = storagev1.Edit
+
+// edit applies to a successor everything that needs no values.
+func (s *State) edit(edit *Edit) error {
+	groups, err := s.ChangedGroups(edit.GetHyperparameters(), edit.GetGroups())
+	if err != nil {
+		return err
+	}
+	mayGrow := len(edit.GetAddTensors()) > 0 || !slices.EqualFunc(groups, s.Groups, sameSlots) || len(edit.GetWorkerExtra()) > 0
+	s.Groups = groups
+	if len(edit.GetAddTensors()) > 0 {
+		if err := s.addTensors(edit.GetAddTensors()); err != nil {
+			return err
+		}
+	}
+	if edit.Extra != nil {
+		if err := CheckExtra(edit.GetExtra()); err != nil {
+			return err
+		}
+		s.Extra = edit.GetExtra()
+	}
+	if err := s.setWorkerExtra(edit.GetWorkerExtra()); err != nil {
+		return err
+	}
+	if mayGrow {
+		return s.admit()
+	}
+	return nil
+}
+
+func sameSlots(a, b optimizer.Hyperparameters) bool {
+	return (a.Momentum == 0) == (b.Momentum == 0) && a.AMSGrad == b.AMSGrad
+}
+
+// CheckExtra refuses harness state that is too large.
+func CheckExtra(extra []byte) error {
+	if len(extra) > MaxExtra {
+		return fault.Limit("the harness state has %d bytes, and the limit is %d; keep large arrays as buffers", len(extra), MaxExtra)
+	}
+	return nil
+}
+
+func (s *State) setWorkerExtra(changes map[string][]byte) error {
+	if len(changes) == 0 {
+		return nil
+	}
+	merged := make(map[string][]byte, len(s.WorkerExtra))
+	maps.Copy(merged, s.WorkerExtra)
+	for worker, extra := range changes {
+		if err := cmp.Or(fault.CheckName("worker", worker), CheckExtra(extra)); err != nil {
+			return err
+		}
+		if merged[worker] = extra; len(extra) == 0 {
+			delete(merged, worker)
+		}
+	}
+	if len(merged) > MaxWorkers {
+		return fault.Limit("%d workers have harness state, and the limit is %d", len(merged), MaxWorkers)
+	}
+	s.WorkerExtra = merged
+	return nil
+}
+
+func (s *State) addTensors(added []*pb.Tensor) error {
+	if size := proto.Size(&pb.State{Tensors: append(s.Describe().GetTensors(), added...)}); size > maxDescription {
+		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer tensors or shorter names",
+			len(s.Tensors)+len(added), size, maxDescription)
+	}
+	index := make(map[string]int, len(s.Tensors)+len(added))
+	maps.Copy(index, s.index)
+	s.index = index
+	for _, described := range added {
+		t, err := s.newTensor(described)
+		if err != nil {
+			return err
+		}
+		s.index[t.Name], s.Tensors = len(s.Tensors), append(s.Tensors, t)
+	}
+	return nil
+}
+
+func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
+	name, dtype := described.GetName(), cmp.Or(described.GetDtype(), tensor.Float64)
+	_, repeated := s.index[name]
+	count, countable := tensor.Count(described.GetShape())
+	var err error
+	switch momentum := described.GetProbeMomentum(); {
+	case name == "" || len(name) > maxNameBytes || !utf8.ValidString(name):
+		err = fault.Invalid("the tensor name %.80q is not 1 to %d bytes of UTF-8", name, maxNameBytes)
+	case name == "__metadata__" || strings.HasPrefix(name, "optstate/"):
+		err = fault.Invalid("the tensor name %q is reserved; choose another", name)
+	case repeated:
+		err = fault.Invalid("tensor %q is declared twice; a tied weight is one tensor", name)
+	case tensor.Size(dtype) == 0:
+		err = fault.Invalid("tensor %q has the unknown type %d", name, dtype)
+	case !described.GetBuffer() && dtype != tensor.Float32 && dtype != tensor.Float64:
+		err = fault.Invalid("tensor %q is %s; send float32 or float64, or mark it as a buffer", name, tensor.TypeName(dtype))
+	case len(described.GetShape()) > maxRank:
+		err = fault.Limit("tensor %q has %d dimensions, and the limit is %d", name, len(described.GetShape()), maxRank)
+	case !countable:
+		err = fault.Limit("tensor %q has the shape %v, which is past any limit on size", name, described.GetShape())
+	case int(described.GetGroup()) >= len(s.Groups):
+		err = fault.Invalid("tensor %q is in group %d, but the last group is %d", name, described.GetGroup(), len(s.Groups)-1)
+	case described.GetUpdates() > maxCount:
+		err = fault.Invalid("tensor %q has had %d updates, and the limit is 2^53", name, described.GetUpdates())
+	case described.ProbeMomentum != nil && (s.Rule != optimizer.Nesterov || math.IsNaN(momentum) || momentum < 0 || momentum >= 1):
+		err = fault.Invalid("tensor %q has the probe momentum %v; only rule nesterov has one, at least 0 and less than 1", name, momentum)
+	}
+	if err != nil {
+		return Tensor{}, err
+	}
+	spec := &Spec{Name: name, DType: dtype, Shape: described.GetShape(), Count: count, Group: int(described.GetGroup()), Buffer: described.GetBuffer()}
+	t := Tensor{Spec: spec, Updates: described.GetUpdates(), ProbeMomentum: described.GetProbeMomentum()}
+	if described.ProbeMomentum == nil {
+		s.issueProbe(&t)
+	}
+	return t, nil
+}
+
+// issueProbe makes the tensor's next probe with its group's present momentum.
+func (s *State) issueProbe(t *Tensor) {
+	if s.Has(t, Probe) {
+		t.ProbeMomentum = s.Groups[t.Group].Momentum
+	}
+}
+
+// admit asks for room for the state as it will be once every tensor has been updated.
+func (s *State) admit() error {
+	writes := make([][MaxSecondMoment + 1]bool, len(s.Groups))
+	for i, h := range s.Groups {
+		writes[i][Velocity], writes[i][SecondMoment], writes[i][MaxSecondMoment] = s.Rule.Plan(h, optimizer.Progress{}).Writes()
+	}
+	var total int64
+	for _, t := range s.Tensors {
+		for _, slot := range StoredSlots {
+			if slot == Parameters || t.Holds(slot) || !t.Buffer && writes[t.Group][slot] {
+				total = min(total+t.Bytes(), 1<<60)
+			}
+		}
+	}
+	for _, extra := range s.WorkerExtra {
+		total += int64(len(extra))
+	}
+	return s.pool.Admit(total)
+}

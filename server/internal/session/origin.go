@@ -1,0 +1,31 @@
+package session
+
+import (
+	"google.golang.org/protobuf/proto"
+
+	"github.com/optstate/optstate/internal/storagev1"
+)
+
+// Origin returns what a resume must match, for a session that is created from the state.
+func (s *State) Origin() *storagev1.Origin {
+	origin := &storagev1.Origin{Rule: string(s.Rule), Groups: s.DescribeGroups()}
+	for _, t := range s.Tensors {
+		origin.Tensors = append(origin.Tensors, t.Name)
+	}
+	return origin
+}
+
+// OriginAfter returns the origin of a state that was derived from another, so that the program that made the
+// first resumes the second with only the derivation's changes, wherever its schedule had got to.
+func OriginAfter(origin *storagev1.Origin, before, after *State) *storagev1.Origin {
+	if before.Rule != after.Rule {
+		return after.Origin()
+	}
+	origin = proto.CloneOf(origin)
+	was, now := before.DescribeGroups(), after.DescribeGroups()
+	for i, group := range origin.GetGroups()[:min(len(origin.GetGroups()), len(now))] {
+		changed, _ := Difference(was[i], now[i])
+		proto.Merge(group, changed)
+	}
+	return origin
+}

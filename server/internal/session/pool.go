@@ -1,0 +1,192 @@
+package session
+
+import (
+	"container/list"
+	"io"
+	"sync"
+	"sync/atomic"
+
+	"github.com/optstate/optstate/server/internal/offheap"
+)
+
+// Spilled is bytes that were moved out of memory.
+type Spilled interface {
+	io.ReaderAt
+	io.Closer
+}
+
+// Pool is the memory of one session's states. It holds twice the current state: the state and a spare. Slow
+// readers of older states may raise that to three times, past which their blocks are spilled.
+type Pool struct {
+	// Admit may refuse to let a state grow to a size, before anything is allocated for it.
+	Admit func(stateBytes int64) error
+	// Spill takes a copy of bytes that a slow reader still needs.
+	Spill func([]byte) (Spilled, error)
+
+	mu         sync.Mutex
+	stateBytes int64
+	allocated  int64
+	free       map[int64][][]byte
+	// retired holds the blocks that only readers need, oldest first.
+	retired list.List
+}
+
+// spillSlack keeps the readers of small sessions from ever touching the disk.
+const spillSlack = 4 << 20
+
+// block is the memory of one slot of one tensor, shared by the states in which it is the same.
+type block struct {
+	pool *Pool
+	size int64
+	refs atomic.Int32
+	// entry is the block's place among the retired. The pool's lock guards it.
+	entry *list.Element
+
+	// mu keeps a spill from taking data from under a reader. Only retired blocks are spilled, so attempts,
+	// which use none, do without it.
+	mu      sync.RWMutex
+	data    []byte
+	spilled Spilled
+}
+
+// Advance makes next the session's current state in place of previous, which it releases. Either may be nil.
+func (p *Pool) Advance(previous, next *State) {
+	var stateBytes int64
+	if next != nil {
+		_, stateBytes = next.Size()
+	}
+	p.mu.Lock()
+	p.stateBytes = stateBytes
+	if previous != nil {
+		p.retire(previous, next)
+	}
+	p.mu.Unlock()
+	previous.Release()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.trim(2 * p.stateBytes)
+}
+
+// Retire says that a state that was never current will now only be read.
+func (p *Pool) Retire(s *State) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.retire(s, nil)
+}
+
+func (p *Pool) retire(s, successor *State) {
+	for i := range s.Tensors {
+		for slot, b := range s.Tensors[i].blocks {
+			kept := successor != nil && i < len(successor.Tensors) && successor.Tensors[i].blocks[slot] == b
+			if b != nil && !kept && b.entry == nil {
+				b.entry = p.retired.PushBack(b)
+			}
+		}
+	}
+}
+
+// acquire returns a block with arbitrary contents.
+func (p *Pool) acquire(size int64) (*block, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	limit := 3*p.stateBytes + spillSlack
+	for len(p.free[size]) == 0 {
+		if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
+			data, err := offheap.Allocate(size)
+			if err != nil {
+				return nil, err
+			}
+			p.allocated += size
+			p.shelve(data)
+		} else if err := p.spillOldest(); err != nil {
+			return nil, err
+		}
+	}
+	spares := p.free[size]
+	b := &block{pool: p, size: size, data: spares[len(spares)-1]}
+	spares[len(spares)-1], p.free[size] = nil, spares[:len(spares)-1]
+	b.retain()
+	return b, nil
+}
+
+func (p *Pool) spillOldest() error {
+	b := p.retired.Front().Value.(*block)
+	spilled, err := p.Spill(b.data)
+	if err != nil {
+		return err
+	}
+	p.retired.Remove(b.entry)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	p.shelve(b.data)
+	b.data, b.spilled = nil, spilled
+	return nil
+}
+
+func (p *Pool) shelve(data []byte) {
+	if p.free == nil {
+		p.free = map[int64][][]byte{}
+	}
+	p.free[int64(len(data))] = append(p.free[int64(len(data))], data)
+}
+
+// trim gives back spare memory until at most limit is allocated.
+func (p *Pool) trim(limit int64) {
+	if p.allocated <= limit {
+		return
+	}
+	for size, spares := range p.free {
+		for len(spares) > 0 && p.allocated > limit {
+			offheap.Free(spares[len(spares)-1])
+			spares[len(spares)-1], spares = nil, spares[:len(spares)-1]
+			p.allocated -= size
+		}
+		p.free[size] = spares
+	}
+}
+
+// Allocated returns the bytes that the pool holds.
+func (p *Pool) Allocated() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.allocated
+}
+
+func (b *block) retain() { b.refs.Add(1) }
+
+func (b *block) release() {
+	if b.refs.Add(-1) > 0 {
+		return
+	}
+	p := b.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if b.entry != nil {
+		p.retired.Remove(b.entry)
+	}
+	switch {
+	case b.spilled != nil:
+		_ = b.spilled.Close() // Nobody will read it again.
+	case p.allocated > 2*p.stateBytes:
+		offheap.Free(b.data)
+		p.allocated -= b.size
+	default:
+		p.shelve(b.data)
+	}
+	b.data = nil
+}
+
+func (b *block) read(dst []byte, offset int64) error {
+	if b == nil {
+		clear(dst)
+		return nil
+	}
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	if b.spilled != nil {
+		_, err := b.spilled.ReadAt(dst, offset)
+		return err
+	}
+	copy(dst, b.data[offset:offset+int64(len(dst))])
+	return nil
+}

@@ -1,0 +1,181 @@
+// Package statefile keeps a state as a safetensors file. Snapshots and exports share the layout:
+//
+//	NAME                            a tensor's parameters, or a buffer's value
+//	optstate/SLOT/NAME              its velocity, second_moment and max_second_moment, where written
+//	optstate/extra                  the harness state, as bytes
+//	optstate/worker_extra/WORKER    a worker's harness state
+//
+// The metadata holds the format number, and the description of the state as protobuf JSON. A snapshot adds the
+// ledger. An export adds the origin, the digest and a checksum of all that the digest does not cover.
+package statefile
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/safetensors"
+	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+const (
+	formatVersion = "1"
+
+	formatKey   = "optstate.format"
+	stateKey    = "optstate.state"
+	ledgerKey   = "optstate.ledger"
+	originKey   = "optstate.origin"
+	digestKey   = "optstate.digest"
+	checksumKey = "optstate.checksum"
+
+	extraEntry        = "optstate/extra"
+	workerExtraPrefix = "optstate/worker_extra/"
+)
+
+func entryName(tensorName string, slot pb.Slot) string {
+	if slot == session.Parameters {
+		return tensorName
+	}
+	return "optstate/" + tensor.SlotName(slot) + "/" + tensorName
+}
+
+// File is a state laid out for writing. The state must stay retained until it has been written.
+type File struct {
+	// Size is the length of the file.
+	Size int64
+	// Digest is set for an export.
+	Digest string
+
+	header []byte
+	parts  []part
+}
+
+type part struct {
+	safetensors.Entry
+	tensor *session.Tensor
+	slot   pb.Slot
+	// bytes is the contents if tensor is nil.
+	bytes []byte
+}
+
+// Snapshot lays out a state with the ledger that goes with it.
+func Snapshot(state *session.State, ledger *storagev1.Ledger) (*File, error) {
+	metadata, err := describe(state, ledgerKey, ledger)
+	if err != nil {
+		return nil, err
+	}
+	return layOut(state, metadata)
+}
+
+// Export lays out a state for a user to keep.
+func Export(state *session.State, origin *storagev1.Origin) (*File, error) {
+	metadata, err := describe(state, originKey, origin)
+	if err != nil {
+		return nil, err
+	}
+	if metadata[digestKey], err = state.Digest(); err != nil {
+		return nil, err
+	}
+	metadata[checksumKey] = checksum(metadata, state)
+	return layOut(state, metadata)
+}
+
+func describe(state *session.State, key string, companion proto.Message) (map[string]string, error) {
+	description := state.Describe()
+	description.Extra = nil
+	metadata := map[string]string{formatKey: formatVersion, "format": "pt"} // Transformers asks for the latter.
+	for key, message := range map[string]proto.Message{stateKey: description, key: companion} {
+		text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(message)
+		if err != nil {
+			return nil, err
+		}
+		var compact bytes.Buffer // protojson varies its spacing on purpose.
+		if err := json.Compact(&compact, text); err != nil {
+			return nil, err
+		}
+		metadata[key] = compact.String()
+	}
+	return metadata, nil
+}
+
+func checksum(metadata map[string]string, state *session.State) string {
+	hash := sha256.New()
+	add := func(field []byte) {
+		fmt.Fprintf(hash, "%d:", len(field))
+		hash.Write(field)
+	}
+	for _, key := range []string{stateKey, originKey, digestKey} {
+		add([]byte(metadata[key]))
+	}
+	add(state.Extra)
+	for _, worker := range state.Workers() {
+		add([]byte(worker))
+		add(state.WorkerExtra[worker])
+	}
+	return hex.EncodeToString(hash.Sum(nil))
+}
+
+func layOut(state *session.State, metadata map[string]string) (*File, error) {
+	file := &File{Digest: metadata[digestKey]}
+	for i := range state.Tensors {
+		t := &state.Tensors[i]
+		for _, slot := range session.StoredSlots {
+			if t.Holds(slot) {
+				entry := safetensors.Entry{Name: entryName(t.Name, slot), DType: t.DType, Shape: t.Shape, Bytes: t.Bytes()}
+				file.parts = append(file.parts, part{Entry: entry, tensor: t, slot: slot})
+			}
+		}
+	}
+	addBytes := func(name string, data []byte) {
+		entry := safetensors.Entry{Name: name, DType: tensor.Uint8, Shape: []uint64{uint64(len(data))}, Bytes: int64(len(data))}
+		file.parts = append(file.parts, part{Entry: entry, bytes: data})
+	}
+	if len(state.Extra) > 0 {
+		addBytes(extraEntry, state.Extra)
+	}
+	for _, worker := range state.Workers() {
+		addBytes(workerExtraPrefix+worker, state.WorkerExtra[worker])
+	}
+	// Wide types come first, so that every tensor is aligned for readers that map the file.
+	slices.SortStableFunc(file.parts, func(a, b part) int { return cmp.Compare(tensor.Size(b.DType), tensor.Size(a.DType)) })
+
+	header := safetensors.Header{Metadata: metadata}
+	for _, p := range file.parts {
+		header.Entries = append(header.Entries, p.Entry)
+		file.Size += p.Bytes
+	}
+	var err error
+	file.header, err = header.Encode()
+	file.Size += int64(len(file.header))
+	return file, err
+}
+
+// Write writes the whole file.
+func (f *File) Write(w io.Writer) error {
+	write := func(data []byte, _ int64) error {
+		_, err := w.Write(data)
+		return err
+	}
+	err := write(f.header, 0)
+	for _, p := range f.parts {
+		if err != nil {
+			break
+		} else if p.tensor == nil {
+			err = write(p.bytes, 0)
+		} else {
+			err = p.tensor.Scan(p.slot, write)
+		}
+	}
+	return err
+}

@@ -1,0 +1,196 @@
+package server
+
+import (
+	"slices"
+	"sync"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+var defaultReplySlots = []pb.Slot{session.Parameters, session.Probe}
+
+func checkReply(slots []pb.Slot, format *pb.Format) error {
+	for i, slot := range slots {
+		if slot != session.Probe && !slices.Contains(session.StoredSlots[:], slot) || slices.Contains(slots[:i], slot) {
+			return fault.Invalid("the slot %s cannot be asked for, or is asked for twice", tensor.SlotName(slot))
+		}
+	}
+	switch size, encoding := format.GetChunkBytes(), format.GetEncoding(); {
+	case size != 0 && (size < wire.MinChunkBytes || size > wire.MaxChunkBytes):
+		return fault.Invalid("chunk_bytes is %d, but must be from %d to %d", size, wire.MinChunkBytes, wire.MaxChunkBytes)
+	case encoding != pb.DType_D_TYPE_UNSPECIFIED && (!tensor.IsHalf(encoding) || format.GetValues()):
+		return fault.Invalid("the encoding is %s, but must be bfloat16 or float16, and goes with data, not values", tensor.TypeName(encoding))
+	}
+	return nil
+}
+
+// stretch is a range of a tensor, some of whose slots are to be sent.
+type stretch struct {
+	tensor        int
+	offset, count int64
+	// known says that the client set the parameters itself.
+	known bool
+}
+
+func whole(state *session.State, index int) stretch {
+	return stretch{tensor: index, count: state.Tensors[index].Count}
+}
+
+func pack(packer *wire.Packer, state *session.State, s stretch, slots []pb.Slot) error {
+	t := &state.Tensors[s.tensor]
+	for _, slot := range slots {
+		if !state.Has(t, slot) || s.known && slot == session.Parameters {
+			continue
+		}
+		if err := packer.Add(wire.Run{
+			Tensor: t.Name, Slot: slot, DType: t.DType, Exact: t.Buffer, Offset: s.offset, Count: s.count,
+			Read: func(dst []byte, index int64) error { return t.Read(slot, dst, index) },
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reply is the sending side of one step. It queues ranges, not bytes, so a client that reads slowly or late
+// neither holds up receiving nor costs memory.
+type reply struct {
+	stream grpc.ServerStream
+	state  *session.State
+	slots  []pb.Slot
+	packer *wire.Packer
+
+	mu    sync.Mutex
+	queue []stretch
+	// wake and done are nil until a goroutine sends in the background.
+	wake chan struct{}
+	done chan error
+	// ended says that wake has been closed.
+	ended bool
+}
+
+// newReply retains the state until close.
+func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *session.State) *reply {
+	r := &reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots()}
+	if len(r.slots) == 0 {
+		r.slots = defaultReplySlots
+	}
+	r.packer = wire.NewPacker(header.GetReplyFormat(), func(chunks []*pb.Chunk) error {
+		return stream.SendMsg(&pb.StepResponse{Chunks: chunks})
+	})
+	return r
+}
+
+func (r *reply) add(s stretch) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if n := len(r.queue); n > 0 && r.queue[n-1].tensor == s.tensor {
+		r.queue[n-1].count += s.count
+	} else {
+		r.queue = append(r.queue, s)
+	}
+}
+
+func (r *reply) addUpdated(p session.Piece) {
+	r.add(stretch{tensor: p.Tensor, offset: p.Offset, count: int64(len(p.Data)) / r.state.Tensors[p.Tensor].ElementSize()})
+}
+
+func (r *reply) addReplaced(indices []int) {
+	for _, index := range indices {
+		s := whole(r.state, index)
+		s.known = true
+		r.add(s)
+	}
+}
+
+func (r *reply) addAll() {
+	for index := range r.state.Tensors {
+		r.add(whole(r.state, index))
+	}
+}
+
+func (r *reply) started() bool { return r.wake != nil }
+
+// sendInBackground has what is queued sent without waiting for it.
+func (r *reply) sendInBackground() {
+	if !r.started() {
+		r.wake, r.done = make(chan struct{}, 1), make(chan error, 1)
+		state := r.state.Retain()
+		go func() {
+			defer state.Release()
+			r.done <- r.sendUntilEnded()
+		}()
+	}
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (r *reply) sendUntilEnded() error {
+	for range r.wake {
+		if err := r.packQueued(); err != nil {
+			return err
+		}
+		if err := r.packer.Flush(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *reply) packQueued() error {
+	r.mu.Lock()
+	queue := r.queue
+	r.queue = nil
+	r.mu.Unlock()
+	for _, s := range queue {
+		if err := pack(r.packer, r.state, s, r.slots); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// commit sends what remains, and then the acknowledgement.
+func (r *reply) commit(commit *pb.Commit) (err error) {
+	if r.started() {
+		r.endBackground()
+		err = <-r.done
+	}
+	if err == nil {
+		err = r.packQueued()
+	}
+	if err == nil {
+		commit.Groups, commit.TensorCount = r.state.DescribeGroups(), uint32(len(r.state.Tensors))
+		err = r.packer.Finish(func(chunks []*pb.Chunk) error {
+			return r.stream.SendMsg(&pb.StepResponse{Chunks: chunks, Commit: commit})
+		})
+	}
+	if err != nil {
+		return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the answer could not be sent: %v", err)
+	}
+	return nil
+}
+
+func (r *reply) endBackground() {
+	if r.started() && !r.ended {
+		r.ended = true
+		close(r.wake)
+	}
+}
+
+// close does not wait for a send that is blocked, which ends with the stream.
+func (r *reply) close() {
+	r.mu.Lock()
+	r.queue = nil
+	r.mu.Unlock()
+	r.endBackground()
+	r.state.Release()
+}

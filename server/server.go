@@ -1,0 +1,149 @@
+// Package server is the optstate gRPC server, for embedding in a program.
+//
+//	srv, err := server.New(server.Config{Data: "./optstate-data"})
+//	listener, err := server.Listen(server.DefaultAddress)
+//	go srv.Serve(listener)
+//	defer srv.Stop(ctx)
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/scratch"
+	"github.com/optstate/optstate/server/store"
+	"github.com/optstate/optstate/server/store/local"
+)
+
+const (
+	defaultStallTimeout = time.Minute
+	// maxGrace bounds Stop's wait for calls in progress, whatever its context allows.
+	maxGrace = 10 * time.Second
+)
+
+// Config says where a server keeps its sessions and how much they may take. A zero field means its default.
+type Config struct {
+	// Data is the data directory. It is created if need be, and locked while the server runs.
+	Data string
+	// Store, if set, holds the sessions in place of Data, and Stop closes it.
+	Store store.Store
+	// Logger is slog.Default() by default.
+	Logger *slog.Logger
+
+	// MemoryBudget bounds the memory of loaded sessions, each counted as twice its state. Idle sessions are
+	// unloaded to stay within it. By default it is half of the machine's or the container's memory.
+	MemoryBudget int64
+	// MaxSessionBytes bounds one session's state. By default it is what MemoryBudget can hold.
+	MaxSessionBytes int64
+	// RoundMemory bounds the memory of workers' contributions, beyond which they wait on disk. By default it is
+	// a quarter of MemoryBudget, and comes on top of it.
+	RoundMemory int64
+	// StallTimeout ends a stream that has stopped in the middle of a request or an answer. A stream may rest
+	// between steps for any time. By default it is one minute.
+	StallTimeout time.Duration
+
+	// SnapshotBytes and SnapshotRecords bound the log that a restart replays. By default a snapshot is taken
+	// after 4096 records, or after the larger of 256 MiB and four times the state.
+	SnapshotBytes   int64
+	SnapshotRecords int
+}
+
+func (c Config) withDefaults() (Config, error) {
+	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes, int64(c.SnapshotRecords)) < 0 {
+		return c, errors.New("a size, count or time in the server's configuration is negative")
+	}
+	if c.Data == "" && c.Store == nil {
+		return c, errors.New("the server needs a data directory")
+	}
+	if c.MemoryBudget == 0 {
+		memory, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)()
+		if err != nil {
+			return c, fmt.Errorf("cannot tell how much memory there is, so set a memory budget: %w", err)
+		}
+		c.MemoryBudget = int64(memory / 2)
+	}
+	c.MaxSessionBytes = cmp.Or(c.MaxSessionBytes, c.MemoryBudget/2)
+	c.RoundMemory = cmp.Or(c.RoundMemory, c.MemoryBudget/4)
+	c.StallTimeout = cmp.Or(c.StallTimeout, defaultStallTimeout)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	return c, nil
+}
+
+// Server serves the sessions of one store, with gRPC health checks and reflection.
+type Server struct {
+	config   Config
+	grpc     *grpc.Server
+	health   *health.Server
+	sessions *registry.Registry
+	// stopping is closed when Stop begins.
+	stopping chan struct{}
+	// streams counts the handlers that run apart from their gRPC calls.
+	streams sync.WaitGroup
+
+	stopOnce sync.Once
+	stopErr  error
+}
+
+// New opens the store. Sessions are recovered from it as they are asked for.
+func New(config Config) (*Server, error) {
+	config, err := config.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	if config.Store == nil {
+		if config.Store, err = local.Open(config.Data); err != nil {
+			return nil, err
+		}
+	}
+	s := &Server{config: config, health: health.NewServer(), stopping: make(chan struct{})}
+	s.sessions = registry.New(registry.Options{
+		Options: history.Options{Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords},
+		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget, MaxSessionBytes: config.MaxSessionBytes,
+	})
+	s.grpc = grpc.NewServer(append(append(wire.ServerOptions(), s.interceptors()...), grpc.WaitForHandlers(true))...)
+	pb.RegisterOptimizerServiceServer(s.grpc, &service{sessions: s.sessions, stopping: s.stopping})
+	healthpb.RegisterHealthServer(s.grpc, s.health)
+	s.health.SetServingStatus(pb.OptimizerService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
+	reflection.Register(s.grpc)
+	return s, nil
+}
+
+// Serve accepts connections until Stop, and then returns nil. It may be called for several listeners.
+func (s *Server) Serve(listener net.Listener) error {
+	if err := s.grpc.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
+		return err
+	}
+	return nil
+}
+
+// Stop ends idle streams at once, and gives calls in progress until ctx is done, or ten seconds, to finish.
+// Then it saves what is unsaved and closes the store, however long that takes.
+func (s *Server) Stop(ctx context.Context) error {
+	s.stopOnce.Do(func() {
+		s.health.Shutdown()
+		close(s.stopping)
+		ctx, cancel := context.WithTimeout(ctx, maxGrace)
+		defer cancel()
+		defer context.AfterFunc(ctx, s.grpc.Stop)()
+		s.grpc.GracefulStop()
+		s.streams.Wait()
+		s.stopErr = errors.Join(s.sessions.Close(), s.config.Store.Close())
+	})
+	return s.stopErr
+}

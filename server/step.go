@@ -1,0 +1,216 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+// stepStream is the receiving side of one Step call.
+type stepStream struct {
+	*service
+	stream grpc.ServerStream
+	ctx    context.Context
+	guard  *guard
+	// message is the last one received, and header is that of its step.
+	message wire.Borrowed[*pb.StepRequest]
+	header  *pb.StepHeader
+	print   fingerprint
+	// unread says that the chunks of message have not been consumed.
+	unread bool
+}
+
+// Step takes steps until the client ends the stream or one fails.
+func (s *service) Step(stream pb.OptimizerService_StepServer) error {
+	in := &stepStream{service: s, stream: stream, ctx: stream.Context(), guard: guardOf(stream.Context())}
+	defer in.message.Release()
+	for {
+		in.guard.rest(true)
+		if err := in.receive(); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		in.guard.rest(false)
+		if err := in.step(); err != nil {
+			return err
+		}
+	}
+}
+
+func (in *stepStream) receive() error {
+	in.message.Release()
+	in.message.Message, in.unread = &pb.StepRequest{}, true
+	return in.stream.RecvMsg(&in.message)
+}
+
+func (in *stepStream) step() error {
+	in.header = in.message.Message.GetHeader()
+	if err := checkHeader(in.header); err != nil {
+		return err
+	}
+	in.print.reset()
+	in.print.addMessage(content(in.header))
+	entry, err := in.sessions.Acquire(in.ctx, in.header.GetSession())
+	if err != nil {
+		return err
+	}
+	defer entry.Release()
+	if in.header.GetWorker() != "" {
+		err = in.contribute(entry)
+	} else {
+		err = in.stepAlone(entry)
+	}
+	if errors.Is(err, history.ErrRepeat) {
+		return in.repeat(entry)
+	}
+	return err
+}
+
+func checkHeader(header *pb.StepHeader) error {
+	if header == nil {
+		return fault.Invalid("a step must begin with a header; if this message continues a step, set `more` on the one before")
+	}
+	if header.GetWorker() == "" && header.Weight != nil {
+		return fault.Invalid("a weight needs a worker's name")
+	}
+	if err := checkReply(header.GetReplySlots(), header.GetReplyFormat()); err != nil {
+		return err
+	}
+	return history.CheckMetrics(header.GetMetrics())
+}
+
+// content returns a header without what only shapes the answer, which a retry may ask for otherwise.
+func content(h *pb.StepHeader) *pb.StepHeader {
+	return &pb.StepHeader{
+		Step: h.GetStep(), Timeline: h.GetTimeline(), Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(),
+		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(), Amend: h.GetAmend(),
+		Worker: h.GetWorker(), Weight: h.Weight,
+	}
+}
+
+// consume hands the step's remaining chunks to take, if it is set, and calls between after each message of
+// a step that has several.
+func (in *stepStream) consume(take func(*pb.Chunk) error, between func() error) error {
+	for several := false; ; {
+		message := in.message.Message
+		if several = several || message.GetMore(); in.unread {
+			in.unread = false
+			for _, chunk := range message.GetChunks() {
+				if in.print.addChunk(chunk); take == nil {
+					continue
+				}
+				if err := take(chunk); err != nil {
+					return err
+				}
+			}
+			if several && between != nil {
+				if err := between(); err != nil {
+					return err
+				}
+			}
+		}
+		if !message.GetMore() {
+			return nil
+		}
+		if err := in.receive(); errors.Is(err, io.EOF) {
+			return fault.Invalid("the stream ended in the middle of a step, which was not applied; clear `more` on a step's last message")
+		} else if err != nil {
+			return err
+		}
+		if in.message.Message.GetHeader() != nil {
+			return fault.Invalid("a header came in the middle of a step, which was not applied; clear `more` on a step's last message")
+		}
+	}
+}
+
+// stepAlone is the pipeline: each chunk is logged, applied and sent back while the next arrives.
+func (in *stepStream) stepAlone(entry *registry.Entry) error {
+	h := in.header
+	hasWorkers := false
+	if err := entry.Run.Consult(in.ctx, func(ledger *storagev1.Ledger, _ *session.State) {
+		hasWorkers = ledger.GetSettings().GetRounds() != nil
+	}); err != nil {
+		return err
+	} else if hasWorkers && !h.GetAmend() {
+		return fault.Invalid("session %q is stepped by workers; open it with a worker's name", h.GetSession())
+	}
+	step, err := entry.Run.Begin(in.ctx, history.Claim{
+		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.guard.oust,
+		Edit: &session.Edit{
+			Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(), AddTensors: h.GetAddTensors(),
+			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra,
+		},
+	})
+	if err != nil {
+		return err
+	}
+	defer step.Abort()
+	out := newReply(in.stream, h, step.Next())
+	defer out.close()
+
+	apply := func(p session.Piece) error {
+		if err := step.Apply(p); err != nil || p.Slot != session.Gradient {
+			return err
+		}
+		out.addUpdated(p)
+		return nil
+	}
+	if err := in.consume(func(chunk *pb.Chunk) error { return step.Decode(chunk, apply) }, func() error {
+		if err := in.guard.ousting(); err != nil && in.message.Message.GetMore() {
+			return err
+		}
+		out.sendInBackground()
+		return nil
+	}); err != nil {
+		step.Abort()
+		if out.started() {
+			// The error queues behind chunks that the client may not read until it has sent all of its own.
+			in.guard.oust(err)
+			_ = in.consume(nil, nil) // The first error is the one to report.
+		}
+		return err
+	}
+	result, err := step.Commit(&history.Note{
+		Requests: []*history.Request{in.print.request(h.GetId())}, Summary: &pb.StepSummary{Metrics: h.GetMetrics()},
+	})
+	if err != nil {
+		return err
+	}
+	result.State.Release() // The reply holds it too.
+	if hasWorkers {
+		entry.Rounds.Refresh()
+	}
+	out.addReplaced(result.Replaced)
+	return out.commit(&pb.Commit{Position: result.Position, Summary: result.Summary})
+}
+
+// repeat answers a step that was applied before.
+func (in *stepStream) repeat(entry *registry.Entry) error {
+	if err := in.consume(nil, nil); err != nil {
+		return err
+	}
+	result, err := entry.Run.Repeat(in.ctx, in.print.request(in.header.GetId()))
+	if err != nil {
+		return err
+	}
+	defer result.State.Release()
+	return in.replyWithAll(result.State, &pb.Commit{Position: result.Position, Summary: result.Summary, Repeated: true})
+}
+
+func (in *stepStream) replyWithAll(state *session.State, commit *pb.Commit) error {
+	out := newReply(in.stream, in.header, state)
+	defer out.close()
+	out.addAll()
+	return out.commit(commit)
+}

@@ -1,0 +1,172 @@
+package local
+
+import (
+	"errors"
+	"io"
+	"sync/atomic"
+
+	"github.com/optstate/optstate/internal/bufpool"
+	"github.com/optstate/optstate/server/internal/vfs"
+)
+
+const (
+	blockSize = vfs.BlockSize
+	// Go puts allocations of these sizes on page boundaries, as direct I/O needs.
+	smallBuffer = 32 << 10
+	largeBuffer = 1 << 20
+)
+
+var zeros = make([]byte, largeBuffer)
+
+func blockCeil(offset int64) int64 { return (offset + blockSize - 1) &^ (blockSize - 1) }
+
+// blockWriter writes a stream of bytes in large aligned pieces, on a goroutine of its own once there is more
+// than one, so that the disk works while the caller does.
+type blockWriter struct {
+	file vfs.File
+	// start is the file offset of the buffer.
+	start  int64
+	buffer *[]byte
+
+	queue  chan piece
+	done   chan struct{}
+	failed atomic.Pointer[error]
+}
+
+type piece struct {
+	offset int64
+	buffer *[]byte
+}
+
+func newBlockWriter(file vfs.File, offset int64) *blockWriter {
+	return &blockWriter{file: file, start: offset, buffer: emptyBuffer(smallBuffer)}
+}
+
+func emptyBuffer(capacity int) *[]byte {
+	buffer := bufpool.Get(capacity)
+	*buffer = (*buffer)[:0]
+	return buffer
+}
+
+func (w *blockWriter) offset() int64 { return w.start + int64(len(*w.buffer)) }
+
+// Write may report the failure of an earlier piece. The last byte written stays in the buffer until finish.
+func (w *blockWriter) Write(p []byte) (int, error) {
+	for rest := p; len(rest) > 0; {
+		if len(*w.buffer) == cap(*w.buffer) {
+			w.makeRoom()
+		}
+		n := min(len(rest), cap(*w.buffer)-len(*w.buffer))
+		*w.buffer, rest = append(*w.buffer, rest[:n]...), rest[n:]
+	}
+	return len(p), w.err()
+}
+
+func (w *blockWriter) makeRoom() {
+	full := w.buffer
+	w.buffer = emptyBuffer(largeBuffer)
+	if len(*full) < largeBuffer {
+		*w.buffer = append(*w.buffer, *full...)
+		bufpool.Put(full)
+		return
+	}
+	if w.queue == nil {
+		w.queue, w.done = make(chan piece, 2), make(chan struct{})
+		go w.drain(w.queue)
+	}
+	w.queue <- piece{w.start, full}
+	w.start += largeBuffer
+}
+
+func (w *blockWriter) drain(queue <-chan piece) {
+	defer close(w.done)
+	for piece := range queue {
+		if w.err() == nil {
+			if _, err := w.file.WriteAt(*piece.buffer, piece.offset); err != nil {
+				w.failed.Store(&err)
+			}
+		}
+		bufpool.Put(piece.buffer)
+	}
+}
+
+func (w *blockWriter) err() error {
+	if err := w.failed.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// wait lets the pieces that were handed to the goroutine finish. The file is the caller's to use afterwards.
+func (w *blockWriter) wait() error {
+	if w.queue != nil {
+		close(w.queue)
+		<-w.done
+		w.queue = nil
+	}
+	return w.err()
+}
+
+// finish writes what remains.
+func (w *blockWriter) finish() error {
+	if err := w.wait(); err != nil {
+		return err
+	}
+	_, err := w.file.WriteAt(*w.buffer, w.start)
+	return err
+}
+
+func (w *blockWriter) release() {
+	_ = w.wait() // Whoever cares has had the error from finish.
+	bufpool.Put(w.buffer)
+	w.buffer = nil
+}
+
+// blockReader reads a file through an aligned window.
+type blockReader struct {
+	file   vfs.File
+	size   int64
+	offset int64
+	// start is the file offset of the window.
+	start  int64
+	window *[]byte
+}
+
+func openBlockReader(files vfs.FS, path string, window int) (*blockReader, error) {
+	size, err := files.Size(path)
+	if err != nil {
+		return nil, err
+	}
+	file, err := files.Open(path, false)
+	if err != nil {
+		return nil, err
+	}
+	return &blockReader{file: file, size: size, window: emptyBuffer(int(min(int64(window), blockCeil(size))))}, nil
+}
+
+func (r *blockReader) Read(p []byte) (int, error) {
+	if r.offset >= r.size {
+		return 0, io.EOF
+	}
+	if r.offset < r.start || r.offset >= r.start+int64(len(*r.window)) {
+		r.start = r.offset &^ (blockSize - 1)
+		window := (*r.window)[:cap(*r.window)]
+		// Reading on past the end of the file would be unaligned, which direct I/O refuses.
+		if whole := (r.size - r.start) &^ (blockSize - 1); whole < int64(len(window)) {
+			window = window[:max(whole, blockSize)]
+		}
+		n, err := r.file.ReadAt(window, r.start)
+		*r.window = window[:n]
+		if err != nil && (!errors.Is(err, io.EOF) || r.offset >= r.start+int64(n)) {
+			return 0, err
+		}
+	}
+	n := copy(p, (*r.window)[r.offset-r.start:])
+	r.offset += int64(n)
+	return n, nil
+}
+
+func (r *blockReader) close() {
+	bufpool.Put(r.window)
+	_ = r.file.Close() // Nothing was written.
+}
