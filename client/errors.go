@@ -104,6 +104,16 @@ func invalid(format string, args ...any) *Error {
 	return &Error{Message: fmt.Sprintf(format, args...), code: codes.InvalidArgument, cause: ErrInvalid}
 }
 
+// checkExtra refuses harness state that could overflow a message, which would leave the outcome unknown.
+func checkExtra(extra []byte) error {
+	const limit = 1 << 20
+	if len(extra) <= limit {
+		return nil
+	}
+	message := fmt.Sprintf("the harness state has %d bytes, but at most %d fit; keep large arrays as buffers", len(extra), limit)
+	return &Error{Message: message, code: codes.ResourceExhausted, cause: ErrLimit}
+}
+
 func badReply(format string, args ...any) error {
 	return fmt.Errorf("the server's answer breaks the protocol: "+format, args...)
 }

@@ -99,7 +99,8 @@ func WithGroup(index uint32, changes *Hyperparameters) StepOption {
 	}
 }
 
-// WithParameters replaces parameters before the update, or sets buffers.
+// WithParameters replaces parameters before the update, or sets buffers. Under nesterov new parameters
+// move the probe, so give them to [Session.Amend] and take the gradient afterwards.
 func WithParameters(values Tensors) StepOption {
 	return func(r *stepRequest) { r.replaced = union(r.replaced, values) }
 }

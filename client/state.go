@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -74,7 +75,7 @@ func (s *State) write(chunkBytes uint32, send func(part *pb.State, first bool) e
 		return invalid("the state is nil")
 	}
 	descriptions, runs, err := s.tensors()
-	if err != nil {
+	if err := cmp.Or(err, checkExtra(s.Extra)); err != nil {
 		return err
 	}
 	head := &pb.State{Rule: string(s.Rule), Step: s.Step, Groups: s.Groups, Tensors: descriptions, Extra: s.Extra}

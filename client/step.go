@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -24,8 +25,8 @@ type stepRequest struct {
 // of the parameters. A tensor that is left out does not move, and a buffer among the gradients is set to
 // the value given. The caller may reuse its slices once Step returns.
 //
-// A worker's step returns when its round closes. If the round had already closed, the commit is Late: the
-// contribution did not count, and the session holds the current parameters.
+// A worker gives every gradient and buffer, and its step returns when its round closes. If that had already
+// closed, the commit is Late: the contribution did not count, and the session holds the current parameters.
 //
 // After [ErrOutcomeUnknown] the copy is as it was, and either way on is safe. The same step again is applied
 // exactly once. Another step is applied only if the first was not, and otherwise fails with [ErrStale].
@@ -81,7 +82,7 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 // gather checks the request's values against the session's tensors, and lists them in the order of sending.
 func (r *stepRequest) gather(m *mirror) error {
 	descriptions, runs, err := r.added.tensors()
-	if err != nil {
+	if err := cmp.Or(err, checkExtra(r.header.GetExtra())); err != nil {
 		return err
 	}
 	r.header.AddTensors, r.runs = descriptions, append(r.runs, runs...)

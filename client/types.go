@@ -3,6 +3,7 @@ package client
 import (
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
@@ -20,6 +21,8 @@ type (
 	Commit = pb.Commit
 	// StepSummary is what the server records about a step: norms, metrics and contributors.
 	StepSummary = pb.StepSummary
+	// Contributor is one worker's part in a step.
+	Contributor = pb.Contributor
 	// Checkpoint is a named state that is kept until it is deleted.
 	Checkpoint = pb.Checkpoint
 	// Changes are made to a state on its way into a new session.
@@ -41,7 +44,7 @@ type (
 )
 
 const (
-	// DurableSteps, the default, syncs each step before acknowledging it.
+	// DurableSteps syncs each step before acknowledging it. It is the default.
 	DurableSteps = pb.Durability_DURABILITY_STEP
 	// DurableCheckpoints writes only at checkpoints and at a clean stop. A crash loses the steps since.
 	DurableCheckpoints = pb.Durability_DURABILITY_CHECKPOINT
@@ -65,6 +68,17 @@ type Rounds struct {
 	Deadline time.Duration
 	// A contribution computed up to this many steps ago still counts.
 	MaxStaleness uint32
+}
+
+// SettingsOf returns a copy of a session's settings, to change for a fork or for [Handle.SetRounds].
+func SettingsOf(info *Info) Settings {
+	stored := info.GetSettings()
+	settings := Settings{Durability: stored.GetDurability(), Retention: &Retention{}}
+	proto.Merge(settings.Retention, stored.GetRetention())
+	if r := stored.GetRounds(); r != nil {
+		settings.Rounds = &Rounds{r.GetWorkers(), r.GetQuorum(), r.GetDeadline().AsDuration(), r.GetMaxStaleness()}
+	}
+	return settings
 }
 
 func (s *Settings) message() *pb.Settings {

@@ -1,0 +1,122 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/test/bufconn"
+
+	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/server"
+)
+
+const (
+	defaultRetry      = 30 * time.Second
+	embeddedPipeBytes = 1 << 20
+)
+
+// invocation is one run of a command that works on sessions.
+type invocation struct {
+	output
+	client *client.Client
+	args   []string
+}
+
+// session returns the session that the first argument names.
+func (in *invocation) session() *client.Handle { return in.client.Handle(in.args[0]) }
+
+// target is the server that a command works through.
+type target struct {
+	address, data string
+	retry         time.Duration
+}
+
+// withClient gives a command the flags that choose a server and a format, and runs it with a connection.
+// Unless it says otherwise, its first argument completes to a session's name.
+func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error) *cobra.Command {
+	var t target
+	var in invocation
+	flags := cmd.Flags()
+	flags.StringVar(&t.address, "server", client.DefaultAddress, "`address` of the server: HOST:PORT or unix:PATH")
+	flags.StringVar(&t.data, "data", "", "work without a server, on this data `directory`")
+	flags.DurationVar(&t.retry, "retry", defaultRetry, "how long to wait for a server that goes away during the command")
+	flags.BoolVar(&in.json, "json", false, "print JSON")
+	cmd.MarkFlagsMutuallyExclusive("server", "data")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if flags.Changed("data") && t.data == "" { // Such as an unset variable, which must not come to mean the default server.
+			return failf(errUsage, "--data is empty")
+		}
+		return t.use(cmd.Context(), func(c *client.Client) error {
+			in.client, in.args = c, args
+			return run(cmd.Context(), &in)
+		})
+	}
+	if cmd.ValidArgsFunction == nil {
+		cmd.ValidArgsFunction = complete(sessionNames)
+	}
+	return cmd
+}
+
+func (t target) use(ctx context.Context, run func(*client.Client) error) error {
+	if t.data != "" {
+		if err := checkDataDirectory(t.data); err != nil {
+			return err
+		}
+		return embed(ctx, t.data, run)
+	}
+	c, err := client.Connect(ctx, t.address, client.WithRetryTimeout(t.retry), client.OnRetry(func(err error) {
+		fmt.Fprintf(os.Stderr, "optstate: %s; retrying for up to %v\n", printable(err.Error()), t.retry)
+	}))
+	if errors.Is(err, client.ErrUnavailable) {
+		return fmt.Errorf("%w; start one with 'optstate serve', or name another with --server", err)
+	} else if err != nil {
+		return err
+	}
+	defer c.Close()
+	return run(c)
+}
+
+// checkDataDirectory keeps the embedded server from making a data directory out of a mistyped path.
+func checkDataDirectory(path string) error {
+	entries, err := os.ReadDir(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return failf(err, "the data directory %s does not exist", path)
+	} else if err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(entries, func(entry os.DirEntry) bool { return entry.Name() == "lock" || entry.Name() == "v1" }) {
+		return failf(os.ErrNotExist, "%s is not a data directory: give the one that 'optstate serve --data' was given", path)
+	}
+	return nil
+}
+
+// embed serves a data directory inside this process, where nothing else can reach it, while run uses it.
+func embed(ctx context.Context, data string, run func(*client.Client) error) (err error) {
+	logger := slog.New(slog.DiscardHandler)
+	srv, err := server.New(server.Config{Data: data, Logger: logger})
+	if err != nil {
+		return err
+	}
+	listener, served := bufconn.Listen(embeddedPipeBytes), make(chan error, 1)
+	go func() { served <- srv.Serve(listener) }()
+	defer func() {
+		if stopErr := errors.Join(srv.Stop(context.Background()), <-served); err == nil {
+			err = stopErr
+		}
+	}()
+	dial := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) })
+	c, err := client.Connect(ctx, "passthrough:embedded", client.WithRetryTimeout(0), client.WithDialOptions(dial))
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	return run(c)
+}

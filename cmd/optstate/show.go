@@ -1,0 +1,75 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/internal/tensor"
+)
+
+func showCommand() *cobra.Command {
+	return withClient(&cobra.Command{
+		Use:   "show SESSION",
+		Short: "Describe a session",
+		Args:  cobra.ExactArgs(1),
+	}, func(ctx context.Context, in *invocation) error {
+		info, err := in.session().Info(ctx)
+		if err != nil {
+			return err
+		}
+		return in.print(info, func(p *page) { p.session(info) })
+	})
+}
+
+func (p *page) session(info *client.Info) {
+	p.row("session:", info.GetName())
+	if info.GetDamage() != "" {
+		p.row("damage:", info.GetDamage())
+	}
+	p.row("rule:", info.GetRule())
+	p.row("step:", info.GetPosition().GetStep())
+	p.row("timeline:", fmt.Sprintf("%s (%s)", info.GetPosition().GetTimeline(), info.GetTimelineCause()))
+	if parent := info.GetParent(); parent != nil {
+		p.row("forked from:", fmt.Sprintf("%s at step %d", parent.GetSession(), parent.GetStep()))
+	}
+	p.row("parameters:", info.GetParameterCount())
+	p.row("state:", formatBytes(info.GetStateBytes()))
+	p.row("created:", formatTime(info.GetCreateTime()))
+	p.row("updated:", formatTime(info.GetUpdateTime()))
+	p.row("durability:", durabilityName(info.GetSettings().GetDurability()))
+	p.history(info)
+	p.rounds(info)
+	p.groups(info.GetGroups())
+	p.section("TENSOR", "TYPE", "SHAPE", "GROUP", "UPDATES")
+	for _, t := range info.GetTensors() {
+		group, updates := sprint(t.GetGroup()), sprint(t.GetUpdates())
+		if t.GetBuffer() {
+			group, updates = "buffer", "-"
+		}
+		p.row(t.GetName(), tensor.TypeName(t.GetDtype()), "["+join(t.GetShape(), ", ", sprint)+"]", group, updates)
+	}
+	if len(info.GetCheckpoints()) > 0 {
+		p.row()
+		p.checkpoints(info.GetCheckpoints())
+	}
+}
+
+func (p *page) rounds(info *client.Info) {
+	rounds := client.SettingsOf(info).Rounds
+	if rounds == nil {
+		return
+	}
+	p.row("workers:", fmt.Sprintf("%d (quorum %d, deadline %v, staleness up to %d)",
+		rounds.Workers, cmp.Or(rounds.Quorum, rounds.Workers), rounds.Deadline, rounds.MaxStaleness))
+	missing := info.GetRound().GetMissing()
+	if unnamed := info.GetRound().GetUnnamed(); unnamed > 0 {
+		missing = append(missing, fmt.Sprintf("%d not joined", unnamed))
+	}
+	p.row("contributed:", cmp.Or(strings.Join(info.GetRound().GetContributed(), ", "), "-"))
+	p.row("waiting for:", cmp.Or(strings.Join(missing, ", "), "-"))
+}
