@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/test/bufconn"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
@@ -91,6 +92,8 @@ type Server struct {
 	grpc     *grpc.Server
 	health   *health.Server
 	sessions *registry.Registry
+	// inProcess returns the listener behind Connect.
+	inProcess func() *bufconn.Listener
 	// stopping is closed when Stop begins.
 	stopping chan struct{}
 	// streams counts the handlers that run apart from their gRPC calls.
@@ -121,6 +124,7 @@ func New(config Config) (*Server, error) {
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	s.health.SetServingStatus(pb.OptimizerService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
 	reflection.Register(s.grpc)
+	s.inProcess = sync.OnceValue(s.serveInProcess)
 	return s, nil
 }
 
