@@ -122,7 +122,7 @@ func TestChunksDoNotAllocate(t *testing.T) {
 	dst, src, gradient := zeroSlots[float32](n), zeroSlots[float32](n), series[float32](1, n)
 	for _, rule := range optimizer.Rules() {
 		h := typical(rule)
-		assert.Zero(t, testing.AllocsPerRun(1, func() {
+		assert.Zero(t, testing.AllocsPerRun(8, func() {
 			if _, err := optimizer.Apply(rule.Plan(h, optimizer.Progress{}), dst, src, gradient); err != nil {
 				t.Error(err)
 			}

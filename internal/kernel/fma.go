@@ -5,8 +5,8 @@ import (
 	"unsafe"
 )
 
-// fma returns a·b + c, rounded once.
-func fma[T Float](a, b, c T) T {
+// portableFMA returns a·b + c, rounded once, on any CPU.
+func portableFMA[T Float](a, b, c T) T {
 	if unsafe.Sizeof(a) == 8 {
 		return T(math.FMA(float64(a), float64(b), float64(c)))
 	}

@@ -29,6 +29,7 @@ func TestFMARoundsOnce(t *testing.T) {
 
 		want := exactFMA(a, b, c)
 		require.Equal(t, math.Float32bits(want), math.Float32bits(fma(a, b, c)), "%x * %x + %x", a, b, c)
+		require.Equal(t, math.Float32bits(want), math.Float32bits(portableFMA(a, b, c)), "%x * %x + %x", a, b, c)
 		if float32(math.FMA(float64(a), float64(b), float64(c))) != want {
 			doubleRoundingFailures++
 		}

@@ -71,9 +71,13 @@ func sgd[T Float](step *Step, dst, src *Slots[T], gradient []T) (sums Sums) {
 		var v T
 		direction := g
 		if step.Velocity {
-			v = g
-			if !step.Seeds {
-				v = fma(gain, g, T(beta*src.Velocity[i]))
+			switch carry := T(beta * src.Velocity[i]); {
+			case step.Seeds:
+				v = g
+			case gain == 1: // the same bits as below, and faster without an FMA instruction
+				v = g + carry
+			default:
+				v = fma(gain, g, carry)
 			}
 			direction = v
 			if step.LookAhead {

@@ -118,7 +118,7 @@ func testProbeMatchesLoop[T Float](t *testing.T) {
 		x, v := newGuarded(awkward[T](rng, n, true), rng.IntN(64)), newGuarded(awkward[T](rng, n, true), rng.IntN(64))
 		want, got := newGuarded(x.values, offset), newGuarded(v.values, offset)
 		for i := range want.values {
-			want.values[i] = x.values[i] + T(T(beta)*v.values[i])
+			want.values[i] = x.values[i] + T(T(beta)*v.values[i]) //nolint:unconvert // prevents fusing
 		}
 		Probe(got.values, x.values, v.values, beta)
 		require.True(t, bytes.Equal(want.buffer, got.buffer), "length %d", n)

@@ -67,7 +67,8 @@ def series(stream: int, length: int, dtype: str) -> np.ndarray:
 
 def run_numpy(rule: str, changes: Changes, length: int, dtype: str) -> Slots:
     """The classic rules. Nesterov's gradient is its probe minus the series."""
-    x, v = series(0, length, dtype), np.zeros(length, dtype)
+    x = series(0, length, dtype)
+    v: np.ndarray = np.zeros(length, dtype)
     settings: Settings = {}
     for k in range(STEPS):
         settings |= changes.get(k, {})
