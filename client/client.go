@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -65,6 +66,9 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 // Connect reaches the server at "HOST:PORT" or "unix:PATH". If none answers, it fails at once with
 // [ErrUnavailable]. The context bounds only this call.
 func Connect(ctx context.Context, address string, options ...Option) (*Client, error) {
+	if !strings.Contains(address, ":") || strings.HasPrefix(address, "http://") || strings.HasPrefix(address, "https://") {
+		return nil, invalid("%q is not a server's address: write HOST:PORT, such as %s, or unix:PATH", address, DefaultAddress)
+	}
 	c := &Client{address: address, retryTimeout: DefaultRetryTimeout}
 	for _, option := range options {
 		option(c)

@@ -50,7 +50,8 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 		if e.code != codes.Unavailable || timeout <= 0 {
 			return e
 		}
-		if outage.IsZero() || a.progressed {
+		// A server that takes a request and then refuses it, as with a failing disk, has not recovered.
+		if outage.IsZero() || a.progressed && !e.refused() {
 			outage, pause = time.Now(), 0
 			if c.onRetry != nil {
 				c.onRetry(e)

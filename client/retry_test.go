@@ -9,10 +9,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
 
 	"github.com/optstate/optstate/client"
 	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server"
 )
 
 func TestServerThatWasNeverReachableFailsAtOnce(t *testing.T) {
@@ -22,6 +25,11 @@ func TestServerThatWasNeverReachableFailsAtOnce(t *testing.T) {
 	_, err := client.Connect(ctx, address)
 	require.ErrorIs(t, err, client.ErrUnavailable)
 	assert.ErrorContains(t, err, address)
+
+	for _, malformed := range []string{"", "7420", "http://127.0.0.1:7420"} {
+		_, err := client.Connect(ctx, malformed)
+		require.ErrorIs(t, err, client.ErrInvalid)
+	}
 }
 
 func TestStartupWait(t *testing.T) {
@@ -146,12 +154,50 @@ func TestAfterAnUnknownOutcome(t *testing.T) {
 		assert.False(t, step(t, s, w(4)).GetRepeated())
 		requireAt(t, link, s, 2, -1)
 	})
+	t.Run("the repeat does not follow a rewind", func(t *testing.T) {
+		link, s := begin(t, true)
+		must(link.direct.Handle("run").Rewind(t.Context(), client.AtStep(0)))
+		_, err := s.Step(t.Context(), w(4))
+		require.ErrorIs(t, err, client.ErrTimelineChanged)
+		require.NoError(t, s.Refresh(t.Context()))
+		step(t, s, w(4))
+		requireAt(t, link, s, 1, 2)
+	})
 	t.Run("the repeat learns what another writer did since", func(t *testing.T) {
 		link, s := begin(t, true)
 		step(t, open(t, link.direct, "run"), w(2), client.WithNewTensors(client.Tensors{"b": vector(1)}), client.WithExtra([]byte("theirs")))
 		assert.True(t, step(t, s, w(4)).GetRepeated())
 		requireAt(t, link, s, 2, 0)
 	})
+}
+
+func TestLostReplyToAnAmendmentThatRenewsTheTimeline(t *testing.T) {
+	link := connectLossy(t)
+	s := create(t, link.lossy, "run", halves(optimizer.Nesterov, w(4)))
+	timeline := s.Timeline()
+	require.NoError(t, link.loseReply(t, false, func() bool {
+		info, err := link.direct.Handle("run").Info(t.Context())
+		return err == nil && info.GetPosition().GetTimeline() != timeline
+	}, func(ctx context.Context) error {
+		_, err := s.Amend(ctx, client.WithParameters(w(9)))
+		return err
+	}))
+	assert.Equal(t, []float64{9}, s.Probe()["w"].Float64s())
+	requireInSync(t, link.direct, s)
+}
+
+func TestLongIdleStreamStaysOpen(t *testing.T) {
+	if !servertest.Long() {
+		t.Skip("it takes four pings, and gRPC allows one in ten seconds")
+	}
+	t.Parallel()
+	pings := grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second})
+	c := servertest.Connect(t, servertest.Embed(t, server.Config{StallTimeout: time.Second}),
+		client.WithDialOptions(pings), client.WithRetryTimeout(0))
+	s := create(t, c, "run", halves(optimizer.HeavyBall, w(4)))
+	step(t, s, w(4))
+	time.Sleep(45 * time.Second)
+	step(t, s, w(2))
 }
 
 func TestEndedContextSendsNothing(t *testing.T) {
@@ -196,9 +242,11 @@ func TestEveryChangeSurvivesALostReply(t *testing.T) {
 }
 
 func TestReconnectsLeaveNothingBehind(t *testing.T) {
-	link := connectLossy(t)
+	link := servertest.NewProxy(t, servertest.Embed(t, server.Config{SnapshotRecords: 20}))
 	twin := servertest.NewTwin(t, optimizer.Adam, 1000)
-	s := create(t, link.lossy, "run", twin.Start)
+	const kept = 256 << 10
+	s := create(t, servertest.Connect(t, link.Address), "run", twin.Start,
+		client.WithSettings(client.Settings{Retention: &client.Retention{Bytes: new(uint64(kept))}}))
 	reconnects, stepsEach := servertest.Scale(20, 50), servertest.Scale(10, 100)
 	half := func() (goroutines int, heap uint64) {
 		for range reconnects {
@@ -215,5 +263,6 @@ func TestReconnectsLeaveNothingBehind(t *testing.T) {
 	laterGoroutines, laterHeap := half()
 	assert.Less(t, laterGoroutines, goroutines+reconnects/2)
 	assert.Less(t, laterHeap, heap+4<<20)
+	assert.Eventually(t, func() bool { return must(s.Info(t.Context())).GetStoredBytes() < 4*kept }, servertest.Patience, 10*time.Millisecond)
 	twin.RequireSame(s, uint64(2*reconnects*stepsEach))
 }

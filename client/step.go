@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
@@ -35,6 +37,7 @@ func (s *Session) Step(ctx context.Context, gradients Tensors, options ...StepOp
 }
 
 // Amend commits what the options give, such as harness state, buffers or new parameters, between two steps.
+// A worker cannot amend: open the session without [AsWorker] for that.
 func (s *Session) Amend(ctx context.Context, options ...StepOption) (*Commit, error) {
 	r := s.newRequest(nil, options)
 	r.header.Amend = true
@@ -129,6 +132,10 @@ func (r *stepRequest) list(m *mirror, values Tensors, slot pb.Slot) error {
 
 // accept moves the session to a commit's position.
 func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) error {
+	timeline := cmp.Or(commit.GetSummary().GetPosition(), commit.GetPosition()).GetTimeline()
+	if commit.GetPosition().GetTimeline() != timeline {
+		return r.outlived()
+	}
 	overtaken := commit.GetRepeated() && s.config.worker == "" && commit.GetPosition().GetStep() > r.header.GetStep()+1
 	if overtaken || int(commit.GetTensorCount()) != len(s.mirror.entries) {
 		// Another writer has changed what an answer does not carry.
@@ -136,6 +143,9 @@ func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) er
 		if err != nil {
 			r.unknown = true
 			return err
+		}
+		if d.position.GetTimeline() != timeline {
+			return r.outlived()
 		}
 		s.adopt(d)
 		return nil
@@ -153,13 +163,23 @@ func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) er
 	return nil
 }
 
+// outlived is the error for a step that was applied on a timeline that has since ended. Following the run
+// to the new one would hide a rewind from the caller.
+func (r *stepRequest) outlived() error {
+	r.unknown = true
+	return &Error{
+		Message: fmt.Sprintf("session %q was rewound or replaced after this step; Refresh continues from there", r.header.GetSession()),
+		code:    codes.FailedPrecondition, cause: ErrTimelineChanged,
+	}
+}
+
 // failed notes what a failure says about the current request number, and adds the client's remedy.
 func (s *Session) failed(r *stepRequest, err error) error {
 	e, _ := errors.AsType[*Error](err)
 	switch e.reason {
 	case pb.Reason_REASON_REQUEST_REUSED:
 		s.unsettled = false
-		e.Message = "an earlier request whose outcome was unknown had been applied, so this one was not; " +
+		e.Message = "an earlier request whose outcome was unknown had reached the server, so this one was not applied; " +
 			"call Refresh and take the gradient again"
 	case pb.Reason_REASON_ROUND_DISCARDED:
 		s.nextRequest()

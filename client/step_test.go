@@ -176,6 +176,17 @@ func TestStaleSessionFailsUntilRefreshed(t *testing.T) {
 	require.ErrorIs(t, err, client.ErrTimelineChanged)
 }
 
+func TestGradientAtAProbeThatAnotherWriterMovedIsRefused(t *testing.T) {
+	c := connect(t)
+	for name, change := range map[string]client.StepOption{"restart": client.WithRestart(), "parameters": client.WithParameters(w(9))} {
+		s := create(t, c, name, halves(optimizer.Nesterov, w(4)))
+		step(t, s, s.Probe())
+		must(open(t, c, name).Amend(t.Context(), change))
+		_, err := s.Step(t.Context(), s.Probe())
+		assert.ErrorIs(t, err, client.ErrTimelineChanged, name)
+	}
+}
+
 func TestSteadyStepKeepsItsMemory(t *testing.T) {
 	if servertest.Race() {
 		t.Skip("the race detector makes pools drop buffers")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -57,6 +58,49 @@ func TestKillAtRandomMoments(t *testing.T) {
 		twins[i].RequireSame(s, uint64(steps[i].Load()))
 	}
 	assert.NotContains(t, through(t, p).ok("verify"), "damaged")
+}
+
+// No round can close without every worker, so each must count once in each, whenever the server dies.
+func TestWorkersThroughKills(t *testing.T) {
+	random := rand.New(rand.NewPCG(servertest.Seed(t), 0))
+	p := servertest.StartProcess(t, "--snapshot-records", "9")
+	const workers = 4 // So that the mean of whole numbers is exact.
+	twin, rounds := servertest.NewTwin(t, optimizer.Nesterov, 500), uint64(servertest.Scale(100, 5000))
+	run := create(t, servertest.Connect(t, p.Address), "fed", twin.Start, client.WithSettings(client.Settings{Rounds: &client.Rounds{Workers: workers}}))
+	contribution := func(worker int, round uint64) []float32 {
+		return slices.Repeat([]float32{float32((round+1)*uint64(worker+1)%11) - 5}, 500)
+	}
+	var reached atomic.Uint64
+	group, ctx := errgroup.WithContext(t.Context())
+	for worker := range workers {
+		s := open(t, servertest.Connect(t, p.Address), "fed", client.AsWorker(fmt.Sprint("w", worker)))
+		group.Go(func() error {
+			for round := range rounds {
+				if commit, err := s.Step(ctx, client.Tensors{"w": client.NewTensor(contribution(worker, round))}); err != nil {
+					return err
+				} else if commit.GetLate() || s.StepCount() != round+1 {
+					return fmt.Errorf("worker %d in round %d: %v", worker, round, commit)
+				}
+				reached.Store(round + 1)
+			}
+			return nil
+		})
+	}
+	for next := uint64(1); next < rounds && ctx.Err() == nil; next = reached.Load() + random.Uint64N(10) {
+		require.Eventually(t, func() bool { return reached.Load() >= next || ctx.Err() != nil }, servertest.Patience, time.Millisecond)
+		p.Crash()
+	}
+	require.NoError(t, group.Wait())
+	for round := range rounds {
+		var mean float32
+		for worker := range workers {
+			mean += contribution(worker, round)[0] / workers
+		}
+		_, err := twin.Step(slices.Repeat([]float32{mean}, 500))
+		require.NoError(t, err)
+	}
+	require.NoError(t, run.Refresh(t.Context()))
+	twin.RequireSame(run, rounds)
 }
 
 func TestResumeKeepsTheVelocity(t *testing.T) {

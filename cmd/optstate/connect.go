@@ -100,7 +100,7 @@ func checkDataDirectory(path string) error {
 
 // embed serves a data directory inside this process, where nothing else can reach it, while run uses it.
 func embed(ctx context.Context, data string, run func(*client.Client) error) (err error) {
-	logger := slog.New(slog.DiscardHandler)
+	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
 	srv, err := server.New(server.Config{Data: data, Logger: logger})
 	if err != nil {
 		return err

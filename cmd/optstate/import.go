@@ -7,6 +7,7 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"github.com/optstate/optstate/client"
 )
@@ -50,6 +51,9 @@ func importCommand() *cobra.Command {
 
 func openImport(session, path string) (*os.File, error) {
 	if path == "-" {
+		if term.IsTerminal(int(os.Stdin.Fd())) {
+			return nil, failf(errUsage, "standard input is a terminal; redirect it, or name a file")
+		}
 		return os.Stdin, nil
 	}
 	file, err := os.Open(path)
