@@ -1,0 +1,67 @@
+package web
+
+import (
+	"math"
+	"net/http"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+)
+
+// anySize lifts gRPC's 4 MiB, which the description of a session with very many tensors exceeds.
+var anySize = grpc.MaxCallRecvMsgSize(math.MaxInt32)
+
+// listedSession is what the list shows of a session. The page holds one for each, so it is kept short.
+type listedSession struct {
+	Name       string `json:"name"`
+	Rule       string `json:"rule"`
+	Step       uint64 `json:"step"`
+	Updated    int64  `json:"updated"` // milliseconds since 1970
+	Workers    uint32 `json:"workers,omitempty"`
+	Parent     string `json:"parent,omitempty"`
+	ParentStep uint64 `json:"parentStep,omitempty"`
+	Damaged    bool   `json:"damaged,omitempty"`
+}
+
+type sessionPage struct {
+	Sessions []listedSession `json:"sessions"`
+	Next     string          `json:"next"`
+}
+
+// listSessions returns a page of the list, which loads no session.
+func (p *page) listSessions(r *http.Request) (any, error) {
+	listed, err := p.Client.ListSessions(r.Context(), &pb.ListSessionsRequest{PageToken: r.URL.Query().Get("page")})
+	if err != nil {
+		return nil, err
+	}
+	result := sessionPage{Sessions: make([]listedSession, len(listed.GetSessions())), Next: listed.GetNextPageToken()}
+	for i, s := range listed.GetSessions() {
+		result.Sessions[i] = listedSession{
+			Name: s.GetName(), Rule: s.GetRule(), Step: s.GetPosition().GetStep(), Updated: s.GetUpdateTime().AsTime().UnixMilli(),
+			Workers: s.GetSettings().GetRounds().GetWorkers(), Parent: s.GetParent().GetSession(), ParentStep: s.GetParent().GetStep(),
+			Damaged: s.GetDamage() != "",
+		}
+	}
+	return result, nil
+}
+
+// getSession leaves out the tensors, which may be many and seldom change.
+func (p *page) getSession(r *http.Request) (any, error) {
+	session, err := p.describe(r)
+	if err != nil {
+		return nil, err
+	}
+	session.Tensors = nil
+	return session, nil
+}
+
+func (p *page) listTensors(r *http.Request) (any, error) {
+	session, err := p.describe(r)
+	return &pb.Session{Tensors: session.GetTensors()}, err
+}
+
+func (p *page) describe(r *http.Request) (*pb.Session, error) {
+	described, err := p.Client.GetSession(r.Context(), &pb.GetSessionRequest{Session: r.PathValue("name")}, anySize)
+	return described.GetSession(), err
+}

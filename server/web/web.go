@@ -1,0 +1,73 @@
+// Package web serves optstate's page: Runs, which watches a server's sessions, and the Explorer, which shows
+// what momentum does on a quadratic. The page only reads, and needs nothing from another host.
+//
+//	conn, err := srv.Connect()
+//	page := web.New(web.Config{Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate})
+package web
+
+import (
+	"embed"
+	"net/http"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+)
+
+//go:embed assets
+var assets embed.FS
+
+// Config connects the page to a server.
+type Config struct {
+	// Client reads the sessions. Each call carries the visitor's token, so the server decides what they see.
+	// It must add no token of its own.
+	Client pb.OptimizerServiceClient
+	// Authenticate returns nil if a token, which is empty if the visitor gave none, may use the page. An error
+	// with a gRPC status is reported as that status, and any other as a wrong token.
+	Authenticate func(token string) error
+	// Hosts are the names under which the page is reached, beside localhost and IP addresses. A name such as
+	// "*.example.com" stands for any one label. Ports are ignored.
+	Hosts []string
+}
+
+type page struct {
+	Config
+	// tracing holds a slot for each trace being computed.
+	tracing chan struct{}
+}
+
+// endpoint returns a value to send as JSON. The request's context carries the token for Config.Client.
+type endpoint func(*http.Request) (any, error)
+
+// endpoints lists every route but the page's own files.
+func (p *page) endpoints() map[string]endpoint {
+	return map[string]endpoint{
+		"/api/access":                  func(*http.Request) (any, error) { return struct{}{}, nil },
+		"/api/sessions":                p.listSessions,
+		"/api/sessions/{name}":         p.getSession,
+		"/api/sessions/{name}/tensors": p.listTensors,
+		"/api/sessions/{name}/steps":   p.listSteps,
+		"/api/trace":                   p.trace,
+	}
+}
+
+// New returns the page's handler, to be mounted at a path that ends in a slash. It panics if the configuration
+// lacks Client or Authenticate.
+func New(config Config) http.Handler {
+	if config.Client == nil || config.Authenticate == nil {
+		panic("web: Config needs Client and Authenticate")
+	}
+	p := &page{Config: config, tracing: make(chan struct{}, maxConcurrentTraces)}
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, assets, "assets/index.html") })
+	mux.Handle("GET /assets/", http.FileServerFS(assets))
+	for path, serve := range p.endpoints() {
+		mux.HandleFunc("GET "+path, func(w http.ResponseWriter, r *http.Request) {
+			var body any
+			r, err := p.admit(r)
+			if err == nil {
+				body, err = serve(r)
+			}
+			reply(w, body, err)
+		})
+	}
+	return p.guard(mux)
+}
