@@ -1,0 +1,215 @@
+"""Connecting to a server, and the calls that concern no open session."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from optstate._connection import Connection, Writer
+from optstate._local import LocalServer
+from optstate._options import Wire, read_wire, take_settings, write_changes
+from optstate._records import SessionInfo, Verdict
+from optstate._session import Session
+from optstate._state import Hyperparameters, State, Tensors, named, write_state
+from optstate._wire import MESSAGE_BYTES, state_messages
+from optstate.errors import InvalidArgument, SessionNotFound, blame
+from optstate.v1 import service_pb2 as pb
+
+
+def connect(address: str = "127.0.0.1:7420", *, timeout: float = 5.0, retry_for: float = 60.0) -> "Client":
+    """Connects to a server at HOST:PORT or unix:PATH.
+
+    Args:
+        timeout: Seconds to wait for the server now.
+        retry_for: Seconds for which a later call waits for a server that has gone away.
+    """
+    if not isinstance(address, str) or not address.strip() or address.strip().startswith(("http://", "https://")):
+        raise InvalidArgument(f"the address is {address!r}; give HOST:PORT or unix:PATH")
+    connection = Connection(address.strip(), retry_for)
+    try:
+        connection.call("ListSessions", within=timeout, page_size=1)
+    except BaseException:
+        connection.close()
+        raise
+    return Client(connection)
+
+
+def local(directory: str | os.PathLike[str], *, retry_for: float = 60.0) -> "Client":
+    """Starts a server of this process's own, which keeps its sessions in `directory`.
+
+    It listens on a private Unix socket, is started again if it dies, and ends with the client or the process.
+    """
+    with blame(f"cannot serve {directory}"):
+        server = LocalServer.acquire(Path(directory).expanduser().resolve())
+    return Client(Connection(server.address, retry_for, server))
+
+
+class Client:
+    """A connection to a server. Threads may share it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+    @property
+    def address(self) -> str:
+        """Where another process can `connect` to this server."""
+        return self._connection.address
+
+    def create(
+        self,
+        name: str,
+        parameters: Tensors | State,
+        *,
+        rule: str | None = None,
+        buffers: Tensors | None = None,
+        velocity: Tensors | None = None,
+        groups: Sequence[Hyperparameters] = (),
+        group_of: Mapping[str, int] | None = None,
+        extra: Any = None,
+        resume: bool = False,
+        override: bool = False,
+        worker: str | None = None,
+        wire: Wire = None,
+        **options: Any,
+    ) -> Session:
+        """Starts a session from arrays by name, or from a whole State.
+
+        Args:
+            rule: momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi or adagrad.
+            buffers: Tensors that are stored as sent, and never pass through the rule.
+            velocity: The starting velocity of some parameters.
+            groups: The hyperparameters in which each group differs from those in `options`.
+            group_of: The group of each parameter that is not in the first.
+            extra: Harness state.
+            resume: Open the session if it exists. It must have been created with these arguments.
+            override: With `resume`, adopt a rule, tensors or hyperparameters that differ.
+            worker: As in `open`.
+            wire: As in `open`.
+            options: Hyperparameters, such as lr and momentum, and the settings durability, keep_bytes,
+                keep_snapshots, workers, quorum, deadline and max_staleness.
+        """
+        if resume not in (False, True):
+            raise InvalidArgument(f"resume is {resume!r}; here it must be True or False")
+        read_wire(wire)
+        settings = take_settings(options)
+        state = parameters if isinstance(parameters, State) else State(named("parameters", parameters))
+        if rule and state.rule and rule != state.rule:
+            raise InvalidArgument(f"the state is of rule {state.rule}, not {rule}; fork its session to convert it")
+        state = replace(
+            state,
+            rule=rule or state.rule,
+            buffers=state.buffers | named("buffers", buffers or {}),
+            velocity=state.velocity | named("velocity", velocity or {}),
+            group_of=state.group_of | dict(group_of or {}),
+            groups=[{**options, **group} for group in groups]
+            or [{**group, **options} for group in state.groups or [{}]],
+            extra=state.extra if extra is None else extra,
+        )
+        message, runs = write_state(state)
+        writer = Writer()
+        with blame("the session's name"):
+            first = pb.CreateSessionRequest(
+                session=name, state=message, settings=settings, id=writer.next_id(), resume=resume, override=override
+            ).SerializeToString()
+        reply = self._connection.upload("CreateSession", lambda: state_messages(first, runs))
+        return self._open(name, writer, worker, wire, resumed=reply.resumed)
+
+    def open(self, name: str, *, worker: str | None = None, wire: Wire = None) -> Session:
+        """Opens a session at its current step. That displaces nobody, unless it takes a worker's name.
+
+        Args:
+            worker: The name under which to contribute to rounds.
+            wire: "bfloat16" or "float16" to halve the traffic, or a pair (gradients, replies).
+                The server's state keeps its precision.
+        """
+        return self._open(name, Writer(), worker, wire, resumed=True)
+
+    def import_file(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        rule: str | None = None,
+        velocity: str = "keep",
+        buffers: Sequence[str] = (),
+        groups: Sequence[Hyperparameters] = (),
+        **options: Any,
+    ) -> Session:
+        """Starts a session from an exported file, with the changes that `Session.fork` takes.
+
+        A plain safetensors file of weights needs a `rule` and `velocity="zero"`. `buffers` names more of its
+        tensors to treat as buffers, by patterns in which * stands for any text.
+        """
+        settings, writer = take_settings(options), Writer()
+        changes = write_changes(rule, velocity, groups, options)
+        patterns = [buffers] if isinstance(buffers, str) else buffers
+        with blame(f"cannot import {path}"), Path(path).expanduser().open("rb") as file:
+            first = pb.ImportRequest(
+                session=name, id=writer.next_id(), changes=changes, settings=settings, buffers=patterns
+            )
+
+            def messages() -> Iterator[bytes]:
+                yield first.SerializeToString()
+                offset = 0
+                while data := os.pread(file.fileno(), MESSAGE_BYTES, offset):
+                    yield pb.ImportRequest(data=data).SerializeToString()
+                    offset += len(data)
+
+            os.pread(file.fileno(), 1, 0)  # A pipe must fail here, not on the sending thread.
+            self._connection.upload("Import", messages)
+        return self._open(name, writer, None, None, resumed=False)
+
+    def sessions(self, prefix: str = "") -> list[SessionInfo]:
+        """Lists the sessions whose names begin with `prefix`, in name order."""
+        found: list[SessionInfo] = []
+        token = ""
+        while True:
+            page = self._connection.call("ListSessions", prefix=prefix, page_token=token)
+            found += map(SessionInfo.read, page.sessions)
+            if not (token := page.next_page_token):
+                return found
+
+    def info(self, name: str) -> SessionInfo:
+        """Describes a session without downloading it."""
+        return SessionInfo.read(self._connection.call("GetSession", session=name).session)
+
+    def delete(self, name: str) -> None:
+        """Removes a session with its history and checkpoints."""
+        session = self._connection.call("GetSession", session=name).session
+        with suppress(SessionNotFound):  # A try whose reply was lost has deleted it.
+            self._connection.call("DeleteSession", session=name, session_id=session.id)
+
+    def verify(self, name: str) -> Verdict:
+        """Checks a session's files, and changes nothing."""
+        return Verdict.read(self._connection.call("VerifySession", session=name))
+
+    def recover(self, name: str, *, step: int) -> Session:
+        """Puts a damaged session back in service at the `last_good_step` that `verify` gave."""
+        self._connection.call("RecoverSession", session=name, step=step)
+        return self.open(name)
+
+    def close(self) -> None:
+        """Closes the client's handles and its connection, and stops a server that `local` started."""
+        if self._connection.usable:
+            for session in list(self._sessions):
+                session.close()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<optstate.Client of {self.address}>"
+
+    def _open(self, name: str, writer: Writer, worker: str | None, wire: Wire, *, resumed: bool) -> Session:
+        session = Session(self._connection, name, writer, worker, wire)
+        session.resumed = resumed
+        self._sessions.add(session)
+        return session

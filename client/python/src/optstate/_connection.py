@@ -1,0 +1,185 @@
+"""The channel to a server: calls, their retries and their errors."""
+
+import ctypes
+import os
+import re
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+# With fork handlers, gRPC restarts its threads in each DataLoader worker, which has no use for them.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+from google.protobuf.message import Message
+
+from optstate import errors
+from optstate._local import LocalServer
+from optstate.v1 import service_pb2, session_pb2
+
+T = TypeVar("T")
+
+_SERVICE = "/optstate.v1.OptimizerService/"
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+")
+_OPTIONS = [
+    ("grpc.enable_retries", 0),  # Ours carry request ids, and need no copy of the stream.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 64 << 20),  # A session's description grows with its tensors.
+]
+# How a dying server or a proxy ends a stream.
+_BROKEN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED}
+
+
+_in_grpc: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _abandon_grpc() -> None:
+    """Leaks a forked child's channels and streams. Freeing them would write to the parent's sockets, and wait
+    for threads that the child does not have."""
+    for handle in _in_grpc:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+
+
+os.register_at_fork(after_in_child=_abandon_grpc)
+
+
+class StreamEnded(Exception):
+    """A stream ended without an error, but before its answer was whole."""
+
+
+class Writer:
+    """Numbers the mutations of one sequential user, so that the server applies each once."""
+
+    def __init__(self) -> None:
+        self.name = uuid.uuid4().hex
+        self.number = 0
+
+    def next_id(self) -> session_pb2.RequestId:
+        self.number += 1
+        return session_pb2.RequestId(writer=self.name, number=self.number)
+
+
+class Connection:
+    def __init__(self, address: str, retry_for: float, server: LocalServer | None = None) -> None:
+        self.address = address
+        self.server = server
+        self.waited_at = 0.0
+        """When a server last had a worker wait for its round. An outage after that is a new one."""
+        self._retry_for = retry_for
+        self._pid = os.getpid()
+        self._closed = False
+        proxy = ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address)))
+        self._channel: Any = grpc.insecure_channel(address, [*_OPTIONS, proxy])
+        _in_grpc.add(self._channel)
+
+    @property
+    def usable(self) -> bool:
+        return not self._closed and os.getpid() == self._pid
+
+    def close(self) -> None:
+        if self.usable:
+            self._closed = True
+            self._channel.close()
+            if self.server:
+                self.server.release()
+
+    def call(self, method: str, *, within: float | None = None, **fields: Any) -> Any:
+        """Makes a unary call with a request of these fields. `within` bounds each try and all retries, in seconds."""
+        with errors.blame(f"an argument of {method}"):
+            data = getattr(service_pb2, method + "Request")(**fields).SerializeToString()
+        reply = self.retry(
+            lambda: self._channel.unary_unary(_SERVICE + method)(data, timeout=within),
+            mutates=not method.startswith(("Get", "List", "Inspect", "Verify")),
+            retry_for=within,
+        )
+        return _parse(method, reply)
+
+    def upload(self, method: str, messages: Callable[[], Iterator[bytes]]) -> Any:
+        """Makes a client-streaming call. Each try takes its messages anew."""
+
+        def attempt() -> bytes:
+            call = self._channel.stream_unary(_SERVICE + method).future(messages())
+            try:
+                reply: bytes = call.result()
+                return reply
+            finally:
+                call.cancel()
+
+        return _parse(method, self.retry(attempt, mutates=True))
+
+    def download(self, method: str, request: Message, consume: Callable[[Iterator[Any]], T]) -> T:
+        """Makes a server-streaming call. Each try hands `consume` the replies from the first."""
+
+        def attempt() -> T:
+            call = self._channel.unary_stream(_SERVICE + method)(request.SerializeToString())
+            try:
+                return consume(_parse(method, reply) for reply in call)
+            finally:
+                call.cancel()
+
+        return self.retry(attempt, mutates=False)
+
+    def open_steps(self, messages: Iterator[bytes]) -> Any:
+        call = self._channel.stream_stream(_SERVICE + "Step")(messages)
+        _in_grpc.add(call)
+        return call
+
+    def retry(self, attempt: Callable[[], T], *, mutates: bool, retry_for: float | None = None) -> T:
+        """Repeats an attempt while the server is away, and turns what else goes wrong into an optstate.Error."""
+        patience = self._retry_for if retry_for is None else retry_for
+        away_since, pause, unknown = None, 0.0, False
+        while True:
+            if not self.usable:
+                raise errors.Error(
+                    "the client is closed"
+                    if self._closed
+                    else "a client does not survive fork: start processes by spawn"
+                )
+            try:
+                return attempt()
+            except (grpc.RpcError, StreamEnded) as failure:
+                error, again = _translate(failure)
+            if not again:
+                raise error
+            unknown |= mutates and error.reason != errors.Unavailable.reason
+            now = time.monotonic()
+            if away_since is None or self.waited_at > away_since:
+                away_since, pause = now, 0.0
+            if now - away_since >= patience:
+                message = f"no answer from a server at {self.address} for {patience:g} s ({error})"
+                if unknown:
+                    raise errors.OutcomeUnknown(f"{message}; the request may have been applied")
+                raise errors.Unavailable(message)
+            if self.server:
+                self.server.ensure_running()
+            time.sleep(pause)
+            pause = min(2 * pause + 0.01, 0.25)
+
+
+def _parse(method: str, reply: bytes) -> Any:
+    return getattr(service_pb2, method + "Response").FromString(reply)
+
+
+def _translate(failure: Any) -> tuple[errors.Error, bool]:
+    """Returns a failed try's error, and whether to try again."""
+    from google.rpc import error_details_pb2, status_pb2
+
+    if isinstance(failure, StreamEnded):
+        return errors.Error("the stream ended early"), True
+    code, message = failure.code(), failure.details() or ""
+    for key, value in failure.trailing_metadata() or ():
+        if key == "grpc-status-details-bin":
+            for detail in status_pb2.Status.FromString(value).details:
+                info = error_details_pb2.ErrorInfo()
+                if detail.Unpack(info) and info.domain == "optstate":
+                    return errors.from_reason(info.reason, message, info.metadata), code == grpc.StatusCode.UNAVAILABLE
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return errors.LimitExceeded(message), False
+    return errors.Error(f"{code.name}: {message}"), code in _BROKEN or code == grpc.StatusCode.DEADLINE_EXCEEDED

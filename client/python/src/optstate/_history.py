@@ -1,0 +1,130 @@
+"""The calls that read a session's past, or keep it."""
+
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from optstate._connection import Connection, StreamEnded, Writer
+from optstate._options import take_settings
+from optstate._records import Checkpoint, SessionInfo, StepDetail, StepSummary
+from optstate._state import Download, State, write_point
+from optstate.errors import InvalidArgument, blame
+from optstate.v1 import service_pb2 as pb
+from optstate.v1 import session_pb2, state_pb2
+
+
+class History:
+    """The part of a Session that needs no copy of the parameters.
+
+    Methods that take `step` or `checkpoint` read that kept state, and with neither the server's current one.
+    """
+
+    def __init__(self, connection: Connection, name: str, writer: Writer) -> None:
+        self.name = name
+        self._connection = connection
+        self._writer = writer
+        self._lock = threading.RLock()
+
+    def info(self) -> SessionInfo:
+        """Describes the session as it is on the server now."""
+        return SessionInfo.read(self._describe())
+
+    def state(self, *, step: int | None = None, checkpoint: str | None = None) -> State:
+        """Downloads parameters, velocity and all else, at full precision."""
+        return self._download(at=write_point(step, checkpoint)).state()
+
+    def digest(self, *, step: int | None = None, checkpoint: str | None = None) -> str:
+        """Returns the SHA-256 of a state's names, types, shapes, values and counts."""
+        digest: str = self._call("GetDigest", at=write_point(step, checkpoint)).digest
+        return digest
+
+    def checkpoint(self, name: str, *, replace: bool = False) -> Checkpoint:
+        """Keeps the current state under a name until it is deleted."""
+        return Checkpoint.read(self._mutate("CreateCheckpoint", name=name, replace=replace).checkpoint)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Lists the checkpoints, oldest first."""
+        return [Checkpoint.read(checkpoint) for checkpoint in self._call("ListCheckpoints").checkpoints]
+
+    def delete_checkpoint(self, name: str) -> None:
+        self._mutate("DeleteCheckpoint", name=name)
+
+    def history(self, *, after: int = 0) -> list[StepSummary]:
+        """Returns the summaries of the kept steps above `after`, in order."""
+        summaries: list[StepSummary] = []
+        while page := self._call("ListSteps", after=summaries[-1].step if summaries else after).steps:
+            summaries += map(StepSummary.read, page)
+        return summaries
+
+    def inspect(self, step: int, tensor: str = "", *, offset: int = 0, count: int = 16) -> StepDetail:
+        """Shows what a kept step did to some elements of a tensor."""
+        return StepDetail.read(self._call("InspectStep", step=step, tensor=tensor, offset=offset, count=count))
+
+    def configure(self, **settings: Any) -> None:
+        """Changes keep_bytes, keep_snapshots, workers, quorum, deadline or max_staleness. The others stay."""
+        if "durability" in settings:
+            raise InvalidArgument("a session's durability is fixed; fork it to change that")
+        changed = take_settings(settings, self._describe().settings)
+        if settings:
+            raise InvalidArgument(f"{next(iter(settings))!r} is not a setting; hyperparameters change with a step")
+        if changed:
+            self._mutate("UpdateSession", **{f.name: value for f, value in changed.ListFields() if f.message_type})
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        checkpoint: str | None = None,
+        replace: bool = False,
+    ) -> None:
+        """Writes a state as one safetensors file, which appears whole or not at all."""
+        request = pb.ExportRequest(session=self.name, at=write_point(step, checkpoint))
+        with blame(f"cannot export to {path}"):
+            target = Path(path).expanduser()
+            if target.exists() and not replace:
+                raise InvalidArgument(f"{target} exists; pass replace=True to overwrite it")
+            partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+            try:
+                self._connection.download("Export", request, lambda replies: _save(replies, partial))
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+            directory = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
+
+    def _settle(self) -> None:
+        """Makes sure that no earlier request of this writer can still be applied."""
+
+    def _describe(self) -> session_pb2.Session:
+        session: session_pb2.Session = self._call("GetSession").session
+        return session
+
+    def _call(self, method: str, **fields: Any) -> Any:
+        return self._connection.call(method, session=self.name, **fields)
+
+    def _mutate(self, method: str, **fields: Any) -> Any:
+        with self._lock:
+            self._settle()
+            return self._call(method, id=self._writer.next_id(), **fields)
+
+    def _download(self, slots: Sequence[state_pb2.Slot] = (), **fields: Any) -> Download:
+        with blame("session"):
+            request = pb.DownloadStateRequest(session=self.name, slots=slots, **fields)
+        return self._connection.download("DownloadState", request, Download.receive)
+
+
+def _save(replies: Iterator[pb.ExportResponse], path: Path) -> None:
+    with open(path, "wb") as file:
+        first = next(replies, None)
+        if first is None or sum(file.write(reply.data) for reply in chain([first], replies)) != first.total_bytes:
+            raise StreamEnded
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,361 @@
+"""A handle on one run: its current parameters, and the calls that move them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+from optstate import _extra, errors
+from optstate._arrays import Array, code_of, fit, frozen
+from optstate._connection import Connection, Writer
+from optstate._history import History
+from optstate._options import Wire, read_wire, take_settings, write_changes
+from optstate._records import Round, StepResult, Takeover
+from optstate._state import (
+    Hyperparameters,
+    State,
+    Tensors,
+    named,
+    read_group,
+    write_group,
+    write_point,
+    write_state,
+    write_tensors,
+)
+from optstate._stream import StepStream
+from optstate._wire import Run, state_messages
+from optstate.v1 import service_pb2, state_pb2, step_pb2
+from optstate.v1.state_pb2 import SLOT_GRADIENT, SLOT_PARAMETERS, SLOT_PROBE
+
+_UNCHANGED: Any = object()
+_LEAVE_SECONDS = 1.0
+
+
+class _View(NamedTuple):
+    """The session as this handle knows it. Replaced whole, so that Ctrl-C cannot leave half of a step."""
+
+    rule: str
+    step: int
+    timeline: str
+    groups: Sequence[state_pb2.Hyperparameters]
+    parameters: dict[str, Array]
+    probe: dict[str, Array]
+    buffers: dict[str, Array]
+    extra: bytes
+    in_doubt: step_pb2.StepHeader | None = None
+    """A request that was broken off, and may have been applied."""
+
+
+class Session(History):
+    """One run on the server. Get one from `Client.create` or `Client.open`.
+
+    Arrays that it returns are read-only, and stay as they are however many steps follow.
+    """
+
+    resumed = True
+    """False if this handle created the session."""
+    takeover: Takeover | None = None
+    """For a worker, what became of the work of its name's previous holder."""
+
+    def __init__(
+        self, connection: Connection, name: str, writer: Writer, worker: str | None = None, wire: Wire = None
+    ) -> None:
+        super().__init__(connection, name, writer)
+        self.worker = worker
+        self._send_as, receive_as = read_wire(wire)
+        self._format = None if receive_as is None else state_pb2.Format(encoding=code_of(receive_as))
+        self._stream = StepStream(connection)
+        self._closed = False
+        self._load(self._join())
+
+    @property
+    def parameters(self) -> Mapping[str, Array]:
+        return MappingProxyType(self._current().parameters)
+
+    @property
+    def probe(self) -> Mapping[str, Array]:
+        """Where to take the next gradient: the look-ahead point under `nesterov`, else the parameters."""
+        view = self._current()
+        return MappingProxyType(view.probe or view.parameters)
+
+    @property
+    def buffers(self) -> Mapping[str, Array]:
+        return MappingProxyType(self._current().buffers)
+
+    @property
+    def step_count(self) -> int:
+        return self._current().step
+
+    @property
+    def timeline(self) -> str:
+        return self._current().timeline
+
+    @property
+    def rule(self) -> str:
+        return self._current().rule
+
+    @property
+    def groups(self) -> list[Hyperparameters]:
+        """The hyperparameters of each group."""
+        return [read_group(group) for group in self._current().groups]
+
+    @property
+    def extra(self) -> Any:
+        """A copy of the harness state, which for a worker is its own. None if there is none."""
+        return _extra.decode(self._current().extra)
+
+    def step(
+        self,
+        gradients: Tensors,
+        *,
+        parameters: Tensors | None = None,
+        buffers: Tensors | None = None,
+        add: Tensors | State | None = None,
+        groups: Sequence[Hyperparameters] = (),
+        extra: Any = _UNCHANGED,
+        metrics: Mapping[str, float] | None = None,
+        restart: bool = False,
+        weight: float | None = None,
+        on_wait: Callable[[Round], object] | None = None,
+        **hyperparameters: Any,
+    ) -> StepResult:
+        """Applies gradients once, all or nothing. A tensor that is left out does not move.
+
+        Args:
+            parameters: Values that replace a tensor's own before the update.
+            buffers: New values of buffers.
+            add: New tensors, as arrays or as a State that also gives their groups, slots and buffers.
+            groups: Changes to the hyperparameters of each group. An entry past the last adds a group.
+            extra: Harness state that commits with the step.
+            metrics: Numbers to record with the step, such as the loss.
+            restart: Zero the velocity after the update.
+            weight: A worker's weight in its round's mean.
+            on_wait: Called with the round whenever it changes while a worker waits.
+            hyperparameters: Changes to every group, such as `lr`. Like those in `groups`, they persist.
+        """
+        header = step_pb2.StepHeader()
+        if metrics or restart or weight is not None:
+            with errors.blame("metrics, restart or weight"):
+                numbers = {name: float(value) for name, value in (metrics or {}).items()}
+                header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight)
+        return self._send(header, gradients, parameters, buffers, add, groups, extra, hyperparameters, on_wait)
+
+    def amend(
+        self,
+        *,
+        parameters: Tensors | None = None,
+        buffers: Tensors | None = None,
+        add: Tensors | State | None = None,
+        groups: Sequence[Hyperparameters] = (),
+        extra: Any = _UNCHANGED,
+        restart: bool = False,
+        **hyperparameters: Any,
+    ) -> None:
+        """Commits changes between steps. The arguments are those of `step`, and the step count stays."""
+        header = step_pb2.StepHeader(amend=True, restart=bool(restart))
+        self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
+
+    def refresh(self) -> None:
+        """Catches up with what other writers have done, as is needed after StaleStep or TimelineChanged."""
+        with self._lock:
+            if self._view.in_doubt:
+                self._settle()
+            else:
+                self._load(self._view.extra if self.worker else None)
+
+    def rewind(self, *, step: int | None = None, checkpoint: str | None = None) -> None:
+        """Returns to a kept step or a checkpoint. The state that it leaves stays as an automatic checkpoint."""
+        if step is None and checkpoint is None:
+            raise errors.InvalidArgument("rewind needs a step or a checkpoint")
+        with self._lock:
+            self._mutate("Rewind", to=write_point(step, checkpoint))
+            self._load(self._join())
+
+    def upload(self, state: State, *, if_different: bool = False) -> None:
+        """Replaces the whole state. The old one stays as an automatic checkpoint."""
+        message, runs = write_state(state)
+        with self._lock:
+            self._settle()
+            first = service_pb2.UploadStateRequest(
+                session=self.name, state=message, id=self._writer.next_id(), if_different=if_different
+            )
+            self._connection.upload("UploadState", lambda: state_messages(first.SerializeToString(), runs))
+            self._load(self._join())
+
+    def fork(
+        self,
+        name: str,
+        *,
+        step: int | None = None,
+        checkpoint: str | None = None,
+        rule: str | None = None,
+        velocity: str = "keep",
+        groups: Sequence[Hyperparameters] = (),
+        **options: Any,
+    ) -> "Session":
+        """Copies a kept state into a new session, with any changes to hyperparameters and settings.
+
+        Another `rule` needs `velocity="convert"` or `"zero"`.
+        """
+        settings = take_settings(options, self._describe().settings)
+        changes, writer = write_changes(rule, velocity, groups, options), Writer()
+        at = write_point(step, checkpoint)
+        self._call("Fork", at=at, new_session=name, id=writer.next_id(), changes=changes, settings=settings)
+        fork = Session(self._connection, name, writer)
+        fork.resumed = False
+        return fork
+
+    def leave(self, worker: str | None = None) -> None:
+        """Gives up this worker's name, or frees that of another, so that a quorum no longer waits for it."""
+        self._mutate("Leave", worker=worker or self.worker, force=worker is not None)
+
+    def close(self) -> None:
+        """Ends the stream, and a worker leaves. The session stays on the server."""
+        self._stream.close()
+        if self.worker and not self._closed:
+            with suppress(errors.Error):  # A worker that cannot say so is treated like one that crashed.
+                self._call("Leave", within=_LEAVE_SECONDS, worker=self.worker, id=self._writer.next_id())
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<optstate.Session {self.name!r}: {self._view.rule}, step {self._view.step}>"
+
+    def _current(self) -> _View:
+        if self._view.in_doubt:
+            self._settle()
+        return self._view
+
+    def _join(self) -> bytes | None:
+        """Takes the worker's name, and returns its harness state."""
+        if self.worker is None:
+            return None
+        reply = self._call("Join", worker=self.worker, id=self._writer.next_id())
+        self.takeover = Takeover(reply.counted_step if reply.HasField("counted_step") else None, reply.dropped)
+        return bytes(reply.extra)
+
+    def _load(self, worker_extra: bytes | None) -> None:
+        download = self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=True)
+        head, values = download.head, download.values.slot(SLOT_PARAMETERS)
+        self._view = _View(
+            head.rule,
+            download.position.step,
+            download.position.timeline,
+            head.groups,
+            {tensor.name: values[tensor.name] for tensor in head.tensors if not tensor.buffer},
+            download.values.slot(SLOT_PROBE),
+            {tensor.name: values[tensor.name] for tensor in head.tensors if tensor.buffer},
+            head.extra if worker_extra is None else worker_extra,
+        )
+
+    def _settle(self) -> None:
+        with self._lock:
+            view = self._view
+            if not view.in_doubt:
+                return
+            if self.worker is None:
+                # A newer request of this writer, applied or refused, comes after the broken one for good.
+                fence = step_pb2.StepHeader(amend=True, id=self._writer.next_id())
+                with suppress(errors.StaleStep, errors.TimelineChanged):
+                    self._stream.exchange(self._place(fence, view), [], {}, None)
+            self._load(self._join())
+
+    def _place(self, header: step_pb2.StepHeader, view: _View) -> step_pb2.StepRequest:
+        header.session, header.step, header.timeline = self.name, view.step, view.timeline
+        if self.worker:
+            header.worker = self.worker
+        if self._format:
+            header.reply_format.CopyFrom(self._format)
+        return step_pb2.StepRequest(header=header)
+
+    def _send(
+        self,
+        header: step_pb2.StepHeader,
+        gradients: Tensors,
+        parameters: Tensors | None,
+        buffers: Tensors | None,
+        add: Tensors | State | None,
+        groups: Sequence[Hyperparameters],
+        extra: Any,
+        hyperparameters: Hyperparameters,
+        on_wait: Callable[[Round], object] | None = None,
+    ) -> StepResult:
+        if self._closed:
+            raise errors.Error(f"this handle on session {self.name!r} is closed; open the session again")
+        if hyperparameters:
+            header.hyperparameters.CopyFrom(write_group(hyperparameters))
+        if groups:
+            header.groups.extend(map(write_group, groups))
+        if extra is not _UNCHANGED:
+            header.extra = _extra.encode(extra)
+        with self._lock:
+            if self._view.in_doubt and (header.amend or self._view.in_doubt.amend):
+                self._settle()
+            view = self._view
+            trained, untrained = dict(view.parameters), dict(view.buffers)
+            runs: list[Run] = []
+            if add:
+                new = add if isinstance(add, State) else State(named("add", add))
+                tensors, runs = write_tensors(new)
+                header.add_tensors.extend(tensors)
+                for run in runs:
+                    if run.slot == SLOT_PARAMETERS:
+                        (untrained if run.tensor in new.buffers else trained)[run.tensor] = frozen(run.values.copy())
+            # The server does not echo what the request sets, so the handle keeps its own copy.
+            for argument, given, known in (("parameters", parameters, trained), ("buffers", buffers, untrained)):
+                if given is not None:
+                    for name, array in self._fit(argument, given, known):
+                        known[name] = frozen(array.copy())
+                        runs.append(Run(name, SLOT_PARAMETERS, known[name]))
+            for name, array in self._fit("gradients", gradients, trained):
+                runs.append(Run(name, SLOT_GRADIENT, array, self._send_as))
+            return self._commit(header, runs, view._replace(parameters=trained, buffers=untrained), on_wait)
+
+    def _fit(self, argument: str, given: Tensors, known: Mapping[str, Array]) -> list[tuple[str, Array]]:
+        arrays = named(argument, given)
+        for name in arrays.keys() - known.keys():
+            kind = "buffer" if argument == "buffers" else "parameter"
+            raise errors.InvalidArgument(f"{argument} names {name!r}, which is no {kind} of session {self.name!r}")
+        return [(name, fit(name, values, known[name])) for name, values in arrays.items()]
+
+    def _commit(
+        self, header: step_pb2.StepHeader, runs: list[Run], sent: _View, on_wait: Callable[[Round], object] | None
+    ) -> StepResult:
+        """Sends a request. `sent` is the view with the values that the request itself sets."""
+        before = self._view
+        # A step that follows a broken one unseen is its retry, so that the two cannot both count.
+        header.id.CopyFrom(before.in_doubt.id if before.in_doubt else self._writer.next_id())
+        request = self._place(header, before)
+        self._view = before._replace(in_doubt=header)
+        notify = (lambda round: on_wait(Round.read(round))) if on_wait else None
+        try:
+            commit, answer = self._stream.exchange(request, runs, sent.parameters | sent.buffers, notify)
+        except errors.RequestReused as error:
+            self._settle()
+            raise errors.StaleStep(
+                f"the step that was interrupted had been applied, and session {self.name!r} is at step "
+                f"{self._view.step}; compute the gradient at its parameters"
+            ) from error
+        except errors.Error as error:
+            if error.reason and not isinstance(error, errors.OutcomeUnknown):
+                self._view = before
+            raise
+        extra = header.extra if header.HasField("extra") and not commit.late else before.extra
+        others_stepped = (
+            commit.repeated and not self.worker and commit.position.step != before.step + (not header.amend)
+        )
+        if others_stepped or commit.tensor_count != len(sent.parameters) + len(sent.buffers):
+            self._load(extra if self.worker else None)
+            return StepResult(commit)
+        for name, array in answer.slot(SLOT_PARAMETERS).items():
+            (sent.buffers if name in sent.buffers else sent.parameters)[name] = array
+        position, probe = commit.position, before.probe | answer.slot(SLOT_PROBE)
+        self._view = _View(
+            before.rule, position.step, position.timeline, commit.groups, sent.parameters, probe, sent.buffers, extra
+        )
+        return StepResult(commit)
