@@ -1,0 +1,6 @@
+"""PyTorch optimizers whose state lives in an optstate session."""
+
+from optstate.torch._optimizer import Optimizer
+from optstate.torch._rules import SGD, Adam, AdamW, HeavyBall, Nesterov
+
+__all__ = ["SGD", "Adam", "AdamW", "HeavyBall", "Nesterov", "Optimizer"]

@@ -1,0 +1,115 @@
+"""Between PyTorch's tensors and NumPy's arrays, without copies where the device allows."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optstate._arrays import Array, as_bytes, dtype_named
+from optstate.errors import ResumeMismatch, Unsupported
+
+_STATE_TYPES = {
+    torch.float64: torch.float64,
+    torch.float32: torch.float32,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_COMPARED_AT_ONCE = 1 << 20
+
+
+def plain_name(name: str) -> str:
+    """Drops what DistributedDataParallel and torch.compile add to a name."""
+    return _WRAPPERS.sub("", name)
+
+
+def check_parameter(name: str, parameter: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(parameter):
+        raise Unsupported(f"parameter {name!r} is not initialized; run the model once before making the optimizer")
+    if parameter.is_meta:
+        raise Unsupported(f"parameter {name!r} is on the meta device, so it has no values")
+    if type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise Unsupported(
+            f"parameter {name!r} is a {type(parameter).__name__}; sharded and quantized ones are not supported"
+        )
+    if parameter.layout != torch.strided:
+        raise Unsupported(f"parameter {name!r} is sparse, which is not supported")
+    if parameter.dtype not in _STATE_TYPES:
+        raise Unsupported(f"parameter {name!r} is {parameter.dtype}; use float64, float32, float16 or bfloat16")
+
+
+def state_type(parameter: Tensor) -> torch.dtype:
+    """Returns the type in which the server keeps a parameter."""
+    return _STATE_TYPES[parameter.dtype]
+
+
+def to_array(tensor: Tensor) -> Array:
+    """Returns a tensor's values on the host. They share its memory if it is there already."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
+    return tensor.numpy(force=True)
+
+
+def to_state(tensor: Tensor, parameter: Tensor) -> Array:
+    """Returns values that belong to a parameter in the type of its state."""
+    if tensor.dtype != (dtype := state_type(parameter)):
+        tensor = tensor.detach().cpu().to(dtype)  # Widening on the host halves the transfer.
+    return tensor.numpy(force=True)
+
+
+def as_tensor(array: Array) -> Tensor:
+    """Returns a tensor over an array's memory, which the caller must not write to."""
+    if array.dtype.kind == "V":
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    # PyTorch has no read-only tensors, and warns about arrays that are.
+    interface = array.__array_interface__
+    interface["data"] = (interface["data"][0], False)
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
+
+
+def write(name: str, tensor: Tensor, array: Array) -> None:
+    if tensor.shape != array.shape:
+        raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
+    tensor.detach().copy_(as_tensor(array))
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.nbytes < 1 << 15:
+        return first.tobytes() == second.tobytes()
+    left, right = as_bytes(first), as_bytes(second)
+    return all(
+        (left[start : start + _COMPARED_AT_ONCE] == right[start : start + _COMPARED_AT_ONCE]).all()
+        for start in range(0, left.size, _COMPARED_AT_ONCE)
+    )
+
+
+def differing(first: Tensor, second: Tensor) -> Tensor:
+    """Marks the elements whose bits differ between two tensors of one type."""
+    bits = _BITS[first.element_size()]
+    return first.detach().view(bits) != second.detach().view(bits)
+
+
+def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
+    """Marks, on the host, the elements that are not what writing an array left there. None if all are."""
+    if parameter.shape != written.shape:
+        raise Unsupported(f"parameter {name!r} has changed shape from {written.shape} to {tuple(parameter.shape)}")
+    if parameter.element_size() > written.itemsize:
+        raise Unsupported(
+            f"parameter {name!r} has become {parameter.dtype}; convert the model before making the optimizer"
+        )
+    if parameter.element_size() != written.itemsize:
+        written = to_array(as_tensor(written).to(parameter.dtype))
+    if same_bits(to_array(parameter), written):
+        return None
+    return differing(parameter.cpu(), as_tensor(written))
+
+
+def merge(mask: Tensor, parameter: Tensor, master: Array) -> Array:
+    """Returns a parameter's values where the mask is set, and elsewhere those of its master."""
+    kept = as_tensor(master)
+    return torch.where(mask, parameter.detach().cpu().to(kept.dtype), kept).numpy()
