@@ -64,19 +64,7 @@ func halves(rule optimizer.Rule, parameters client.Tensors) *client.State {
 	return &client.State{Rule: rule, Groups: []*client.Hyperparameters{{Lr: new(0.5), Momentum: new(0.5)}}, Parameters: parameters}
 }
 
-func create(t *testing.T, c *client.Client, name string, state *client.State, options ...client.SessionOption) *client.Session {
-	t.Helper()
-	s, err := c.Create(t.Context(), name, state, options...)
-	require.NoError(t, err)
-	return s
-}
-
-func open(t *testing.T, c *client.Client, name string, options ...client.SessionOption) *client.Session {
-	t.Helper()
-	s, err := c.Open(t.Context(), name, options...)
-	require.NoError(t, err)
-	return s
-}
+var create, open = servertest.Create, servertest.Open
 
 func step(t *testing.T, s *client.Session, gradients client.Tensors, options ...client.StepOption) *client.Commit {
 	t.Helper()

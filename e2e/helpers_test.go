@@ -17,19 +17,7 @@ import (
 
 func TestMain(m *testing.M) { servertest.Main(m) }
 
-func create(t *testing.T, c *client.Client, name string, state *client.State, options ...client.SessionOption) *client.Session {
-	t.Helper()
-	s, err := c.Create(t.Context(), name, state, options...)
-	require.NoError(t, err)
-	return s
-}
-
-func open(t *testing.T, c *client.Client, name string, options ...client.SessionOption) *client.Session {
-	t.Helper()
-	s, err := c.Open(t.Context(), name, options...)
-	require.NoError(t, err)
-	return s
-}
+var create, open = servertest.Create, servertest.Open
 
 func digest(t *testing.T, c *client.Client, name string) string {
 	t.Helper()

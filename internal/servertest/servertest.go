@@ -99,3 +99,19 @@ func Connect(t testing.TB, address string, options ...client.Option) *client.Cli
 	t.Cleanup(func() { c.Close() })
 	return c
 }
+
+// Create starts a session, or fails the test.
+func Create(t testing.TB, c *client.Client, name string, state *client.State, options ...client.SessionOption) *client.Session {
+	t.Helper()
+	s, err := c.Create(t.Context(), name, state, options...)
+	require.NoError(t, err)
+	return s
+}
+
+// Open opens a session, or fails the test.
+func Open(t testing.TB, c *client.Client, name string, options ...client.SessionOption) *client.Session {
+	t.Helper()
+	s, err := c.Open(t.Context(), name, options...)
+	require.NoError(t, err)
+	return s
+}
