@@ -1,0 +1,204 @@
+package crashtest
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/session"
+)
+
+// action is one request. Doing it again with the same number must be harmless.
+type action struct {
+	name   string
+	do     func(p process, before model, request *history.Request) error
+	effect func(before model, number uint64) model
+}
+
+func request(number uint64) *history.Request {
+	return &history.Request{Id: &pb.RequestId{Writer: "w", Number: number}, Fingerprint: number}
+}
+
+// workload covers create, step, snapshot, prune, checkpoint, rewind, fork and delete, under both durabilities.
+func workload(size int) []action {
+	steps := func(name string, count int) []action { return slices.Repeat([]action{step(name)}, count) }
+	return slices.Concat(
+		[]action{create("a", size, pb.Durability_DURABILITY_STEP)}, steps("a", 2),
+		[]action{checkpoint("a", "early"), refusedStep("a")}, steps("a", 7),
+		[]action{fork("a", "early", "B"), step("B"), checkpoint("a", "late"), step("a"), rewind("a", 1)}, steps("a", 2),
+		[]action{restore("a", "early"), deleteCheckpoint("a", "early")}, steps("a", 4),
+		[]action{create("c", size, pb.Durability_DURABILITY_CHECKPOINT)}, steps("c", 2),
+		[]action{checkpoint("c", "one"), step("c"), restore("c", "one"), step("c"), checkpoint("c", "two")},
+		[]action{remove("a"), step("B"), create("a", size, pb.Durability_DURABILITY_STEP), step("a"), step("c")},
+	)
+}
+
+func edit(name string, change func(r run, number uint64) run) func(model, uint64) model {
+	return func(m model, number uint64) model { return m.with(name, new(change(m[name], number))) }
+}
+
+// seed creates a session, or finds that the same request has.
+func (p process) seed(name string, request *history.Request, settings *pb.Settings, build func(*session.Pool) (*session.State, error)) error {
+	err := p.with(name, func(r *history.Run) error {
+		applied, err := r.Applied(ctx, request.GetId())
+		if err == nil && !applied {
+			return fmt.Errorf("%s exists, without its receipt", name)
+		}
+		return err
+	})
+	if !fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
+		return err
+	}
+	memory := p.NewMemory()
+	state, err := build(memory.Pool)
+	if err != nil {
+		return err
+	}
+	defer state.Release()
+	settings.Retention = &pb.Retention{Bytes: new(uint64(0))}
+	entry, err := p.Create(ctx, name, history.Seed{State: state, Request: request, Settings: settings, Cause: "creation"}, memory)
+	if err == nil {
+		entry.Release()
+	}
+	return err
+}
+
+func create(name string, size int, durability pb.Durability) action {
+	return action{"create " + name, func(p process, _ model, request *history.Request) error {
+		return p.seed(name, request, &pb.Settings{Durability: durability}, func(pool *session.Pool) (*session.State, error) {
+			attempt, err := pool.Load(&pb.State{
+				Rule: "heavy-ball", Groups: []*pb.Hyperparameters{{Lr: new(lr), Momentum: new(momentum)}},
+				Tensors: []*pb.Tensor{{Name: "w", Shape: []uint64{uint64(size)}}},
+			}, false)
+			if err != nil {
+				return nil, err
+			}
+			err = attempt.Apply(session.Piece{Slot: session.Parameters, Data: tensor.Bytes(numbers(request.GetId().GetNumber(), size))})
+			_, finishErr := attempt.Finish()
+			return attempt.Commit(), errors.Join(err, finishErr)
+		})
+	}, edit(name, func(_ run, number uint64) run {
+		r := run{past: []point{{X: numbers(number, size), V: make([]float64, size)}}}
+		if durability == pb.Durability_DURABILITY_CHECKPOINT {
+			r.saved = 1
+		}
+		return r
+	})}
+}
+
+func (p process) step(name string, from uint64, request *history.Request, gradient []float64) error {
+	return p.with(name, func(r *history.Run) error {
+		var result *history.Result
+		s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &session.Edit{}})
+		if errors.Is(err, history.ErrRepeat) {
+			result, err = r.Repeat(ctx, request)
+		} else if err == nil {
+			defer s.Abort()
+			half := len(gradient) / 2
+			for i, part := range [][]float64{gradient[:half], gradient[half:]} {
+				if err := s.Apply(session.Piece{Slot: session.Gradient, Offset: int64(i * half), Data: tensor.Bytes(part)}); err != nil {
+					return err
+				}
+			}
+			result, err = s.Commit(&history.Note{Requests: []*history.Request{request}, Summary: &pb.StepSummary{}})
+		}
+		if err == nil {
+			result.State.Release()
+		}
+		return err
+	})
+}
+
+func step(name string) action {
+	return action{"step " + name, func(p process, before model, request *history.Request) error {
+		now := before[name].now()
+		return p.step(name, now.Step, request, numbers(request.GetId().GetNumber(), len(now.X)))
+	}, edit(name, func(r run, number uint64) run {
+		r.past = append(slices.Clip(r.past), r.now().next(numbers(number, len(r.now().X))))
+		return r
+	})}
+}
+
+// refusedStep may leave its bytes in the log, where the next step's go.
+func refusedStep(name string) action {
+	return action{"refuse a step of " + name, func(p process, before model, request *history.Request) error {
+		gradient := numbers(1, len(before[name].now().X))
+		gradient[len(gradient)-1] = math.NaN()
+		switch err := p.step(name, before[name].now().Step, request, gradient); {
+		case fault.Has(err, pb.Reason_REASON_NOT_FINITE):
+			return nil
+		case err == nil:
+			return errors.New("a NaN was accepted")
+		default:
+			return err
+		}
+	}, func(m model, _ uint64) model { return m }}
+}
+
+func checkpoint(name, checkpoint string) action {
+	return action{"checkpoint " + name, func(p process, _ model, request *history.Request) error {
+		return p.with(name, func(r *history.Run) error {
+			_, err := r.Checkpoint(ctx, request, checkpoint, false)
+			return err
+		})
+	}, edit(name, func(r run, _ uint64) run { return r.withCheckpoint(checkpoint, new(r.now())).save() })}
+}
+
+func deleteCheckpoint(name, checkpoint string) action {
+	return action{"delete a checkpoint of " + name, func(p process, _ model, request *history.Request) error {
+		return p.with(name, func(r *history.Run) error { return r.DeleteCheckpoint(ctx, request, checkpoint) })
+	}, edit(name, func(r run, _ uint64) run { return r.withCheckpoint(checkpoint, nil) })}
+}
+
+func goBack(name string, to func(run) (*pb.Point, uint64)) action {
+	return action{"rewind " + name, func(p process, before model, request *history.Request) error {
+		at, _ := to(before[name])
+		return p.with(name, func(r *history.Run) error { return r.Rewind(ctx, request, at) })
+	}, edit(name, func(r run, _ uint64) run {
+		_, step := to(r)
+		r.past = r.past[:step+1]
+		return r.save()
+	})}
+}
+
+// rewind goes back by a number of steps.
+func rewind(name string, back uint64) action {
+	return goBack(name, func(r run) (*pb.Point, uint64) { return atStep(r.now().Step - back), r.now().Step - back })
+}
+
+func restore(name, checkpoint string) action {
+	return goBack(name, func(r run) (*pb.Point, uint64) { return atCheckpoint(checkpoint), r.checkpoints[checkpoint].Step })
+}
+
+func fork(parent, checkpoint, name string) action {
+	return action{"fork " + name, func(p process, _ model, request *history.Request) error {
+		return p.seed(name, request, &pb.Settings{}, func(pool *session.Pool) (state *session.State, err error) {
+			err = p.with(parent, func(r *history.Run) error {
+				view, err := r.View(ctx, atCheckpoint(checkpoint))
+				if err != nil {
+					return err
+				}
+				defer view.State.Release()
+				state, err = view.State.Derive(pool, nil)
+				return err
+			})
+			return state, err
+		})
+	}, func(m model, _ uint64) model {
+		return m.with(name, &run{past: m[parent].past[:m[parent].checkpoints[checkpoint].Step+1]})
+	}}
+}
+
+func remove(name string) action {
+	return action{"delete " + name, func(p process, _ model, _ *history.Request) error {
+		if err := p.Delete(ctx, name, ""); !fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
+			return err
+		}
+		return nil
+	}, func(m model, _ uint64) model { return m.with(name, nil) }}
+}
