@@ -92,26 +92,28 @@ func create(name string, size int, durability pb.Durability) action {
 }
 
 func (p process) step(name string, from uint64, request *history.Request, gradient []float64) error {
-	return p.with(name, func(r *history.Run) error {
-		var result *history.Result
-		s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &session.Edit{}})
-		if errors.Is(err, history.ErrRepeat) {
-			result, err = r.Repeat(ctx, request)
-		} else if err == nil {
-			defer s.Abort()
-			half := len(gradient) / 2
-			for i, part := range [][]float64{gradient[:half], gradient[half:]} {
-				if err := s.Apply(session.Piece{Slot: session.Gradient, Offset: int64(i * half), Data: tensor.Bytes(part)}); err != nil {
-					return err
-				}
+	return p.with(name, func(r *history.Run) error { return stepRun(r, from, request, gradient) })
+}
+
+func stepRun(r *history.Run, from uint64, request *history.Request, gradient []float64) error {
+	var result *history.Result
+	s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &session.Edit{}})
+	if errors.Is(err, history.ErrRepeat) {
+		result, err = r.Repeat(ctx, request)
+	} else if err == nil {
+		defer s.Abort()
+		half := len(gradient) / 2
+		for i, part := range [][]float64{gradient[:half], gradient[half:]} {
+			if err := s.Apply(session.Piece{Slot: session.Gradient, Offset: int64(i * half), Data: tensor.Bytes(part)}); err != nil {
+				return err
 			}
-			result, err = s.Commit(&history.Note{Requests: []*history.Request{request}, Summary: &pb.StepSummary{}})
 		}
-		if err == nil {
-			result.State.Release()
-		}
-		return err
-	})
+		result, err = s.Commit(&history.Note{Requests: []*history.Request{request}, Summary: &pb.StepSummary{}})
+	}
+	if err == nil {
+		result.State.Release()
+	}
+	return err
 }
 
 func step(name string) action {

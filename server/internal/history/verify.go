@@ -46,8 +46,11 @@ func (a *audit) reaching(seq uint64) (stretch, bool) {
 	return stretch{}, false
 }
 
-// audit reads every snapshot and replays every record. It must be called through reading.
+// audit reads every snapshot and replays every record. It needs replaying, and files or the turn.
 func (r *Run) audit(ctx context.Context) (*audit, error) {
+	if err := r.Err(); err != nil && !fault.Has(err, pb.Reason_REASON_DAMAGED) {
+		return nil, err
+	}
 	r.mu.Lock()
 	a := &audit{last: r.log.Last(), snapshots: r.log.Snapshots(), pins: r.ledger.GetCheckpoints()}
 	loaded, tail := r.state != nil, r.log.Tail()
@@ -139,8 +142,11 @@ func (r *Run) Verify(ctx context.Context) (*pb.VerifySessionResponse, error) {
 		}
 		defer r.turn.leave()
 	}
-	a, err := r.auditIfOpen(ctx)
-	if err != nil {
+	var a *audit
+	if err := r.reading(ctx, func() (err error) {
+		a, err = r.audit(ctx)
+		return err
+	}); err != nil {
 		return nil, err
 	}
 	report := &pb.VerifySessionResponse{Snapshots: uint32(len(a.snapshots)), Records: a.records}
@@ -154,17 +160,6 @@ func (r *Run) Verify(ctx context.Context) (*pb.VerifySessionResponse, error) {
 	return report, nil
 }
 
-func (r *Run) auditIfOpen(ctx context.Context) (a *audit, err error) {
-	err = r.reading(ctx, func() error {
-		if err := r.Err(); err != nil && !fault.Has(err, pb.Reason_REASON_DAMAGED) {
-			return err
-		}
-		a, err = r.audit(ctx)
-		return err
-	})
-	return a, err
-}
-
 func (r *Run) lastGood(a *audit) (step *uint64, current bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -176,98 +171,4 @@ func (r *Run) lastGood(a *audit) (step *uint64, current bool) {
 	}
 	newest := a.sound[len(a.sound)-1]
 	return new(newest.lastStep), newest.lastSeq == a.last
-}
-
-// Recover puts the session back in service at its last good step, which the caller must name. It returns
-// where the damaged files now are.
-func (r *Run) Recover(ctx context.Context, step uint64) (string, error) {
-	for _, g := range []gate{r.admin, r.turn} {
-		if err := g.enter(ctx); err != nil {
-			return "", err
-		}
-		defer g.leave()
-	}
-	r.Wait()
-	a, err := r.auditIfOpen(ctx)
-	if err != nil || len(a.damage) == 0 {
-		return "", err
-	}
-	switch good, _ := r.lastGood(a); {
-	case good == nil:
-		return "", fault.New(pb.Reason_REASON_DAMAGED, "no state of session %q can be rebuilt: %v; import an export, or restore a backup", r.name, a.damage[0])
-	case *good != step:
-		return "", fault.Invalid("the last good step of session %q is %d, not %d", r.name, *good, step)
-	}
-	var good uint64
-	if err := r.reading(ctx, func() (err error) {
-		good, err = r.rescueCheckpoints(ctx, a)
-		return err
-	}); err != nil {
-		return "", err
-	}
-	if err := r.restore(ctx, a, good); err != nil {
-		return "", err
-	}
-	r.Wait()
-	r.files.Lock()
-	defer r.files.Unlock()
-	return r.log.SetAside(a.damage, good)
-}
-
-// rescueCheckpoints gives each checkpoint that can be rebuilt a snapshot, since its records may be set aside.
-// It returns the last good entry.
-func (r *Run) rescueCheckpoints(ctx context.Context, a *audit) (uint64, error) {
-	for _, pinned := range a.pins {
-		s, ok := a.reaching(pinned.GetSeq())
-		if !ok || r.hasSnapshot(pinned.GetSeq()) {
-			continue
-		}
-		found, err := r.replayFrom(ctx, s.seq, pinned.GetSeq(), nil)
-		if err != nil {
-			return 0, err
-		}
-		err = r.writeSnapshot(found.seq, found.state, found.ledger)
-		found.state.Release()
-		if err != nil {
-			return 0, err
-		}
-	}
-	if r.state != nil {
-		return r.log.Last(), nil
-	}
-	return a.sound[len(a.sound)-1].lastSeq, nil
-}
-
-// restore commits the last good state as a base, without the checkpoints that are lost.
-func (r *Run) restore(ctx context.Context, a *audit, good uint64) error {
-	forget := func(note *Note) *Note {
-		note.Unsaved = new(false)
-		for _, pinned := range a.pins {
-			if _, ok := a.reaching(pinned.GetSeq()); !ok {
-				note.DeleteCheckpoints = append(note.DeleteCheckpoints, pinned.GetCheckpoint().GetName())
-			}
-		}
-		return note
-	}
-	if r.state != nil {
-		if err := r.heal(); err != nil {
-			return err
-		}
-		return r.commitBase(r.prepareBase(r.state, forget(r.note())))
-	}
-	found, err := r.replayFrom(ctx, a.sound[len(a.sound)-1].seq, good, nil)
-	if err != nil {
-		return err
-	}
-	note := noteAt(found.state.Step, found.ledger.GetTimeline())
-	if good != a.last || found.ledger.GetUnsaved() {
-		note = newTimeline(found.state, fmt.Sprintf("recovery from damage lost what came after step %d", found.state.Step))
-	}
-	enter(found.ledger, forget(note))
-	if err := r.settle(found); err != nil {
-		found.state.Release()
-		return err
-	}
-	r.adopt(found)
-	return nil
 }

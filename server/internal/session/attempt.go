@@ -18,8 +18,9 @@ type Attempt struct {
 	// and the base is the caller's alone, so they are applied in place.
 	stored bool
 	// sources holds, for each tensor whose gradient has begun, what its update reads.
-	sources []Tensor
-	norms   optimizer.SquaredNorms
+	sources    []Tensor
+	modelBytes int64
+	norms      optimizer.SquaredNorms
 }
 
 // Begin starts a step or an amendment. The caller retains the state until the attempt has ended.
@@ -141,6 +142,9 @@ func (a *Attempt) beginUpdate(index int) error {
 	}
 	if a.sources == nil {
 		a.sources = make([]Tensor, len(a.next.Tensors))
+		for i := range a.next.Tensors {
+			a.modelBytes += a.next.Tensors[i].Bytes()
+		}
 	}
 	a.sources[index] = *t
 	plan := a.plan(index)
@@ -157,7 +161,7 @@ func (a *Attempt) beginUpdate(index int) error {
 
 func (a *Attempt) plan(index int) optimizer.Update {
 	source := &a.sources[index]
-	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress())
+	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress()).ForModelSize(a.modelBytes)
 }
 
 func writes(plan optimizer.Update) (written [MaxSecondMoment + 1]bool) {
