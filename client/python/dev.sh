@@ -37,6 +37,11 @@ test-models)
   setup
   cd $project && "$bin/pytest" -m download "$@"
   ;;
+bench)
+  setup
+  "$bin/uv" pip install --quiet --requirement bench/requirements.txt
+  "$bin/python" -m bench "$@"
+  ;;
 lint)
   setup
   "$bin/ruff" check --config $project/pyproject.toml .
@@ -54,9 +59,11 @@ lock)
   bootstrap
   cd $project && "$bin/uv" pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
     --no-annotate --custom-compile-command "$project/dev.sh lock" --output-file requirements-dev.txt pyproject.toml "$@"
+  "$bin/uv" pip compile --quiet --universal --python-version 3.11 --group bench --constraint requirements-dev.txt \
+    --no-annotate --custom-compile-command "$project/dev.sh lock" --output-file ../../bench/requirements.txt "$@"
   ;;
 *)
-  echo "usage: $0 setup | test [PYTEST ARGUMENTS] | test-models | lint | generate | lock [--upgrade]" >&2
+  echo "usage: $0 setup | test [PYTEST ARGUMENTS] | test-models | bench [ARGUMENTS] | lint | generate | lock [--upgrade]" >&2
   exit 2
   ;;
 esac
