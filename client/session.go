@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -84,7 +85,7 @@ func (c *Client) Open(ctx context.Context, name string, options ...SessionOption
 
 func open(ctx context.Context, h *Handle, config sessionConfig, resumed bool) (*Session, error) {
 	s := &Session{Handle: h, config: config, writer: rand.Text(), number: 1, resumed: resumed}
-	s.stream = stepStream{api: h.client.api, format: config.format(config.sendAs)}
+	s.stream = stepStream{api: h.client.api, format: config.format(config.sendAs), mayShare: strings.HasPrefix(h.client.address, "unix:")}
 	load := s.Refresh
 	if config.worker != "" {
 		load = s.Join

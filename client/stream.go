@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/wire"
 )
 
@@ -23,13 +24,18 @@ type stepStream struct {
 	format *pb.Format
 	stream grpc.ClientStream
 	cancel context.CancelFunc
+	// mayShare says that the server is behind a Unix socket, and asked that this stream has asked it for
+	// shared memory. region is nil if there is none.
+	mayShare, asked bool
+	region          *shm.Region
 }
 
 func (t *stepStream) close() {
 	if t.cancel != nil {
 		t.cancel()
 	}
-	t.stream, t.cancel = nil, nil
+	t.region.Close()
+	t.stream, t.cancel, t.region, t.asked = nil, nil, nil, false
 }
 
 // exchange makes one try at a step. It hands the provisional answer to take, and has finished with the
@@ -49,6 +55,13 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 	if t.stream == nil {
 		if t.stream, err = t.api.Step(streamCtx); err != nil {
 			return nil, err
+		}
+	}
+	if t.mayShare && r.size() >= sharedBytes {
+		if err := t.share(); err != nil {
+			return nil, err
+		} else if t.region != nil {
+			return t.exchangeShared(r, take, onWait)
 		}
 	}
 	// A failure to send ends the stream, and receiving reports why.
@@ -74,15 +87,21 @@ func (r *stepRequest) size() (bytes int) {
 	return bytes
 }
 
-func (t *stepStream) send(r *stepRequest) error {
+func (t *stepStream) send(r *stepRequest) error { return t.pack(r, nil) }
+
+// pack sends the request, in extents of shared memory if borrow is set.
+func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) error {
 	message := &pb.StepRequest{Header: r.header, More: true}
+	var packer *wire.Packer
 	send := func(chunks []*pb.Chunk) error {
-		message.Chunks = chunks
+		message.Chunks, message.Lend = chunks, packer.Extent()
 		err := t.stream.SendMsg(message)
 		message.Header = nil
 		return err
 	}
-	packer := wire.NewPacker(t.format, send)
+	if packer = wire.NewPacker(t.format, send); borrow != nil {
+		packer.Share(t.region.Bytes, borrow)
+	}
 	for _, run := range r.runs {
 		if err := packer.Add(run); err != nil {
 			return err
@@ -93,29 +112,39 @@ func (t *stepStream) send(r *stepRequest) error {
 }
 
 func (t *stepStream) receive(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
+	for {
+		if part, err := t.receivePart(r, take, onWait); err != nil || part.GetCommit() != nil {
+			return part.GetCommit(), err
+		}
+	}
+}
+
+// receivePart returns one message of an answer, having handed its chunks to take.
+func (t *stepStream) receivePart(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*pb.StepResponse, error) {
 	part := wire.Borrowed[*pb.StepResponse]{Message: &pb.StepResponse{}}
 	defer part.Release()
-	for {
-		if err := t.stream.RecvMsg(&part); errors.Is(err, io.EOF) {
-			return nil, status.Error(codes.Unavailable, "the stream ended before the step's commit")
-		} else if err != nil {
+	if err := t.stream.RecvMsg(&part); errors.Is(err, io.EOF) {
+		return nil, status.Error(codes.Unavailable, "the stream ended before the step's commit")
+	} else if err != nil {
+		return nil, err
+	}
+	for _, chunk := range part.Message.GetChunks() {
+		if extent := chunk.GetShared(); extent != nil {
+			data, inside := t.region.Slice(extent.GetOffset(), extent.GetLength())
+			if !inside {
+				return nil, badReply("a chunk of tensor %q lies outside the shared memory", chunk.GetTensor())
+			}
+			chunk.Data, chunk.Shared = data, nil
+		}
+		if err := take(chunk); err != nil {
 			return nil, err
 		}
-		for _, chunk := range part.Message.GetChunks() {
-			if err := take(chunk); err != nil {
-				return nil, err
-			}
-		}
-		if round := part.Message.GetWaiting(); round != nil {
-			r.progressed = true
-			if onWait != nil {
-				onWait(round)
-			}
-		}
-		if commit := part.Message.GetCommit(); commit != nil {
-			return commit, nil
-		}
-		part.Release()
-		part.Message.Chunks, part.Message.Waiting = part.Message.Chunks[:0], nil
 	}
+	if round := part.Message.GetWaiting(); round != nil {
+		r.progressed = true
+		if onWait != nil {
+			onWait(round)
+		}
+	}
+	return part.Message, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -21,8 +22,16 @@ import (
 // One client for each rule steps without pause while the server is killed, also during its own recovery.
 // A lost step would make the next one stale, and a doubled one would change the bits.
 func TestKillAtRandomMoments(t *testing.T) {
+	t.Run("stream", func(t *testing.T) { killAtRandomMoments(t, "127.0.0.1:0", 1) })
+	// Steps of this size use shared memory.
+	t.Run("shared", func(t *testing.T) { killAtRandomMoments(t, "unix:"+filepath.Join(t.TempDir(), "s"), 20_000) })
+}
+
+func killAtRandomMoments(t *testing.T, address string, leastSize int) {
 	random := rand.New(rand.NewPCG(servertest.Seed(t), 0))
-	p := servertest.StartProcess(t, "--snapshot-records", "9")
+	p := servertest.NewProcess(t, "--snapshot-records", "9")
+	p.Address = address
+	p.Start()
 	c := servertest.Connect(t, p.Address)
 	rules := optimizer.Rules()
 	twins, sessions, steps := make([]*servertest.Twin, len(rules)), make([]*client.Session, len(rules)), make([]atomic.Int64, len(rules))
@@ -30,7 +39,7 @@ func TestKillAtRandomMoments(t *testing.T) {
 	defer done.Store(true)
 	trainers, ctx := errgroup.WithContext(t.Context())
 	for i, rule := range rules {
-		twins[i] = servertest.NewTwin(t, rule, 1+random.IntN(20_000))
+		twins[i] = servertest.NewTwin(t, rule, leastSize+random.IntN(20_000))
 		sessions[i] = create(t, c, string(rule), twins[i].Start, client.WithChunkBytes(8<<10))
 		trainers.Go(func() error {
 			for !done.Load() {

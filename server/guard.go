@@ -32,6 +32,7 @@ type guard struct {
 	receiving, sending bool
 	// resting says that the next message begins a request, and so may take any time.
 	resting  bool
+	answered bool
 	stopping bool
 	// ousted fails the next receive. cause is set once the guard has tripped, and fails everything.
 	ousted, cause error
@@ -102,7 +103,7 @@ func (g *guard) expire() {
 	case g.deadline.IsZero() || time.Now().Before(g.deadline):
 	case g.receiving && g.ousted != nil:
 		g.trip(g.ousted)
-	case g.receiving && !g.resting:
+	case g.receiving && !g.resting && !g.answered:
 		g.trip(fault.Interrupted("the client sent nothing for %v in the middle of a request, which was not applied", g.timeout))
 	default:
 		g.trip(g.sendStalled)
@@ -117,7 +118,12 @@ func (g *guard) trip(cause error) {
 }
 
 // rest says whether the stream is between requests.
-func (g *guard) rest(resting bool) { g.change(func() { g.resting, g.ousted = resting, nil }) }
+func (g *guard) rest(resting bool) {
+	g.change(func() { g.resting, g.ousted, g.answered = resting, nil, false })
+}
+
+// answering says that the request can no longer fail, although more may be received for its answer.
+func (g *guard) answering() { g.change(func() { g.resting, g.ousted, g.answered = false, nil, true }) }
 
 // oust tells the request that is being received to give way. If it stays silent, the stream ends with cause.
 func (g *guard) oust(cause error) { g.change(func() { g.ousted = cause }) }

@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -64,7 +65,10 @@ type reply struct {
 	stream grpc.ServerStream
 	state  *session.State
 	slots  []pb.Slot
+	format *pb.Format
 	packer *wire.Packer
+	// wantsMore says that the rest of the answer goes into shared memory that the client has yet to lend.
+	wantsMore bool
 
 	mu    sync.Mutex
 	queue []stretch
@@ -77,14 +81,37 @@ type reply struct {
 
 // newReply retains the state until close.
 func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *session.State) *reply {
-	r := &reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots()}
+	r := &reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots(), format: header.GetReplyFormat()}
 	if len(r.slots) == 0 {
 		r.slots = defaultReplySlots
 	}
-	r.packer = wire.NewPacker(header.GetReplyFormat(), func(chunks []*pb.Chunk) error {
-		return stream.SendMsg(&pb.StepResponse{Chunks: chunks})
-	})
+	r.packer = wire.NewPacker(r.format, r.send)
 	return r
+}
+
+func (r *reply) send(chunks []*pb.Chunk) error {
+	return r.stream.SendMsg(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), WantsMore: r.wantsMore})
+}
+
+// share has chunks written to extents of shared memory. Plain numbers stay in their messages.
+func (r *reply) share(region *shm.Region, borrow func() (*pb.Extent, error)) {
+	if !r.format.GetValues() {
+		r.packer.Share(region.Bytes, borrow)
+	}
+}
+
+// fits reports whether all that is queued can be sent in one message, with one extent.
+func (r *reply) fits(extent *pb.Extent) bool {
+	budget := wire.NewBudget(r.format, extent)
+	for _, s := range r.queue {
+		t := &r.state.Tensors[s.tensor]
+		for _, slot := range r.slots {
+			if r.state.Has(t, slot) && !budget.Spend(t.Name, s.count*t.ElementSize()) {
+				return false
+			}
+		}
+	}
+	return len(r.queue) > 0 && !r.format.GetValues()
 }
 
 func (r *reply) add(s stretch) {
@@ -170,7 +197,7 @@ func (r *reply) commit(commit *pb.Commit) (err error) {
 	if err == nil {
 		commit.Groups, commit.TensorCount = r.state.DescribeGroups(), uint32(len(r.state.Tensors))
 		err = r.packer.Finish(func(chunks []*pb.Chunk) error {
-			return r.stream.SendMsg(&pb.StepResponse{Chunks: chunks, Commit: commit})
+			return r.stream.SendMsg(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), Commit: commit})
 		})
 	}
 	if err != nil {

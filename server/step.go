@@ -28,12 +28,14 @@ type stepStream struct {
 	print   fingerprint
 	// unread says that the chunks of message have not been consumed.
 	unread bool
+	shared sharedMemory
 }
 
 // Step takes steps until the client ends the stream or one fails.
 func (s *service) Step(stream pb.OptimizerService_StepServer) error {
 	in := &stepStream{service: s, stream: stream, ctx: stream.Context(), guard: guardOf(stream.Context())}
 	defer in.message.Release()
+	defer in.shared.close()
 	for {
 		in.guard.rest(true)
 		if err := in.receive(); errors.Is(err, io.EOF) {
@@ -42,7 +44,14 @@ func (s *service) Step(stream pb.OptimizerService_StepServer) error {
 			return err
 		}
 		in.guard.rest(false)
-		if err := in.step(); err != nil {
+		var err error
+		switch message := in.message.Message; {
+		case message.GetShare():
+			err = in.offer()
+		case !isBareLoan(message): // One that the last answer turned out not to need is ignored.
+			err = in.step()
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -59,6 +68,7 @@ func (in *stepStream) step() error {
 	if err := checkHeader(in.header); err != nil {
 		return err
 	}
+	in.shared.inUse = in.message.Message.GetLend() != nil
 	in.print.reset()
 	in.print.addMessage(content(in.header))
 	entry, err := in.sessions.Acquire(in.ctx, in.header.GetSession())
@@ -99,25 +109,23 @@ func content(h *pb.StepHeader) *pb.StepHeader {
 	}
 }
 
-// consume hands the step's remaining chunks to take, if it is set, and calls between after each message of
-// a step that has several.
-func (in *stepStream) consume(take func(*pb.Chunk) error, between func() error) error {
+// consume hands the step's remaining chunks to take. After each message of a step that has several, it sends
+// what is ready of the reply. Both may be nil.
+func (in *stepStream) consume(take func(*pb.Chunk) error, out *reply) error {
 	for several := false; ; {
 		message := in.message.Message
 		if several = several || message.GetMore(); in.unread {
 			in.unread = false
-			for _, chunk := range message.GetChunks() {
+			if err := in.shared.eachChunk(message, func(chunk *pb.Chunk) error {
 				if in.print.addChunk(chunk); take == nil {
-					continue
+					return nil
 				}
-				if err := take(chunk); err != nil {
-					return err
-				}
+				return take(chunk)
+			}); err != nil {
+				return err
 			}
-			if several && between != nil {
-				if err := between(); err != nil {
-					return err
-				}
+			if err := in.keepUp(out, several); err != nil {
+				return err
 			}
 		}
 		if !message.GetMore() {
@@ -132,6 +140,20 @@ func (in *stepStream) consume(take func(*pb.Chunk) error, between func() error) 
 			return fault.Invalid("a header came in the middle of a step, which was not applied; clear `more` on a step's last message")
 		}
 	}
+}
+
+func (in *stepStream) keepUp(out *reply, several bool) error {
+	more := in.message.Message.GetMore()
+	if err := in.guard.ousting(); err != nil && more && out != nil {
+		return err
+	}
+	if in.shared.inUse && more {
+		return in.returnLoan(out)
+	}
+	if !in.shared.inUse && several && out != nil {
+		out.sendInBackground()
+	}
+	return nil
 }
 
 // stepAlone is the pipeline: each chunk is logged, applied and sent back while the next arrives.
@@ -166,13 +188,7 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 		out.addUpdated(p)
 		return nil
 	}
-	if err := in.consume(func(chunk *pb.Chunk) error { return step.Decode(chunk, apply) }, func() error {
-		if err := in.guard.ousting(); err != nil && in.message.Message.GetMore() {
-			return err
-		}
-		out.sendInBackground()
-		return nil
-	}); err != nil {
+	if err := in.consume(func(chunk *pb.Chunk) error { return step.Decode(chunk, apply) }, out); err != nil {
 		step.Abort()
 		if out.started() {
 			// The error queues behind chunks that the client may not read until it has sent all of its own.
@@ -192,7 +208,7 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 		entry.Rounds.Refresh()
 	}
 	out.addReplaced(result.Replaced)
-	return out.commit(&pb.Commit{Position: result.Position, Summary: result.Summary})
+	return in.answer(out, &pb.Commit{Position: result.Position, Summary: result.Summary})
 }
 
 // repeat answers a step that was applied before.
@@ -212,5 +228,14 @@ func (in *stepStream) replyWithAll(state *session.State, commit *pb.Commit) erro
 	out := newReply(in.stream, in.header, state)
 	defer out.close()
 	out.addAll()
+	return in.answer(out, commit)
+}
+
+func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
+	in.guard.answering()
+	if in.shared.inUse {
+		out.share(in.shared.region, in.borrow)
+		out.wantsMore = true
+	}
 	return out.commit(commit)
 }

@@ -10,6 +10,9 @@ import (
 
 // Count checks that a chunk's form suits a tensor of the given type, and returns its number of elements.
 func Count(chunk *pb.Chunk, dtype pb.DType) (int64, error) {
+	if chunk.GetShared() != nil {
+		return 0, errors.New("a chunk is in shared memory, but its message lends none")
+	}
 	if len(chunk.GetValues()) > 0 {
 		if len(chunk.GetData()) > 0 {
 			return 0, errors.New("a chunk has both data and values; send one")

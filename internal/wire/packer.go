@@ -15,8 +15,11 @@ const (
 	DefaultChunkBytes = 512<<10 - 1<<10 // With its framing, a message still fits a pooled buffer of 512 KiB.
 )
 
-// chunkOverhead is about what a chunk takes on the wire beside its name and values.
-const chunkOverhead = 40
+const (
+	// chunkOverhead is about what a chunk takes on the wire beside its name and values.
+	chunkOverhead = 40
+	cacheLine     = 64
+)
 
 // Run is consecutive elements of one slot of a tensor.
 type Run struct {
@@ -41,6 +44,7 @@ type Packer struct {
 	chunks  []*pb.Chunk
 	used    int
 	buffers []*[]byte
+	shared  *sharing
 }
 
 // NewPacker returns a Packer that hands each full message's chunks to send, which must not keep them.
@@ -55,33 +59,66 @@ func (p *Packer) Add(run Run) error {
 	wireSize := size
 	if p.format.GetValues() {
 		wireSize = 8
-	} else if p.narrows(run) {
+	} else if p.narrows(run) && p.shared == nil { // In shared memory there must be room for it to travel whole.
 		wireSize = 2
 	}
 	limit := int(cmp.Or(p.format.GetChunkBytes(), DefaultChunkBytes))
 	for done := int64(0); ; {
-		fits := int64(limit-p.used) / wireSize &^ 63 // Whole cache lines keep the kernels aligned.
-		if len(p.chunks) > 0 && (p.used >= limit || fits < min(run.Count-done, 64)) {
+		room, err := p.room(limit)
+		if err != nil {
+			return err
+		}
+		count := run.Count - done
+		if count*wireSize > room {
+			count = room / wireSize &^ (cacheLine - 1) // Whole cache lines keep the kernels aligned.
+		}
+		if len(p.chunks) > 0 && (p.used >= limit || count <= 0 && done < run.Count) {
 			if err := p.Flush(); err != nil {
 				return err
 			}
 			continue
 		}
-		count := min(run.Count-done, fits)
-		var data []byte
-		if run.Read == nil {
-			data = run.Data[done*size : (done+count)*size]
-		} else if data = p.scratch(count * size); count > 0 {
-			if err := run.Read(data, run.Offset+done); err != nil {
-				return err
-			}
+		if err := p.addChunk(run, done, count); err != nil {
+			return err
 		}
-		p.chunks = append(p.chunks, p.encode(run, run.Offset+done, data))
-		p.used += int(count*wireSize) + len(run.Tensor) + chunkOverhead
 		if done += count; done == run.Count {
 			return nil
 		}
 	}
+}
+
+// room returns how many bytes of values the next chunk may have.
+func (p *Packer) room(limit int) (int64, error) {
+	if p.shared == nil {
+		return int64(max(0, limit-p.used)), nil
+	}
+	room, err := p.shared.room()
+	return int64(min(limit, room)), err
+}
+
+func (p *Packer) addChunk(run Run, done, count int64) error {
+	size := int64(tensor.Size(run.DType))
+	var data []byte
+	switch {
+	case run.Read == nil:
+		data = run.Data[done*size : (done+count)*size]
+	case p.shared != nil && !p.narrows(run):
+		data = p.shared.next(int(count * size))
+	default:
+		data = p.scratch(count * size)
+	}
+	if run.Read != nil && count > 0 {
+		if err := run.Read(data, run.Offset+done); err != nil {
+			return err
+		}
+	}
+	chunk := p.encode(run, run.Offset+done, data)
+	if p.shared != nil {
+		p.shared.place(chunk)
+	}
+	p.chunks = append(p.chunks, chunk)
+	p.used += len(chunk.GetData()) + 8*len(chunk.GetValues()) + len(run.Tensor) + chunkOverhead
+	return nil
 }
 
 // Flush sends the pending chunks, if there are any.
@@ -101,6 +138,9 @@ func (p *Packer) Finish(last func([]*pb.Chunk) error) error {
 	clear(p.chunks)
 	clear(p.buffers)
 	p.chunks, p.buffers, p.used = p.chunks[:0], p.buffers[:0], 0
+	if p.shared != nil {
+		p.shared.extent = nil
+	}
 	return err
 }
 

@@ -538,7 +538,9 @@ type Chunk struct {
 	Values []float64 `protobuf:"fixed64,5,rep,packed,name=values,proto3" json:"values,omitempty"`
 	// The type of the elements of `data`, if not the tensor's own: bfloat16 or float16, for any tensor that is
 	// not a buffer.
-	Encoding      DType `protobuf:"varint,6,opt,name=encoding,proto3,enum=optstate.v1.DType" json:"encoding,omitempty"`
+	Encoding DType `protobuf:"varint,6,opt,name=encoding,proto3,enum=optstate.v1.DType" json:"encoding,omitempty"`
+	// In place of `data`, on a Step stream with shared memory: where those bytes are. At most 1 MiB.
+	Shared        *Extent `protobuf:"bytes,7,opt,name=shared,proto3" json:"shared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -615,6 +617,66 @@ func (x *Chunk) GetEncoding() DType {
 	return DType_D_TYPE_UNSPECIFIED
 }
 
+func (x *Chunk) GetShared() *Extent {
+	if x != nil {
+		return x.Shared
+	}
+	return nil
+}
+
+// Extent is a range of bytes in a Step stream's shared memory.
+type Extent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Offset        uint32                 `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length        uint32                 `protobuf:"varint,2,opt,name=length,proto3" json:"length,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Extent) Reset() {
+	*x = Extent{}
+	mi := &file_optstate_v1_state_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Extent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Extent) ProtoMessage() {}
+
+func (x *Extent) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_state_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Extent.ProtoReflect.Descriptor instead.
+func (*Extent) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_state_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Extent) GetOffset() uint32 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *Extent) GetLength() uint32 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
 // Format chooses how the server writes the chunks that it sends. A chunk that the choice would spoil, by
 // overflowing half precision or rounding an integer, comes as plain `data` all the same.
 type Format struct {
@@ -631,7 +693,7 @@ type Format struct {
 
 func (x *Format) Reset() {
 	*x = Format{}
-	mi := &file_optstate_v1_state_proto_msgTypes[4]
+	mi := &file_optstate_v1_state_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +705,7 @@ func (x *Format) String() string {
 func (*Format) ProtoMessage() {}
 
 func (x *Format) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_state_proto_msgTypes[4]
+	mi := &file_optstate_v1_state_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +718,7 @@ func (x *Format) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Format.ProtoReflect.Descriptor instead.
 func (*Format) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_state_proto_rawDescGZIP(), []int{4}
+	return file_optstate_v1_state_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Format) GetValues() bool {
@@ -735,14 +797,18 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\b_amsgradB\x12\n" +
 	"\x10_bias_correctionB\v\n" +
 	"\t_lr_decayB\x16\n" +
-	"\x14_initial_accumulator\"\xba\x01\n" +
+	"\x14_initial_accumulator\"\xe7\x01\n" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06tensor\x18\x01 \x01(\tR\x06tensor\x12%\n" +
 	"\x04slot\x18\x02 \x01(\x0e2\x11.optstate.v1.SlotR\x04slot\x12\x16\n" +
 	"\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n" +
 	"\x04data\x18\x04 \x01(\fR\x04data\x12\x16\n" +
 	"\x06values\x18\x05 \x03(\x01R\x06values\x12.\n" +
-	"\bencoding\x18\x06 \x01(\x0e2\x12.optstate.v1.DTypeR\bencoding\"q\n" +
+	"\bencoding\x18\x06 \x01(\x0e2\x12.optstate.v1.DTypeR\bencoding\x12+\n" +
+	"\x06shared\x18\a \x01(\v2\x13.optstate.v1.ExtentR\x06shared\"8\n" +
+	"\x06Extent\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\rR\x06offset\x12\x16\n" +
+	"\x06length\x18\x02 \x01(\rR\x06length\"q\n" +
 	"\x06Format\x12\x16\n" +
 	"\x06values\x18\x01 \x01(\bR\x06values\x12.\n" +
 	"\bencoding\x18\x02 \x01(\x0e2\x12.optstate.v1.DTypeR\bencoding\x12\x1f\n" +
@@ -787,7 +853,7 @@ func file_optstate_v1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_optstate_v1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_optstate_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_optstate_v1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_optstate_v1_state_proto_goTypes = []any{
 	(Slot)(0),               // 0: optstate.v1.Slot
 	(DType)(0),              // 1: optstate.v1.DType
@@ -795,23 +861,25 @@ var file_optstate_v1_state_proto_goTypes = []any{
 	(*Tensor)(nil),          // 3: optstate.v1.Tensor
 	(*Hyperparameters)(nil), // 4: optstate.v1.Hyperparameters
 	(*Chunk)(nil),           // 5: optstate.v1.Chunk
-	(*Format)(nil),          // 6: optstate.v1.Format
-	nil,                     // 7: optstate.v1.State.WorkerExtraEntry
+	(*Extent)(nil),          // 6: optstate.v1.Extent
+	(*Format)(nil),          // 7: optstate.v1.Format
+	nil,                     // 8: optstate.v1.State.WorkerExtraEntry
 }
 var file_optstate_v1_state_proto_depIdxs = []int32{
 	4, // 0: optstate.v1.State.groups:type_name -> optstate.v1.Hyperparameters
 	3, // 1: optstate.v1.State.tensors:type_name -> optstate.v1.Tensor
 	5, // 2: optstate.v1.State.chunks:type_name -> optstate.v1.Chunk
-	7, // 3: optstate.v1.State.worker_extra:type_name -> optstate.v1.State.WorkerExtraEntry
+	8, // 3: optstate.v1.State.worker_extra:type_name -> optstate.v1.State.WorkerExtraEntry
 	1, // 4: optstate.v1.Tensor.dtype:type_name -> optstate.v1.DType
 	0, // 5: optstate.v1.Chunk.slot:type_name -> optstate.v1.Slot
 	1, // 6: optstate.v1.Chunk.encoding:type_name -> optstate.v1.DType
-	1, // 7: optstate.v1.Format.encoding:type_name -> optstate.v1.DType
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	6, // 7: optstate.v1.Chunk.shared:type_name -> optstate.v1.Extent
+	1, // 8: optstate.v1.Format.encoding:type_name -> optstate.v1.DType
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_state_proto_init() }
@@ -827,7 +895,7 @@ func file_optstate_v1_state_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_state_proto_rawDesc), len(file_optstate_v1_state_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

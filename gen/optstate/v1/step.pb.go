@@ -30,7 +30,13 @@ type StepRequest struct {
 	// its gradient begins. A tensor that the step leaves out does not move.
 	Chunks []*Chunk `protobuf:"bytes,2,rep,name=chunks,proto3" json:"chunks,omitempty"`
 	// Set on every message of the step but the last.
-	More          bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
+	More bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
+	// Alone in a message between steps, asks for shared memory. The answer is one message with an `offer`.
+	Share bool `protobuf:"varint,4,opt,name=share,proto3" json:"share,omitempty"`
+	// Lends the server a range of the shared memory, of at least 4 KiB, in which this message's chunks lie. A step
+	// whose first message lends one is answered in those that it lends. Each comes back in a response, holding that
+	// response's chunks, and all are the client's again with the commit. Alone in a message, it answers `wants_more`.
+	Lend          *Extent `protobuf:"bytes,5,opt,name=lend,proto3" json:"lend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -86,6 +92,67 @@ func (x *StepRequest) GetMore() bool {
 	return false
 }
 
+func (x *StepRequest) GetShare() bool {
+	if x != nil {
+		return x.Share
+	}
+	return false
+}
+
+func (x *StepRequest) GetLend() *Extent {
+	if x != nil {
+		return x.Lend
+	}
+	return nil
+}
+
+// SharedOffer says where to fetch a stream's shared memory. The server offers it only over a Unix socket.
+type SharedOffer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A socket in Linux's abstract namespace, without the leading zero byte. It hands one descriptor, of memory whose
+	// size is sealed, to a process of the server's own user. If it is empty or out of reach, go on without.
+	Socket        string `protobuf:"bytes,1,opt,name=socket,proto3" json:"socket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SharedOffer) Reset() {
+	*x = SharedOffer{}
+	mi := &file_optstate_v1_step_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SharedOffer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SharedOffer) ProtoMessage() {}
+
+func (x *SharedOffer) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_step_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SharedOffer.ProtoReflect.Descriptor instead.
+func (*SharedOffer) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_step_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *SharedOffer) GetSocket() string {
+	if x != nil {
+		return x.Socket
+	}
+	return ""
+}
+
 // StepHeader is all of a step but its values.
 type StepHeader struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -124,7 +191,7 @@ type StepHeader struct {
 
 func (x *StepHeader) Reset() {
 	*x = StepHeader{}
-	mi := &file_optstate_v1_step_proto_msgTypes[1]
+	mi := &file_optstate_v1_step_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -136,7 +203,7 @@ func (x *StepHeader) String() string {
 func (*StepHeader) ProtoMessage() {}
 
 func (x *StepHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_step_proto_msgTypes[1]
+	mi := &file_optstate_v1_step_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -149,7 +216,7 @@ func (x *StepHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepHeader.ProtoReflect.Descriptor instead.
 func (*StepHeader) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_step_proto_rawDescGZIP(), []int{1}
+	return file_optstate_v1_step_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *StepHeader) GetSession() string {
@@ -265,14 +332,19 @@ type StepResponse struct {
 	// In the last message of the answer.
 	Commit *Commit `protobuf:"bytes,2,opt,name=commit,proto3" json:"commit,omitempty"`
 	// Sent to a waiting worker whenever its round changes.
-	Waiting       *Round `protobuf:"bytes,3,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	Waiting *Round       `protobuf:"bytes,3,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	Offer   *SharedOffer `protobuf:"bytes,4,opt,name=offer,proto3" json:"offer,omitempty"`
+	// A range that the client lent.
+	Returned *Extent `protobuf:"bytes,5,opt,name=returned,proto3" json:"returned,omitempty"`
+	// The request is all in, and the answer needs more ranges. Lend this one again, and any others that are free.
+	WantsMore     bool `protobuf:"varint,6,opt,name=wants_more,json=wantsMore,proto3" json:"wants_more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StepResponse) Reset() {
 	*x = StepResponse{}
-	mi := &file_optstate_v1_step_proto_msgTypes[2]
+	mi := &file_optstate_v1_step_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -284,7 +356,7 @@ func (x *StepResponse) String() string {
 func (*StepResponse) ProtoMessage() {}
 
 func (x *StepResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_step_proto_msgTypes[2]
+	mi := &file_optstate_v1_step_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -297,7 +369,7 @@ func (x *StepResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepResponse.ProtoReflect.Descriptor instead.
 func (*StepResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_step_proto_rawDescGZIP(), []int{2}
+	return file_optstate_v1_step_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *StepResponse) GetChunks() []*Chunk {
@@ -321,6 +393,27 @@ func (x *StepResponse) GetWaiting() *Round {
 	return nil
 }
 
+func (x *StepResponse) GetOffer() *SharedOffer {
+	if x != nil {
+		return x.Offer
+	}
+	return nil
+}
+
+func (x *StepResponse) GetReturned() *Extent {
+	if x != nil {
+		return x.Returned
+	}
+	return nil
+}
+
+func (x *StepResponse) GetWantsMore() bool {
+	if x != nil {
+		return x.WantsMore
+	}
+	return false
+}
+
 // Commit acknowledges a step. Under the default durability, the step is on disk.
 type Commit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -329,7 +422,8 @@ type Commit struct {
 	// The step that applied the request. Unset if `late`.
 	Summary *StepSummary `protobuf:"bytes,2,opt,name=summary,proto3" json:"summary,omitempty"`
 	// An earlier try had been applied, and nothing changed now. The answer holds every tensor as it is at
-	// `position`, which is past the summary's if others have stepped since.
+	// `position`, which is past the summary's if others have stepped since, and on another timeline if the session
+	// has been rewound: then do not go on from it unasked.
 	Repeated bool `protobuf:"varint,3,opt,name=repeated,proto3" json:"repeated,omitempty"`
 	// The worker's round had closed, so its contribution did not count. The answer holds every tensor.
 	Late bool `protobuf:"varint,4,opt,name=late,proto3" json:"late,omitempty"`
@@ -343,7 +437,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_optstate_v1_step_proto_msgTypes[3]
+	mi := &file_optstate_v1_step_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -355,7 +449,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_step_proto_msgTypes[3]
+	mi := &file_optstate_v1_step_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -368,7 +462,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_step_proto_rawDescGZIP(), []int{3}
+	return file_optstate_v1_step_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Commit) GetPosition() *Position {
@@ -417,11 +511,15 @@ var File_optstate_v1_step_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_step_proto_rawDesc = "" +
 	"\n" +
-	"\x16optstate/v1/step.proto\x12\voptstate.v1\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"~\n" +
+	"\x16optstate/v1/step.proto\x12\voptstate.v1\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xbd\x01\n" +
 	"\vStepRequest\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x17.optstate.v1.StepHeaderR\x06header\x12*\n" +
 	"\x06chunks\x18\x02 \x03(\v2\x12.optstate.v1.ChunkR\x06chunks\x12\x12\n" +
-	"\x04more\x18\x03 \x01(\bR\x04more\"\xaf\x05\n" +
+	"\x04more\x18\x03 \x01(\bR\x04more\x12\x14\n" +
+	"\x05share\x18\x04 \x01(\bR\x05share\x12'\n" +
+	"\x04lend\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\x04lend\"%\n" +
+	"\vSharedOffer\x12\x16\n" +
+	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xaf\x05\n" +
 	"\n" +
 	"StepHeader\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
@@ -446,11 +544,15 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01B\b\n" +
 	"\x06_extraB\t\n" +
-	"\a_weight\"\x95\x01\n" +
+	"\a_weight\"\x95\x02\n" +
 	"\fStepResponse\x12*\n" +
 	"\x06chunks\x18\x01 \x03(\v2\x12.optstate.v1.ChunkR\x06chunks\x12+\n" +
 	"\x06commit\x18\x02 \x01(\v2\x13.optstate.v1.CommitR\x06commit\x12,\n" +
-	"\awaiting\x18\x03 \x01(\v2\x12.optstate.v1.RoundR\awaiting\"\xf8\x01\n" +
+	"\awaiting\x18\x03 \x01(\v2\x12.optstate.v1.RoundR\awaiting\x12.\n" +
+	"\x05offer\x18\x04 \x01(\v2\x18.optstate.v1.SharedOfferR\x05offer\x12/\n" +
+	"\breturned\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\breturned\x12\x1d\n" +
+	"\n" +
+	"wants_more\x18\x06 \x01(\bR\twantsMore\"\xf8\x01\n" +
 	"\x06Commit\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.optstate.v1.PositionR\bposition\x122\n" +
 	"\asummary\x18\x02 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x1a\n" +
@@ -471,44 +573,49 @@ func file_optstate_v1_step_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_step_proto_rawDescData
 }
 
-var file_optstate_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_optstate_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_optstate_v1_step_proto_goTypes = []any{
 	(*StepRequest)(nil),     // 0: optstate.v1.StepRequest
-	(*StepHeader)(nil),      // 1: optstate.v1.StepHeader
-	(*StepResponse)(nil),    // 2: optstate.v1.StepResponse
-	(*Commit)(nil),          // 3: optstate.v1.Commit
-	nil,                     // 4: optstate.v1.StepHeader.MetricsEntry
-	(*Chunk)(nil),           // 5: optstate.v1.Chunk
-	(*RequestId)(nil),       // 6: optstate.v1.RequestId
-	(*Hyperparameters)(nil), // 7: optstate.v1.Hyperparameters
-	(*Tensor)(nil),          // 8: optstate.v1.Tensor
-	(Slot)(0),               // 9: optstate.v1.Slot
-	(*Format)(nil),          // 10: optstate.v1.Format
-	(*Round)(nil),           // 11: optstate.v1.Round
-	(*Position)(nil),        // 12: optstate.v1.Position
-	(*StepSummary)(nil),     // 13: optstate.v1.StepSummary
+	(*SharedOffer)(nil),     // 1: optstate.v1.SharedOffer
+	(*StepHeader)(nil),      // 2: optstate.v1.StepHeader
+	(*StepResponse)(nil),    // 3: optstate.v1.StepResponse
+	(*Commit)(nil),          // 4: optstate.v1.Commit
+	nil,                     // 5: optstate.v1.StepHeader.MetricsEntry
+	(*Chunk)(nil),           // 6: optstate.v1.Chunk
+	(*Extent)(nil),          // 7: optstate.v1.Extent
+	(*RequestId)(nil),       // 8: optstate.v1.RequestId
+	(*Hyperparameters)(nil), // 9: optstate.v1.Hyperparameters
+	(*Tensor)(nil),          // 10: optstate.v1.Tensor
+	(Slot)(0),               // 11: optstate.v1.Slot
+	(*Format)(nil),          // 12: optstate.v1.Format
+	(*Round)(nil),           // 13: optstate.v1.Round
+	(*Position)(nil),        // 14: optstate.v1.Position
+	(*StepSummary)(nil),     // 15: optstate.v1.StepSummary
 }
 var file_optstate_v1_step_proto_depIdxs = []int32{
-	1,  // 0: optstate.v1.StepRequest.header:type_name -> optstate.v1.StepHeader
-	5,  // 1: optstate.v1.StepRequest.chunks:type_name -> optstate.v1.Chunk
-	6,  // 2: optstate.v1.StepHeader.id:type_name -> optstate.v1.RequestId
-	7,  // 3: optstate.v1.StepHeader.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	7,  // 4: optstate.v1.StepHeader.groups:type_name -> optstate.v1.Hyperparameters
-	8,  // 5: optstate.v1.StepHeader.add_tensors:type_name -> optstate.v1.Tensor
-	4,  // 6: optstate.v1.StepHeader.metrics:type_name -> optstate.v1.StepHeader.MetricsEntry
-	9,  // 7: optstate.v1.StepHeader.reply_slots:type_name -> optstate.v1.Slot
-	10, // 8: optstate.v1.StepHeader.reply_format:type_name -> optstate.v1.Format
-	5,  // 9: optstate.v1.StepResponse.chunks:type_name -> optstate.v1.Chunk
-	3,  // 10: optstate.v1.StepResponse.commit:type_name -> optstate.v1.Commit
-	11, // 11: optstate.v1.StepResponse.waiting:type_name -> optstate.v1.Round
-	12, // 12: optstate.v1.Commit.position:type_name -> optstate.v1.Position
-	13, // 13: optstate.v1.Commit.summary:type_name -> optstate.v1.StepSummary
-	7,  // 14: optstate.v1.Commit.groups:type_name -> optstate.v1.Hyperparameters
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	2,  // 0: optstate.v1.StepRequest.header:type_name -> optstate.v1.StepHeader
+	6,  // 1: optstate.v1.StepRequest.chunks:type_name -> optstate.v1.Chunk
+	7,  // 2: optstate.v1.StepRequest.lend:type_name -> optstate.v1.Extent
+	8,  // 3: optstate.v1.StepHeader.id:type_name -> optstate.v1.RequestId
+	9,  // 4: optstate.v1.StepHeader.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	9,  // 5: optstate.v1.StepHeader.groups:type_name -> optstate.v1.Hyperparameters
+	10, // 6: optstate.v1.StepHeader.add_tensors:type_name -> optstate.v1.Tensor
+	5,  // 7: optstate.v1.StepHeader.metrics:type_name -> optstate.v1.StepHeader.MetricsEntry
+	11, // 8: optstate.v1.StepHeader.reply_slots:type_name -> optstate.v1.Slot
+	12, // 9: optstate.v1.StepHeader.reply_format:type_name -> optstate.v1.Format
+	6,  // 10: optstate.v1.StepResponse.chunks:type_name -> optstate.v1.Chunk
+	4,  // 11: optstate.v1.StepResponse.commit:type_name -> optstate.v1.Commit
+	13, // 12: optstate.v1.StepResponse.waiting:type_name -> optstate.v1.Round
+	1,  // 13: optstate.v1.StepResponse.offer:type_name -> optstate.v1.SharedOffer
+	7,  // 14: optstate.v1.StepResponse.returned:type_name -> optstate.v1.Extent
+	14, // 15: optstate.v1.Commit.position:type_name -> optstate.v1.Position
+	15, // 16: optstate.v1.Commit.summary:type_name -> optstate.v1.StepSummary
+	9,  // 17: optstate.v1.Commit.groups:type_name -> optstate.v1.Hyperparameters
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_step_proto_init() }
@@ -518,14 +625,14 @@ func file_optstate_v1_step_proto_init() {
 	}
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()
-	file_optstate_v1_step_proto_msgTypes[1].OneofWrappers = []any{}
+	file_optstate_v1_step_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_step_proto_rawDesc), len(file_optstate_v1_step_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

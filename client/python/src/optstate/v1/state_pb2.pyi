@@ -128,20 +128,30 @@ class Hyperparameters(_message.Message):
     def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., weight_decay: _Optional[float] = ..., nesterov: bool = ..., maximize: bool = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: bool = ..., bias_correction: bool = ..., lr_decay: _Optional[float] = ..., initial_accumulator: _Optional[float] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("tensor", "slot", "offset", "data", "values", "encoding")
+    __slots__ = ("tensor", "slot", "offset", "data", "values", "encoding", "shared")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     tensor: str
     slot: Slot
     offset: int
     data: bytes
     values: _containers.RepeatedScalarFieldContainer[float]
     encoding: DType
-    def __init__(self, tensor: _Optional[str] = ..., slot: _Optional[_Union[Slot, str]] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., encoding: _Optional[_Union[DType, str]] = ...) -> None: ...
+    shared: Extent
+    def __init__(self, tensor: _Optional[str] = ..., slot: _Optional[_Union[Slot, str]] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., encoding: _Optional[_Union[DType, str]] = ..., shared: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
+
+class Extent(_message.Message):
+    __slots__ = ("offset", "length")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    length: int
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Format(_message.Message):
     __slots__ = ("values", "encoding", "chunk_bytes")

@@ -8,14 +8,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StepRequest(_message.Message):
-    __slots__ = ("header", "chunks", "more")
+    __slots__ = ("header", "chunks", "more", "share", "lend")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
     header: StepHeader
     chunks: _containers.RepeatedCompositeFieldContainer[_state_pb2.Chunk]
     more: bool
-    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., more: bool = ...) -> None: ...
+    share: bool
+    lend: _state_pb2.Extent
+    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., more: bool = ..., share: bool = ..., lend: _Optional[_Union[_state_pb2.Extent, _Mapping]] = ...) -> None: ...
+
+class SharedOffer(_message.Message):
+    __slots__ = ("socket",)
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    def __init__(self, socket: _Optional[str] = ...) -> None: ...
 
 class StepHeader(_message.Message):
     __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "restart", "extra", "metrics", "amend", "reply_slots", "reply_format", "worker", "weight")
@@ -59,14 +69,20 @@ class StepHeader(_message.Message):
     def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("chunks", "commit", "waiting")
+    __slots__ = ("chunks", "commit", "waiting", "offer", "returned", "wants_more")
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    WANTS_MORE_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[_state_pb2.Chunk]
     commit: Commit
     waiting: _session_pb2.Round
-    def __init__(self, chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., waiting: _Optional[_Union[_session_pb2.Round, _Mapping]] = ...) -> None: ...
+    offer: SharedOffer
+    returned: _state_pb2.Extent
+    wants_more: bool
+    def __init__(self, chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., waiting: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., offer: _Optional[_Union[SharedOffer, _Mapping]] = ..., returned: _Optional[_Union[_state_pb2.Extent, _Mapping]] = ..., wants_more: bool = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("position", "summary", "repeated", "late", "groups", "tensor_count")

@@ -1,0 +1,139 @@
+package shm
+
+import (
+	"crypto/rand"
+	"errors"
+	"net"
+	"os"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	handoverTimeout = 10 * time.Second
+	sizeSeals       = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
+)
+
+// Offer creates a region, and returns the name of a socket that hands it over once. Closing the region ends the
+// offer.
+func Offer(size int) (*Region, string, error) {
+	fd, err := unix.MemfdCreate("optstate", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, "", err
+	}
+	file := os.NewFile(uintptr(fd), "shared memory")
+	var region *Region
+	if err = file.Truncate(int64(size)); err == nil {
+		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, sizeSeals|unix.F_SEAL_SEAL)
+	}
+	if err == nil {
+		region, err = mapRegion(fd, size)
+	}
+	if err != nil {
+		return nil, "", errors.Join(err, file.Close())
+	}
+	name := "optstate-" + rand.Text()
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: "@" + name})
+	if err != nil {
+		region.Close()
+		return nil, "", errors.Join(err, file.Close())
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		defer file.Close()
+		defer listener.Close()
+		handOver(listener, fd)
+	}()
+	unmap := region.close
+	region.close = func() {
+		_ = listener.Close() // It has usually been closed already.
+		<-done
+		unmap()
+	}
+	return region, name, nil
+}
+
+func handOver(listener *net.UnixListener, fd int) {
+	_ = listener.SetDeadline(time.Now().Add(handoverTimeout)) // If the listener is closed, Accept says so.
+	for {
+		conn, err := listener.AcceptUnix()
+		if err != nil {
+			return
+		}
+		if err = checkUser(conn); err == nil {
+			_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
+		}
+		if conn.Close(); err == nil {
+			return
+		}
+	}
+}
+
+// Fetch maps the first bytes of a region that was offered.
+func Fetch(socket string, size int) (*Region, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: "@" + socket})
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	if err := errors.Join(checkUser(conn), conn.SetDeadline(time.Now().Add(handoverTimeout))); err != nil {
+		return nil, err
+	}
+	control := make([]byte, unix.CmsgSpace(4))
+	_, length, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return nil, err
+	}
+	var fds []int
+	if messages, _ := unix.ParseSocketControlMessage(control[:length]); len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
+	}
+	if len(fds) == 0 {
+		return nil, errors.New("the server handed over no memory")
+	}
+	for _, fd := range fds {
+		defer unix.Close(fd) //nolint:errcheck // The mapping outlives it.
+	}
+	var info unix.Stat_t
+	seals, err := unix.FcntlInt(uintptr(fds[0]), unix.F_GET_SEALS, 0)
+	if err != nil || seals&sizeSeals != sizeSeals || unix.Fstat(fds[0], &info) != nil || info.Size < int64(size) {
+		return nil, errors.New("the server's memory is too small, or its size is not sealed")
+	}
+	return mapRegion(fds[0], size)
+}
+
+func mapRegion(fd, size int) (*Region, error) {
+	bytes, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, err
+	}
+	unmap := func(bytes []byte) { _ = unix.Munmap(bytes) } // It fails only for memory that is not mapped.
+	region := &Region{Bytes: bytes}
+	forgotten := runtime.AddCleanup(region, unmap, bytes)
+	region.close = func() {
+		forgotten.Stop()
+		runtime.KeepAlive(region)
+		unmap(bytes)
+	}
+	return region, nil
+}
+
+func checkUser(conn *net.UnixConn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var peer *unix.Ucred
+	if controlErr := raw.Control(func(fd uintptr) {
+		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	}); controlErr != nil || err != nil {
+		return errors.Join(controlErr, err)
+	}
+	if int(peer.Uid) != os.Geteuid() {
+		return errors.New("the other side belongs to another user")
+	}
+	return nil
+}

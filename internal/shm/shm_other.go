@@ -1,0 +1,9 @@
+//go:build !linux
+
+package shm
+
+import "errors"
+
+func Offer(int) (*Region, string, error) { return nil, "", errors.ErrUnsupported }
+
+func Fetch(string, int) (*Region, error) { return nil, errors.ErrUnsupported }
