@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-# With fork handlers, gRPC restarts its threads in each DataLoader worker, which has no use for them.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# Otherwise gRPC prints a harmless notice each time that a DataLoader forks a worker.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 from google.protobuf.message import Message
@@ -138,9 +138,7 @@ class Connection:
         while True:
             if not self.usable:
                 raise errors.Error(
-                    "the client is closed"
-                    if self._closed
-                    else "a client does not survive fork: start processes by spawn"
+                    "the client is closed" if self._closed else "a client does not survive fork; connect again"
                 )
             try:
                 return attempt()

@@ -152,6 +152,8 @@ class Session(History):
         **hyperparameters: Any,
     ) -> None:
         """Commits changes between steps. The arguments are those of `step`, and the step count stays."""
+        if self.worker and extra is not _UNCHANGED:
+            raise errors.InvalidArgument("a worker's harness state commits with its contribution; give it to step()")
         header = step_pb2.StepHeader(amend=True, restart=bool(restart))
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 
@@ -161,7 +163,7 @@ class Session(History):
             if self._view.in_doubt:
                 self._settle()
             else:
-                self._load(self._view.extra if self.worker else None)
+                self._load()
 
     def rewind(self, *, step: int | None = None, checkpoint: str | None = None) -> None:
         """Returns to a kept step or a checkpoint. The state that it leaves stays as an automatic checkpoint."""
@@ -169,7 +171,7 @@ class Session(History):
             raise errors.InvalidArgument("rewind needs a step or a checkpoint")
         with self._lock:
             self._mutate("Rewind", to=write_point(step, checkpoint))
-            self._load(self._join())
+            self._load()
 
     def upload(self, state: State, *, if_different: bool = False) -> None:
         """Replaces the whole state. The old one stays as an automatic checkpoint."""
@@ -180,7 +182,7 @@ class Session(History):
                 session=self.name, state=message, id=self._writer.next_id(), if_different=if_different
             )
             self._connection.upload("UploadState", lambda: state_messages(first.SerializeToString(), runs))
-            self._load(self._join())
+            self._load()
 
     def fork(
         self,
@@ -239,9 +241,13 @@ class Session(History):
         self.takeover = Takeover(reply.counted_step if reply.HasField("counted_step") else None, reply.dropped)
         return bytes(reply.extra)
 
-    def _load(self, worker_extra: bytes | None) -> None:
-        download = self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=True)
+    def _load(self, extra: bytes | None = None) -> None:
+        """Downloads the view. A worker that knows its harness state is spared that of all the others."""
+        omit = extra is not None or not self.worker
+        download = self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=omit)
         head, values = download.head, download.values.slot(SLOT_PARAMETERS)
+        if extra is None:
+            extra = head.worker_extra.get(self.worker, b"") if self.worker else head.extra
         self._view = _View(
             head.rule,
             download.position.step,
@@ -250,7 +256,7 @@ class Session(History):
             {tensor.name: values[tensor.name] for tensor in head.tensors if not tensor.buffer},
             download.values.slot(SLOT_PROBE),
             {tensor.name: values[tensor.name] for tensor in head.tensors if tensor.buffer},
-            head.extra if worker_extra is None else worker_extra,
+            extra,
         )
 
     def _settle(self) -> None:
@@ -267,7 +273,7 @@ class Session(History):
 
     def _place(self, header: step_pb2.StepHeader, view: _View) -> step_pb2.StepRequest:
         header.session, header.step, header.timeline = self.name, view.step, view.timeline
-        if self.worker:
+        if self.worker and not header.amend:
             header.worker = self.worker
         if self._format:
             header.reply_format.CopyFrom(self._format)
@@ -350,7 +356,7 @@ class Session(History):
             commit.repeated and not self.worker and commit.position.step != before.step + (not header.amend)
         )
         if others_stepped or commit.tensor_count != len(sent.parameters) + len(sent.buffers):
-            self._load(extra if self.worker else None)
+            self._load()
             return StepResult(commit)
         for name, array in answer.slot(SLOT_PARAMETERS).items():
             (sent.buffers if name in sent.buffers else sent.parameters)[name] = array

@@ -30,8 +30,8 @@ class Attached:
                 "or an object with state_dict and load_state_dict"
             )
 
-    def has_scheduler(self) -> bool:
-        return any(hasattr(target, "optimizer") for target in self.objects.values())
+    def schedulers(self) -> set[str]:
+        return {name for name, target in self.objects.items() if hasattr(target, "optimizer")}
 
     def capture(self) -> tuple[dict[str, bytes], dict[str, Tensor]]:
         """Returns each object's state, and apart from them the tensors of modules, which may be large."""

@@ -30,14 +30,20 @@ class Engine:
         self.link: Link | None = None
         self.step_count = 0
         self.metrics: dict[str, float] = {}
-        self.stepped = False
-        """Whether `step` has been called since this was last cleared."""
-        self.just_resumed = False
-        """The model holds what the server had, and no step has followed."""
+        self.steps_made = 0
+        """By this process."""
+        self.resumes = False
+        """The caller gave resume=True."""
+        self._adopted_at_start = False
         self.record: dict[str, Any] = {}
         """What the iteration that was resumed had recorded."""
         self._stored_groups: Sequence[Group] = ()
         self._holds_true_parameters = False
+
+    @property
+    def just_resumed(self) -> bool:
+        """The model holds what the server had, and no step has followed."""
+        return self._adopted_at_start and not self.steps_made
 
     def open(self, client: Client | None, name: str, resume: bool | str, options: Mapping[str, Any]) -> None:
         if resume not in (False, True, "harness"):
@@ -57,12 +63,12 @@ class Engine:
             return client.address, session.resumed
 
         self._address, resumed = self.ranks.lead(start)
-        self._client, self._name = client, name
+        self._client, self._name, self.resumes = client, name, resume is True
         if resumed and resume == "harness":
             self.state.replace({})
         elif resumed:
             self._adopt()
-            self.just_resumed = True
+            self._adopted_at_start = True
 
     def reload(self, step: int | None = None, checkpoint: str | None = None) -> None:
         self.ranks.lead(lambda: self._leader().reload(step, checkpoint))
@@ -93,8 +99,9 @@ class Engine:
         self.ranks.share(buffers.values())
 
     def step(self) -> None:
-        self._send(lambda link, groups: link.step(groups, self.metrics), has_gradients=True)
-        self.metrics, self.stepped, self.just_resumed = {}, True, False
+        metrics, self.metrics = self.metrics, {}
+        self._send(lambda link, groups: link.step(groups, metrics), has_gradients=True)
+        self.steps_made += 1
 
     def sync(self) -> None:
         self._send(lambda link, groups: link.amend(groups, {}))
@@ -166,8 +173,8 @@ class Engine:
 
         def lead() -> tuple[list[str], int, bool]:
             link = self._leader()
-            link.settle()
             if (entries := self.state.changes()) is None:
+                link.settle()
                 off_probe = link.prepare()
             else:
                 state = self.dialect.state(entries, self.names.parameters)

@@ -1,9 +1,9 @@
 """Keeps a model's parameters and a session in agreement. It exists on the first rank only."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from optstate._state import Hyperparameters, State
 from optstate.torch._names import Names
 from optstate.torch._tensors import edits, merge, same_bits, to_array, to_state, write
 
+T = TypeVar("T")
+
 COMMITTED_AT = "committed_at"
 """The key of the harness state that holds the step count of the last whole iteration."""
 
@@ -29,6 +31,12 @@ def committed(session: Session) -> dict[str, Any]:
 
 def _return_to_commit(session: Session) -> None:
     step = committed(session).get(COMMITTED_AT, session.step_count)
+    if session.step_count > step + 1:
+        warnings.warn(
+            f"session {session.name!r} is at step {session.step_count}, and returns to step {step}, the last that "
+            "batches() or commit() recorded; the later steps stay as an automatic checkpoint",
+            stacklevel=1,
+        )
     if step != session.step_count:
         try:
             session.rewind(step=step)
@@ -65,8 +73,7 @@ class Link:
         self._names = names
         self._written: dict[str, Array] = {}
         if not session.resumed:
-            self._written = dict(session.probe)
-        self._groups: Sequence[Hyperparameters] = ()
+            self._assume_written()
         self._position = session.step_count, session.timeline
         self._interrupted = False
 
@@ -79,17 +86,9 @@ class Link:
         """Writes to the model what has changed in the session, and returns the names."""
         probe, parameters = self.session.probe, self._names.parameters
         names = [name for name in parameters if name in probe and probe[name] is not self._written.get(name)]
-
-        def write_all() -> None:
-            for name in names:
-                write(name, parameters[name], probe[name])
-                self._written[name] = probe[name]
-
-        try:
-            write_all()
-        except KeyboardInterrupt:  # Ctrl-C must not leave half of a step in the model.
-            write_all()
-            raise
+        for name in names:
+            write(name, parameters[name], probe[name])
+            self._written[name] = probe[name]
         return names
 
     def reload(self, step: int | None, checkpoint: str | None) -> None:
@@ -99,7 +98,7 @@ class Link:
         else:
             self.session.rewind(step=step, checkpoint=checkpoint)
         self._position = self.session.step_count, self.session.timeline
-        self._groups, self._interrupted, self.adopted = (), False, True
+        self._written, self._interrupted, self.adopted = {}, False, True
 
     def edited(self, name: str) -> Tensor | None:
         """Marks the elements of a parameter that the caller has changed."""
@@ -114,7 +113,7 @@ class Link:
                 session.rewind(step=step)
             if session.step_count == step:
                 self._position = step, session.timeline
-            self._groups, self._interrupted = (), False
+            self._interrupted = False
         if (session.step_count, session.timeline) != self._position:
             raise errors.StaleStep(
                 f"the model is at step {step}, but session {session.name!r} was moved to step {session.step_count}; "
@@ -134,9 +133,9 @@ class Link:
             record = committed(session)
             state.buffers = dict(session.buffers)
             state.extra = {**record, COMMITTED_AT: state.step} if record else session.extra
-        with self._moving():
-            session.upload(state, if_different=True)
-        earlier, self._written, self._groups, self.adopted = self._written, dict(session.probe), (), True
+        earlier = self._written
+        self._move(lambda: session.upload(state, if_different=True), self._assume_written)
+        self.adopted = True
         return self._rest_edits(earlier)
 
     def prepare(self) -> bool:
@@ -166,15 +165,13 @@ class Link:
                 state.parameters[name] = merge(mask, parameters[name], state.parameters[name])
                 if name in state.velocity:
                     state.velocity[name] = np.where(mask.numpy(), 0, state.velocity[name])
-            with self._moving():
-                session.upload(state)
-            self._written = dict(session.probe)
+            self._move(lambda: session.upload(state), self._assume_written)
         return bool(stale)
 
     def step(self, groups: Sequence[Hyperparameters], metrics: Mapping[str, float]) -> list[str]:
         """Applies the model's gradients, and returns the names of the parameters that it wrote."""
         gradients = {}
-        for name, parameter in self._names.parameters.items():
+        for name, parameter in self._names.in_groups.items():
             if (gradient := parameter.grad) is not None:
                 if gradient.layout != torch.strided:
                     raise errors.Unsupported(
@@ -182,18 +179,12 @@ class Link:
                     )
                 gradients[name] = to_state(gradient, parameter)
         changes = self._changes(groups, {})
-        with self._moving():
-            self.session.step(gradients, metrics=metrics, **changes)
-        self._groups = groups
-        return self.show()
+        return self._move(lambda: self.session.step(gradients, metrics=metrics, **changes), self.show)
 
     def amend(self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Tensor], **extra: Any) -> list[str]:
         """Commits the model as it is, and returns the names of the parameters that it wrote."""
         changes = self._changes(groups, {name: to_array(buffer) for name, buffer in buffers.items()})
-        with self._moving():
-            self.session.amend(**changes, **extra)
-        self._groups = groups
-        return self.show()
+        return self._move(lambda: self.session.amend(**changes, **extra), self.show)
 
     def _changes(self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Array]) -> dict[str, Any]:
         """Returns the arguments of a step that bring the session up to date with the caller."""
@@ -216,19 +207,26 @@ class Link:
             elif not same_bits(array, kept[name]):
                 changed[name] = array
         return {
-            "groups": groups if groups != self._groups else (),
+            "groups": groups,
             "parameters": edited or None,
             "buffers": changed or None,
             "add": added if added.parameters or added.buffers else None,
         }
 
-    @contextmanager
-    def _moving(self) -> Iterator[None]:
+    def _move(self, request: Callable[[], object], then: Callable[[], T]) -> T:
+        """Makes a request and follows it up. Ctrl-C gives both or, once `settle` has undone the request, neither."""
         self._interrupted = True
         try:
-            yield
+            request()
+            self._position, self._interrupted = (self.session.step_count, self.session.timeline), False
+            return then()
         except errors.Error as error:
             self._interrupted = isinstance(error, errors.OutcomeUnknown)
             raise
-        self._position = self.session.step_count, self.session.timeline
-        self._interrupted = False
+        except KeyboardInterrupt:
+            if not self._interrupted:
+                then()
+            raise
+
+    def _assume_written(self) -> None:
+        self._written = dict(self.session.probe)

@@ -60,7 +60,7 @@ class Loop:
             self.attached.add(name, target)
         if self._saved and self._engine.step_count == self._resumed_at:
             self.restore()
-        elif not self._engine.stepped:
+        elif not self._engine.steps_made and not self.place.at_loader:
             self.commit()  # A crash in the first iteration must find one to return to.
 
     def restore(self) -> None:
@@ -72,7 +72,8 @@ class Loop:
                 f"but there are {self._engine.ranks.size}"
             )
         self.attached.restore(self._saved["objects"])
-        self._engine.restore_groups()  # After the scheduler, whose constructor has rewritten them.
+        if self.attached.schedulers() <= self._saved["objects"].keys():  # A new scheduler's start stands.
+            self._engine.restore_groups()  # After the scheduler, whose constructor has rewritten them.
         self._set_random(self._saved["random"])
 
     def commit(self) -> None:
@@ -88,19 +89,21 @@ class Loop:
 
     def epochs(self, total: int) -> Iterator[int]:
         self.script_knows_place = True
-        if self._must_seek and (self.place.epoch or self.place.at_loader):
-            self.restore()
-        elif not self._saved:
+        if not self._saved:
             self._commit_if_whole()
         try:
             while (epoch := self.place.epoch) < total:
+                if self._must_seek and (epoch or self.place.at_loader):
+                    self.restore()
                 if self._must_seek and self.place.at_loader and self.place.at_epoch:
                     self._set_random(self.place.at_epoch)
                 else:
                     self.place.at_epoch = self._random()
-                self._in_epoch, place = epoch, self.place
+                self._in_epoch, place, saved = epoch, self.place, self._saved
                 yield epoch
-                self.place = Place(epoch + 1)
+                if self._saved is not saved:
+                    continue  # The optimizer was rewound.
+                self.place, self._must_seek = Place(epoch + 1), False
                 if not place.at_loader or epoch + 1 == total:  # Otherwise the next loader's start commits.
                     self._commit_if_whole()
         finally:
@@ -120,12 +123,12 @@ class Loop:
             if (batch := next(batches, _END)) is _END:
                 break
             place.batch, place.at_batch, place.fingerprint = place.batch + 1, before, fingerprint(batch)
-            self._engine.stepped = False
+            steps_made = self._engine.steps_made
             yield batch
             if self.place is not place:
                 return  # The optimizer was rewound.
             parameters = self._engine.names.parameters.values()
-            self._accumulating = not self._engine.stepped and any(p.grad is not None for p in parameters)
+            self._accumulating = self._engine.steps_made == steps_made and any(p.grad is not None for p in parameters)
             self._commit_if_whole()
         self.place = Place(place.epoch + 1)
 

@@ -16,10 +16,13 @@ class Names:
     def __init__(self) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.group_of: dict[str, int] = {}
+        self.in_groups: dict[str, Tensor] = {}
+        """The parameters that the caller has not since taken out of the optimizer."""
         self._name_of: dict[int, str] = {}
 
     def update(self, groups: Sequence[Group]) -> None:
         """Takes in parameters that are new to the groups, however they got there."""
+        self.in_groups = {}
         for index, group in enumerate(groups):
             given = group.get("param_names", ())
             for position, parameter in enumerate(group["params"]):
@@ -33,6 +36,11 @@ class Names:
                     self.parameters[name], self.group_of[name], self._name_of[id(parameter)] = parameter, index, name
                 elif self.group_of[name] != index:
                     raise Unsupported(f"parameter {name!r} has moved to another group, which is not supported")
+                self.in_groups[name] = parameter
+
+    def forget_group(self, index: int) -> None:
+        for name in [name for name, group in self.group_of.items() if group == index]:
+            del self.group_of[name], self._name_of[id(self.parameters.pop(name))]
 
     def of(self, parameter: Tensor) -> str:
         return self._name_of[id(parameter)]

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer interface over a session."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from copy import deepcopy
@@ -96,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients on the server, and writes the result to the model. An error changes neither."""
         engine, loss = self._engine, None
-        if engine.just_resumed and engine.step_count:
+        if engine.resumes and not engine.steps_made:
             self._check_scheduler()
         if closure is not None:
             with torch.enable_grad():
@@ -111,6 +112,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._engine.adopt_group()
             except Error:
                 self.param_groups.pop()
+                self._engine.names.forget_group(len(self.param_groups))
                 raise
 
     def state_dict(self) -> dict[str, Any]:
@@ -189,11 +191,15 @@ class Optimizer(torch.optim.Optimizer):
         raise Unsupported("an optimizer that is tied to a session cannot be pickled or copied; save its state_dict()")
 
     def _check_scheduler(self) -> None:
-        if "initial_lr" in self.param_groups[0] and not self._loop.attached.has_scheduler():
+        if "initial_lr" not in self.param_groups[0] or self._loop.attached.schedulers():
+            return
+        remedy = 'call attach(scheduler=...) before the loop, or use resume="harness" with your own checkpoints'
+        if self._engine.just_resumed and self._engine.step_count:
             raise ResumeMismatch(
-                f"the run resumed at step {self._engine.step_count}, but its scheduler would start over; call "
-                'attach(scheduler=...) before the loop, or use resume="harness" with your own checkpoints'
+                f"the run resumed at step {self._engine.step_count}, but its scheduler is not attached and would "
+                f"start over; if it never was, set it to where it had got. Then {remedy}"
             )
+        warnings.warn(f"this run's scheduler is not recorded, so it cannot resume; {remedy}", stacklevel=1)
 
 
 # What identifies a group's parameters, and how another optimizer chose to compute.

@@ -16,6 +16,7 @@ _STATE_TYPES = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
 }
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _COMPARED_AT_ONCE = 1 << 20
@@ -73,7 +74,12 @@ def as_tensor(array: Array) -> Tensor:
 def write(name: str, tensor: Tensor, array: Array) -> None:
     if tensor.shape != array.shape:
         raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
-    tensor.detach().copy_(as_tensor(array))
+    if tensor.is_cpu and tensor.is_contiguous() and _NUMPY_TYPES.get(tensor.dtype) == array.dtype.type:
+        # After a copy of PyTorch's own, its threads spin on the cores that the next step needs.
+        tensor.numpy(force=True)[...] = array
+        torch.autograd.graph.increment_version(tensor)
+    else:
+        tensor.detach().copy_(as_tensor(array))
 
 
 def same_bits(first: Array, second: Array) -> bool:
