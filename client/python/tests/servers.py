@@ -44,10 +44,13 @@ class Relay:
         self._sockets = []
         self._losing = set()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.accepting = True
         self.sent = self.received = 0
-        self.cut_after = float("inf")
+        self._trap = None
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def after(self, count, action):
+        """Holds up the client's bytes and runs an action, once it has sent this many more."""
+        self._trap = self.sent + count, action
 
     def lose_replies(self):
         """Drops what the server says on the connections that are open now."""
@@ -70,7 +73,7 @@ class Relay:
                 near, _ = self._listener.accept()
                 host, port = self._server.address.split(":")
                 far = socket.socket()
-                if not self.accepting or far.connect_ex((host, int(port))):
+                if far.connect_ex((host, int(port))):
                     near.close()
                     far.close()
                     continue
@@ -84,9 +87,9 @@ class Relay:
             while data := source.recv(1 << 16):
                 if to_server:
                     self.sent += len(data)
-                    if self.sent > self.cut_after:
-                        self.cut_after = float("inf")
-                        self.cut()
+                    if self._trap and self.sent > self._trap[0]:
+                        (_, action), self._trap = self._trap, None
+                        action()
                 else:
                     self.received += len(data)
                 if to_server or source not in self._losing:

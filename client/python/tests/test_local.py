@@ -52,11 +52,14 @@ if not os.fork():
         s.step({"w": 1})
     except optstate.Error as error:
         print(error)
+    with optstate.connect(client.address) as own:
+        print(own.open("run").step_count)
     sys.exit()
 print(os.wait()[1], s.step({"w": 1}).step)
 """
     assert python(COUNT + script, tmp_path).stdout.splitlines() == [
-        "a client does not survive fork: start processes by spawn",
+        "a client does not survive fork; connect again",
+        "1",
         "0 2",
     ]
 

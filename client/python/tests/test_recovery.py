@@ -59,7 +59,7 @@ def test_a_lost_reply_makes_one_step(server, direct, relay, relayed, background,
 def test_a_cut_in_a_step_or_between_steps_makes_one_step(relay, relayed):
     ones = np.ones(1_000_000, np.float32)
     s = relayed.create("run", {"w": ones}, rule="sgd", lr=1)
-    relay.cut_after = relay.sent + ones.nbytes // 2
+    relay.after(ones.nbytes // 2, relay.cut)
     s.step({"w": ones})
     relay.cut()
     s.step({"w": ones})

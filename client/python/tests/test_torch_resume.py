@@ -83,7 +83,10 @@ def test_a_bfloat16_model_keeps_its_masters(make, name, kind):
 
 def test_a_scheduler_that_would_start_over_is_refused(make):
     model = network()
-    train(model, make(model), range(2))
+    optimizer = make(model, resume=True)
+    lr_scheduler.StepLR(optimizer, 3)
+    with pytest.warns(UserWarning, match="attach"):
+        train(model, optimizer, range(2))
     optimizer = make(model, resume=True)
     lr_scheduler.StepLR(optimizer, 3)
     with pytest.raises(optstate.ResumeMismatch, match="attach"):
@@ -246,3 +249,24 @@ def test_a_script_that_counts_epochs_from_zero_again_is_refused(make):
     run()
     with pytest.raises(optstate.ResumeMismatch, match="epochs"):
         run()
+
+
+@pytest.mark.parametrize("commits", ["batches", "epochs"])
+def test_a_loop_continues_from_where_it_is_rewound_to(make, commits):
+    model, expected = network(), network()
+    optimizer, visited = make(model), []
+    for epoch in optimizer.epochs(3):
+        for batch in optimizer.batches(range(2)) if commits == "batches" else range(2):
+            visited.append(2 * epoch + batch)
+            train(model, optimizer, visited[-1:])
+        if len(visited) == 6:
+            optimizer.reload(step=2)
+    assert visited == [0, 1, 2, 3, 4, 5, 2, 3, 4, 5]
+    assert_same(model, train(expected, reference(expected), range(6)))
+
+
+def test_a_scheduler_that_was_not_yet_recorded_keeps_its_start(make):
+    make(network()).attach()
+    optimizer = make(network(), resume=True)
+    optimizer.attach(scheduler=lr_scheduler.LinearLR(optimizer, 0.5))
+    assert optimizer.param_groups[0]["lr"] == 0.05

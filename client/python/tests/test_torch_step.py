@@ -230,3 +230,13 @@ def test_an_edit_of_the_probe_starts_that_element_at_rest(make):
     assert (x.tolist(), list(optimizer.session.parameters["0"])) == ([-0.25, 2], [0.5, 4])
     with optimizer.true_parameters(), pytest.raises(optstate.Error, match="true_parameters"):
         optimizer.step()
+
+
+def test_groups_that_are_refused_or_removed_do_not_train(make):
+    model = network()
+    optimizer = make([{"params": [model[0].weight]}, {"params": [model[0].bias]}])
+    with pytest.raises(optstate.Unsupported):
+        optimizer.add_param_group({"params": [model[2].weight, torch.zeros(1, device="meta")]})
+    optimizer.param_groups.pop()
+    moved = train(model, optimizer, range(2)).state_dict()
+    assert [key for key, start in network().state_dict().items() if not start.equal(moved[key])] == ["0.weight"]
