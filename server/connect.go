@@ -27,6 +27,3 @@ func (s *Server) serveInProcess() *bufconn.Listener {
 	go s.grpc.Serve(listener) //nolint:errcheck // It fails only once the server has stopped.
 	return listener
 }
-
-// Authenticate returns nil if a token is valid, or if the server asks for none.
-func (s *Server) Authenticate(string) error { return nil }

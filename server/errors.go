@@ -41,6 +41,10 @@ var reasonCodes = map[pb.Reason]codes.Code{
 	pb.Reason_REASON_DISK_FULL:            codes.ResourceExhausted,
 	pb.Reason_REASON_INTERRUPTED:          codes.Unavailable,
 	pb.Reason_REASON_OUTCOME_UNKNOWN:      codes.Unavailable,
+	pb.Reason_REASON_UNAUTHENTICATED:      codes.Unauthenticated,
+	pb.Reason_REASON_FORBIDDEN:            codes.PermissionDenied,
+	pb.Reason_REASON_REVOKED:              codes.Unauthenticated,
+	pb.Reason_REASON_BUSY:                 codes.Unavailable,
 	pb.Reason_REASON_INTERNAL:             codes.Internal,
 }
 
@@ -57,13 +61,14 @@ func (s *Server) toStatus(err error) error {
 		s.config.Logger.Error("a call failed unexpectedly", "error", err)
 		refusal = errInternal
 	}
+	s.metrics.refusals.WithLabelValues(reasonName(refusal.Reason)).Inc()
 	message := refusal.Message
 	if len(message) > maxMessageBytes {
 		message = message[:maxMessageBytes/2] + " … " + message[len(message)-maxMessageBytes/2:]
 	}
 	plain := status.New(reasonCodes[refusal.Reason], strings.ToValidUTF8(message, ""))
 	detailed, err := plain.WithDetails(&errdetails.ErrorInfo{
-		Domain: "optstate", Reason: strings.TrimPrefix(refusal.Reason.String(), "REASON_"), Metadata: refusal.Metadata,
+		Domain: "optstate", Reason: reasonName(refusal.Reason), Metadata: refusal.Metadata,
 	})
 	if err != nil {
 		return plain.Err()

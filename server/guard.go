@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"strings"
 	"sync"
 	"time"
 
@@ -16,20 +15,23 @@ import (
 // oustGrace lets a displaced client that is still sending learn why, while one that is dead is not waited for.
 const oustGrace = 100 * time.Millisecond
 
-// guard ends a stream that is stuck. Only the return of the gRPC call unblocks a RecvMsg or SendMsg, so the
-// handler runs on another goroutine, and the call returns without it when the guard trips.
+// guard ends a stream that is stuck or trickles. Only the return of the gRPC call unblocks a RecvMsg or SendMsg,
+// so the handler runs on another goroutine, and the call returns without it when the guard trips.
 type guard struct {
 	grpc.ServerStream
 	ctx     context.Context
 	timeout time.Duration
+	minRate int64
 	// sendStalled is the error for a client that has stopped reading.
 	sendStalled error
 	tripped     chan error
 
 	mu                 sync.Mutex
 	timer              *time.Timer
-	deadline           time.Time
+	armed, deadline    time.Time
 	receiving, sending bool
+	// patience is how much longer the request may keep the server waiting. Values that move earn it back.
+	patience time.Duration
 	// resting says that the next message begins a request, and so may take any time.
 	resting  bool
 	answered bool
@@ -44,15 +46,16 @@ func guardOf(ctx context.Context) *guard { return ctx.Value(guardKey{}).(*guard)
 
 func (s *Server) guardStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	g := &guard{ServerStream: stream, timeout: s.config.StallTimeout, tripped: make(chan error, 1)}
+	g.patience, g.minRate = g.timeout, s.config.MinTransferRate
 	g.ctx = context.WithValue(stream.Context(), guardKey{}, g)
-	g.sendStalled = fault.Interrupted("the client read nothing for %v", g.timeout)
+	g.sendStalled = fault.Interrupted("the client read nothing for %v, or less than %d bytes a second", g.timeout, g.minRate)
 	if info.FullMethod == pb.OptimizerService_Step_FullMethodName {
 		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the step with the same id", g.sendStalled)
 	}
 	g.timer = time.AfterFunc(g.timeout, g.expire)
 	defer g.timer.Stop()
 	// Health watches and reflection may rest at any point, and have nothing to finish.
-	ours := strings.HasPrefix(info.FullMethod, "/"+pb.OptimizerService_ServiceDesc.ServiceName+"/")
+	ours := isOurs(info.FullMethod)
 	g.resting = !ours
 
 	done := make(chan error, 1)
@@ -74,25 +77,29 @@ func (s *Server) guardStream(service any, stream grpc.ServerStream, info *grpc.S
 
 func (g *guard) Context() context.Context { return g.ctx }
 
-// change alters the guard's state, and counts as progress.
+// change alters the guard's state, and restarts its clock with the patience that is left.
 func (g *guard) change(alter func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if !g.deadline.IsZero() {
+		g.patience -= time.Since(g.armed)
+	}
 	alter()
 	switch {
 	case g.resting && g.receiving && g.stopping:
 		g.trip(registry.ErrStopping)
 	case g.receiving && g.ousted != nil:
-		g.arm(oustGrace)
+		g.arm(min(oustGrace, g.patience))
 	case g.receiving && !g.resting || g.sending:
-		g.arm(g.timeout)
+		g.arm(g.patience)
 	default:
 		g.deadline = time.Time{}
 	}
 }
 
 func (g *guard) arm(wait time.Duration) {
-	g.deadline = time.Now().Add(wait)
+	g.armed = time.Now()
+	g.deadline = g.armed.Add(wait)
 	g.timer.Reset(wait)
 }
 
@@ -104,7 +111,7 @@ func (g *guard) expire() {
 	case g.receiving && g.ousted != nil:
 		g.trip(g.ousted)
 	case g.receiving && !g.resting && !g.answered:
-		g.trip(fault.Interrupted("the client sent nothing for %v in the middle of a request, which was not applied", g.timeout))
+		g.trip(fault.Interrupted("the client sent nothing for %v, or less than %d bytes a second, in the middle of a request, which was not applied", g.timeout, g.minRate))
 	default:
 		g.trip(g.sendStalled)
 	}
@@ -119,7 +126,7 @@ func (g *guard) trip(cause error) {
 
 // rest says whether the stream is between requests.
 func (g *guard) rest(resting bool) {
-	g.change(func() { g.resting, g.ousted, g.answered = resting, nil, false })
+	g.change(func() { g.resting, g.ousted, g.answered, g.patience = resting, nil, false, g.timeout })
 }
 
 // answering says that the request can no longer fail, although more may be received for its answer.
@@ -136,20 +143,22 @@ func (g *guard) ousting() error {
 }
 
 func (g *guard) RecvMsg(message any) error {
-	return g.watch(&g.receiving, func() error { return g.ServerStream.RecvMsg(message) })
+	return g.watch(&g.receiving, message, func() error { return g.ServerStream.RecvMsg(message) })
 }
 
 func (g *guard) SendMsg(message any) error {
-	return g.watch(&g.sending, func() error { return g.ServerStream.SendMsg(message) })
+	return g.watch(&g.sending, message, func() error { return g.ServerStream.SendMsg(message) })
 }
 
 // watch fails if the guard has tripped by the time the transfer ends, so that a request that the client was
 // told has failed is never completed.
-func (g *guard) watch(active *bool, transfer func() error) (err error) {
+func (g *guard) watch(active *bool, message any, transfer func() error) (err error) {
 	if g.change(func() { *active, err = true, g.cause }); err == nil {
 		err = transfer()
 	}
+	earned := earned(message, g.minRate)
 	g.change(func() {
+		g.patience = min(g.patience+earned, g.timeout)
 		if *active = false; g.cause != nil {
 			err = g.cause
 		}

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"runtime/debug"
 
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
 	"google.golang.org/grpc"
@@ -13,15 +14,20 @@ import (
 
 // interceptors returns the chain, outermost first:
 //
-//   - logging, so that it sees the code that the client gets;
+//   - metrics and logging, so that they see the code that the client gets;
 //   - error mapping, so that all within may return plain errors;
+//   - the token and its role, before anything is spent on a stranger;
+//   - the limits on calls, which count by token;
 //   - the stream guard, which runs the rest on a goroutine of its own;
-//   - recovery, which must be on the handler's goroutine.
+//   - recovery, which must be on the handler's goroutine;
+//   - the token's scope, which is in the messages.
 //
-// Each runs once for a call, and none looks at the messages of a stream.
+// Each runs once for a call. None reads a tensor's values.
 func (s *Server) interceptors() []grpc.ServerOption {
 	logger := logging.LoggerFunc(func(ctx context.Context, level logging.Level, message string, fields ...any) {
-		s.config.Logger.Log(ctx, slog.Level(level), message, fields...)
+		if level == logging.LevelDebug || level == logging.LevelError || s.logBudget.Allow() {
+			s.config.Logger.Log(ctx, slog.Level(level), message, fields...)
+		}
 	})
 	logOptions := []logging.Option{logging.WithLogOnEvents(logging.FinishCall), logging.WithLevels(logLevel)}
 	recovered := recovery.WithRecoveryHandler(func(panicked any) error {
@@ -30,20 +36,28 @@ func (s *Server) interceptors() []grpc.ServerOption {
 	})
 	return []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(
+			s.metrics.grpc.UnaryServerInterceptor(),
 			logging.UnaryServerInterceptor(logger, logOptions...),
 			func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 				response, err := handler(ctx, request)
 				return response, s.toStatus(err)
 			},
+			auth.UnaryServerInterceptor(s.authenticate),
+			s.limitUnary,
 			recovery.UnaryServerInterceptor(recovered),
+			s.authorizeUnary,
 		),
 		grpc.ChainStreamInterceptor(
+			s.metrics.grpc.StreamServerInterceptor(),
 			logging.StreamServerInterceptor(logger, logOptions...),
 			func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 				return s.toStatus(handler(service, stream))
 			},
+			auth.StreamServerInterceptor(s.authenticate),
+			s.limitStream,
 			s.guardStream,
 			recovery.StreamServerInterceptor(recovered),
+			authorizeStream,
 		),
 	}
 }

@@ -13,10 +13,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
+	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -25,7 +27,9 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/access"
 	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/limit"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/store"
@@ -33,7 +37,14 @@ import (
 )
 
 const (
-	defaultStallTimeout = time.Minute
+	defaultStallTimeout    = time.Minute
+	defaultMinTransferRate = 8 << 10
+	defaultMaxTensors      = 1 << 16
+	// One token's half of these lets 4096 workers each have a stream and a call open.
+	defaultMaxStreams     = 1 << 14
+	defaultMaxRequestRate = 10_000
+	// logsPerSecond keeps refused clients from filling the disk with the log of their refusals.
+	logsPerSecond = 100
 	// maxGrace bounds Stop's wait for calls in progress, whatever its context allows.
 	maxGrace = 10 * time.Second
 )
@@ -47,6 +58,13 @@ type Config struct {
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
 
+	// Tokens names a token file, as package access describes it. If set, calls need one of its tokens.
+	Tokens string
+	// TLS, if set, applies to every listener but Unix sockets.
+	TLS access.TLSFiles
+	// Insecure allows serving beyond loopback without TLS or without authentication.
+	Insecure bool
+
 	// MemoryBudget bounds the memory of loaded sessions, each counted as twice its state. Idle sessions are
 	// unloaded to stay within it. By default it is half of the machine's or the container's memory.
 	MemoryBudget int64
@@ -58,6 +76,23 @@ type Config struct {
 	// StallTimeout ends a stream that has stopped in the middle of a request or an answer. A stream may rest
 	// between steps for any time. By default it is one minute.
 	StallTimeout time.Duration
+	// MinTransferRate ends a request or an answer that has fallen StallTimeout behind this many bytes a second.
+	// By default it is 8 KiB.
+	MinTransferRate int64
+	// TransferMemory bounds the bytes that have been received and wait for a handler. Past it, the connections
+	// that hold them are closed. By default it is a quarter of MemoryBudget and at least 256 MiB, on top of it.
+	TransferMemory int64
+	// MaxTensors bounds the tensors in one session. By default it is 65536.
+	MaxTensors int
+	// MaxConnections bounds connections from the network, of which one address gets half. By default it is one
+	// for each MiB of MemoryBudget, from 256 to 16384.
+	MaxConnections int
+	// MaxStreams bounds streams and other calls in progress, of which one token gets half, or one address if
+	// there are no tokens. By default it is 16384.
+	MaxStreams int
+	// MaxRequestRate bounds the calls that one such client begins in a second. Steps on an open stream are not
+	// calls. By default it is 10000.
+	MaxRequestRate int
 
 	// SnapshotBytes and SnapshotRecords bound the log that a restart replays. By default a snapshot is taken
 	// after 4096 records, or after the larger of 256 MiB and four times the state.
@@ -66,7 +101,8 @@ type Config struct {
 }
 
 func (c Config) withDefaults() (Config, error) {
-	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes, int64(c.SnapshotRecords)) < 0 {
+	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes, int64(c.SnapshotRecords),
+		c.MinTransferRate, c.TransferMemory, int64(min(c.MaxTensors, c.MaxConnections, c.MaxStreams, c.MaxRequestRate))) < 0 {
 		return c, errors.New("a size, count or time in the server's configuration is negative")
 	}
 	if c.Data == "" && c.Store == nil {
@@ -82,6 +118,12 @@ func (c Config) withDefaults() (Config, error) {
 	c.MaxSessionBytes = cmp.Or(c.MaxSessionBytes, c.MemoryBudget/2)
 	c.RoundMemory = cmp.Or(c.RoundMemory, c.MemoryBudget/4)
 	c.StallTimeout = cmp.Or(c.StallTimeout, defaultStallTimeout)
+	c.MinTransferRate = cmp.Or(c.MinTransferRate, defaultMinTransferRate)
+	c.TransferMemory = cmp.Or(c.TransferMemory, max(c.MemoryBudget/4, 256<<20))
+	c.MaxTensors = cmp.Or(c.MaxTensors, defaultMaxTensors)
+	c.MaxConnections = cmp.Or(c.MaxConnections, int(min(max(c.MemoryBudget>>20, 256), 1<<14)))
+	c.MaxStreams = cmp.Or(c.MaxStreams, defaultMaxStreams)
+	c.MaxRequestRate = cmp.Or(c.MaxRequestRate, defaultMaxRequestRate)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	return c, nil
 }
@@ -92,6 +134,13 @@ type Server struct {
 	grpc     *grpc.Server
 	health   *health.Server
 	sessions *registry.Registry
+	// keyring and certificates are nil if the configuration has no tokens or no TLS.
+	keyring      *access.Keyring
+	certificates *access.Certificates
+	calls        *limit.Calls
+	links        *limit.Links
+	metrics      *metrics
+	logBudget    *rate.Limiter
 	// inProcess returns the listener behind Connect.
 	inProcess func() *bufconn.Listener
 	// stopping is closed when Stop begins.
@@ -109,27 +158,45 @@ func New(config Config) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	s := &Server{
+		config: config, health: health.NewServer(), stopping: make(chan struct{}), metrics: newMetrics(),
+		calls: limit.NewCalls(config.MaxStreams, config.MaxRequestRate), logBudget: rate.NewLimiter(logsPerSecond, logsPerSecond),
+	}
+	s.links = limit.NewLinks(config.MaxConnections, config.TransferMemory, s.connectionClosed)
+	if err := s.loadCredentials(); err != nil {
+		return nil, err
+	}
 	if config.Store == nil {
 		if config.Store, err = local.Open(config.Data); err != nil {
+			s.keyring.Close()
 			return nil, err
 		}
+		s.config.Store = config.Store
 	}
-	s := &Server{config: config, health: health.NewServer(), stopping: make(chan struct{})}
 	s.sessions = registry.New(registry.Options{
-		Options: history.Options{Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords},
+		Options: history.Options{
+			Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords, Synced: s.metrics.synced,
+		},
 		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget, MaxSessionBytes: config.MaxSessionBytes,
+		MaxTensors: config.MaxTensors,
 	})
-	s.grpc = grpc.NewServer(append(append(wire.ServerOptions(), s.interceptors()...), grpc.WaitForHandlers(true))...)
-	pb.RegisterOptimizerServiceServer(s.grpc, &service{sessions: s.sessions, stopping: s.stopping})
+	s.grpc = grpc.NewServer(append(slices.Concat(wire.ServerOptions(), s.transportOptions(), s.interceptors()), grpc.WaitForHandlers(true))...)
+	pb.RegisterOptimizerServiceServer(s.grpc, &service{sessions: s.sessions, stopping: s.stopping, metrics: s.metrics})
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	s.health.SetServingStatus(pb.OptimizerService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
 	reflection.Register(s.grpc)
+	s.metrics.grpc.InitializeMetrics(s.grpc)
+	s.registerGauges()
 	s.inProcess = sync.OnceValue(s.serveInProcess)
 	return s, nil
 }
 
-// Serve accepts connections until Stop, and then returns nil. It may be called for several listeners.
+// Serve accepts connections until Stop, and then returns nil. It may be called for several listeners. It closes
+// and refuses one that fails [Config.CheckAddress].
 func (s *Server) Serve(listener net.Listener) error {
+	if err := s.config.CheckAddress(listener.Addr()); err != nil {
+		return errors.Join(err, listener.Close())
+	}
 	if err := s.grpc.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
@@ -147,6 +214,7 @@ func (s *Server) Stop(ctx context.Context) error {
 		defer context.AfterFunc(ctx, s.grpc.Stop)()
 		s.grpc.GracefulStop()
 		s.streams.Wait()
+		s.keyring.Close()
 		s.stopErr = errors.Join(s.sessions.Close(), s.config.Store.Close())
 	})
 	return s.stopErr

@@ -139,7 +139,7 @@ func TestIdleSessionsAreUnloadedWithoutLoss(t *testing.T) {
 		stream := h.open(h.ctx, &pb.StepRequest{Header: &pb.StepHeader{Session: name, Step: 3}, Chunks: []*pb.Chunk{values("w", 1)}, More: true})
 		require.NoError(t, second(stream.Recv()))
 	}
-	refused(t, second(h.tryState("c", nil)), "LIMIT", "sessions in use")
+	refused(t, second(h.tryState("c", nil)), "BUSY", "sessions in use")
 }
 
 func TestADataDirectoryServesOneServerOfItsFormat(t *testing.T) {

@@ -15,6 +15,7 @@ type service struct {
 	pb.UnimplementedOptimizerServiceServer
 	sessions *registry.Registry
 	stopping <-chan struct{}
+	metrics  *metrics
 }
 
 // with runs use on the session that a request names.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -63,8 +64,13 @@ func (in *stepStream) receive() error {
 	return in.stream.RecvMsg(&in.message)
 }
 
-func (in *stepStream) step() error {
+func (in *stepStream) step() (err error) {
 	in.header = in.message.Message.GetHeader()
+	defer func(began time.Time) {
+		if err == nil {
+			in.metrics.stepped(in.header, began)
+		}
+	}(time.Now())
 	if err := checkHeader(in.header); err != nil {
 		return err
 	}

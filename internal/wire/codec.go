@@ -35,7 +35,10 @@ func (b *Borrowed[M]) borrow(buffer *[]byte) error {
 
 // codec is the protobuf codec, with uncleared buffers and support for Borrowed. It has copied a message
 // when SendMsg returns, so the caller may reuse the memory at once.
-type codec struct{}
+type codec struct {
+	// requests says that what is received comes from clients, and is checked before it is parsed.
+	requests bool
+}
 
 func (codec) Name() string { return "proto" }
 
@@ -51,9 +54,15 @@ func (codec) Marshal(v any) (mem.BufferSlice, error) {
 	return mem.BufferSlice{mem.NewBuffer(buffer, bufpool.Pool{})}, nil
 }
 
-func (codec) Unmarshal(data mem.BufferSlice, v any) error {
+func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	buffer := bufpool.Get(data.Len())
 	data.CopyTo(*buffer)
+	if c.requests {
+		if err := checkParts(*buffer, MessageOf(v)); err != nil {
+			bufpool.Put(buffer)
+			return err
+		}
+	}
 	switch target := v.(type) {
 	case interface{ borrow(*[]byte) error }:
 		return target.borrow(buffer)

@@ -25,7 +25,7 @@ const (
 // ServerOptions tunes a server for tensor streams.
 func ServerOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.ForceServerCodecV2(codec{}),
+		grpc.ForceServerCodecV2(codec{requests: true}),
 		experimental.BufferPool(bufpool.Pool{}),
 		grpc.ReadBufferSize(socketBuffer),
 		grpc.WriteBufferSize(socketBuffer),

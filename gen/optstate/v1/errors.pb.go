@@ -24,9 +24,9 @@ const (
 // Reason says why a call failed. Every error of the service carries a google.rpc.ErrorInfo with the domain
 // "optstate" and one of these names, without the prefix, as its reason.
 //
-// All but OUTCOME_UNKNOWN mean that this try changed nothing. A client may repeat a request, with the same
-// RequestId, after any error with the code UNAVAILABLE, and after no other. An error without an ErrorInfo
-// comes from the transport, and leaves the outcome unknown.
+// All but OUTCOME_UNKNOWN, INTERNAL and REVOKED mean that this try changed nothing. A client may repeat a
+// request, with the same RequestId, after any error with the code UNAVAILABLE, and after no other. An error
+// without an ErrorInfo comes from the transport, and leaves the outcome unknown.
 type Reason int32
 
 const (
@@ -35,7 +35,7 @@ const (
 	Reason_REASON_INVALID Reason = 1
 	// INVALID_ARGUMENT. An input or a result is NaN or infinite. Metadata: tensor, index.
 	Reason_REASON_NOT_FINITE Reason = 2
-	// RESOURCE_EXHAUSTED. A size, count or rate is past one of the server's limits.
+	// RESOURCE_EXHAUSTED. A size or count is past one of the server's limits.
 	Reason_REASON_LIMIT Reason = 3
 	// NOT_FOUND. There is no such session.
 	Reason_REASON_SESSION_NOT_FOUND Reason = 4
@@ -70,6 +70,14 @@ const (
 	Reason_REASON_OUTCOME_UNKNOWN Reason = 18
 	// INTERNAL. A fault in the server, which its log describes. The outcome is unknown.
 	Reason_REASON_INTERNAL Reason = 19
+	// UNAUTHENTICATED. The metadata `authorization: Bearer TOKEN` is missing, or the token is not valid.
+	Reason_REASON_UNAUTHENTICATED Reason = 20
+	// PERMISSION_DENIED. The token's role does not allow the call, or its prefix does not cover the session.
+	Reason_REASON_FORBIDDEN Reason = 21
+	// UNAUTHENTICATED. The token was revoked during the call. A request that was sent whole may have been applied.
+	Reason_REASON_REVOKED Reason = 22
+	// UNAVAILABLE. A limit on calls, their rate or memory is used up for now. Repeat the request after a pause.
+	Reason_REASON_BUSY Reason = 23
 )
 
 // Enum value maps for Reason.
@@ -95,6 +103,10 @@ var (
 		17: "REASON_INTERRUPTED",
 		18: "REASON_OUTCOME_UNKNOWN",
 		19: "REASON_INTERNAL",
+		20: "REASON_UNAUTHENTICATED",
+		21: "REASON_FORBIDDEN",
+		22: "REASON_REVOKED",
+		23: "REASON_BUSY",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":          0,
@@ -117,6 +129,10 @@ var (
 		"REASON_INTERRUPTED":          17,
 		"REASON_OUTCOME_UNKNOWN":      18,
 		"REASON_INTERNAL":             19,
+		"REASON_UNAUTHENTICATED":      20,
+		"REASON_FORBIDDEN":            21,
+		"REASON_REVOKED":              22,
+		"REASON_BUSY":                 23,
 	}
 )
 
@@ -151,7 +167,7 @@ var File_optstate_v1_errors_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\n" +
-	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\xff\x03\n" +
+	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\xd6\x04\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eREASON_INVALID\x10\x01\x12\x15\n" +
@@ -173,7 +189,11 @@ const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\x10REASON_DISK_FULL\x10\x10\x12\x16\n" +
 	"\x12REASON_INTERRUPTED\x10\x11\x12\x1a\n" +
 	"\x16REASON_OUTCOME_UNKNOWN\x10\x12\x12\x13\n" +
-	"\x0fREASON_INTERNAL\x10\x13B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\x0fREASON_INTERNAL\x10\x13\x12\x1a\n" +
+	"\x16REASON_UNAUTHENTICATED\x10\x14\x12\x14\n" +
+	"\x10REASON_FORBIDDEN\x10\x15\x12\x12\n" +
+	"\x0eREASON_REVOKED\x10\x16\x12\x0f\n" +
+	"\vREASON_BUSY\x10\x17B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_errors_proto_rawDescOnce sync.Once

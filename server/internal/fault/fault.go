@@ -36,6 +36,9 @@ func Invalid(format string, args ...any) *Error {
 
 func Limit(format string, args ...any) *Error { return New(pb.Reason_REASON_LIMIT, format, args...) }
 
+// Busy is a limit that will pass, so that clients try again.
+func Busy(format string, args ...any) *Error { return New(pb.Reason_REASON_BUSY, format, args...) }
+
 func Interrupted(format string, args ...any) *Error {
 	return New(pb.Reason_REASON_INTERRUPTED, format, args...)
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -61,6 +62,9 @@ func (r *Run) commitRecord(record store.RecordWriter, note *Note, state *session
 	if err != nil {
 		record.Abort()
 		return err
+	}
+	if synced := r.options.Synced; synced != nil {
+		defer func(began time.Time) { synced(time.Since(began)) }(time.Now())
 	}
 	return r.checked(record.Commit(encoded, r.storedSummary(state, note)))
 }

@@ -86,7 +86,7 @@ func (r *Run) replay(ctx context.Context, found *replica, through uint64, watch 
 		err := found.apply(record, watch)
 		_, damaged := errors.AsType[*store.DamageError](err)
 		_, unreadable := errors.AsType[*fs.PathError](err)
-		if err == nil || damaged || unreadable || errors.Is(err, errStopped) || errors.Is(err, store.ErrUnavailable) || fault.Has(err, pb.Reason_REASON_LIMIT) {
+		if err == nil || damaged || unreadable || errors.Is(err, errStopped) || errors.Is(err, store.ErrUnavailable) || fault.Has(err, pb.Reason_REASON_LIMIT, pb.Reason_REASON_BUSY) {
 			return err
 		}
 		return &store.DamageError{File: r.name, Offset: -1, Cause: fmt.Sprintf("record %d cannot be replayed: %v", record.Seq(), err)}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"time"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
@@ -23,6 +24,8 @@ type Options struct {
 	// SnapshotBytes and SnapshotRecords bound the log between snapshots. Zero is the default.
 	SnapshotBytes   int64
 	SnapshotRecords int
+	// Synced, if set, is told how long each record took to become durable.
+	Synced func(time.Duration)
 }
 
 // gate is a lock that is fair, and whose waiters can give up.

@@ -7,22 +7,28 @@ import (
 	"github.com/optstate/optstate/server/internal/session"
 )
 
-// sessionOverhead stands for what an open session holds beside its tensors.
+// sessionOverhead stands for what an open session holds beside its tensors, a small description and round included.
 const sessionOverhead = 128 << 10
 
-// Memory is one session's pool, and its share of the budget: twice the largest state that it has held.
+// Memory is one session's pool, and its share of the budget: twice the largest state that it has held, and
+// the most that it has held beside that.
 type Memory struct {
 	*session.Pool
 	registry *Registry
-	// charged and closed are guarded by the registry's lock.
-	charged int64
-	closed  bool
+	// The registry's lock guards the rest. stored is false while the session's first state is being received.
+	stored bool
+	// charged is the sum of states and beside.
+	charged, states int64
+	beside          [session.Uses]int64
+	closed          bool
 }
 
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
 func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g}
 	m.Pool = &session.Pool{Admit: m.admit, Spill: func(data []byte) (session.Spilled, error) { return g.Scratch.Spill(data) }}
+	m.MaxTensors = g.MaxTensors
+	m.AdmitBeside = func(use session.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) }
 	return m
 }
 
@@ -33,18 +39,48 @@ func (m *Memory) admit(stateBytes int64) error {
 		return fault.Limit("the session's state would take %s, and this server's limit is %s; raise --max-session-bytes and --memory-budget",
 			humanize.IBytes(uint64(stateBytes)), humanize.IBytes(uint64(g.MaxSessionBytes)))
 	}
-	need := 2*stateBytes + sessionOverhead
+	return m.grow(&m.states, 2*stateBytes+sessionOverhead)
+}
+
+// grow raises one part of the share.
+func (m *Memory) grow(part *int64, to int64) error {
+	g := m.registry
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for need > m.charged && !m.closed {
-		if g.charged-m.charged+need <= g.MemoryBudget {
-			g.charged, m.charged = g.charged-m.charged+need, need
-		} else if !g.unloadOldest(m) {
-			return fault.Limit("the session needs %s of memory, and sessions in use hold %s of this server's %s; try again when they are idle, or raise --memory-budget",
+	for to > *part && !m.closed {
+		more := to - *part
+		if g.charged+more <= g.MemoryBudget {
+			g.charged, m.charged, *part = g.charged+more, m.charged+more, to
+			break
+		}
+		need := m.charged + more
+		if need > g.MemoryBudget {
+			return fault.Limit("the session needs %s of memory, and this server has %s for all; raise --memory-budget",
+				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.MemoryBudget)))
+		}
+		if !g.unloadOldest(m) {
+			refuse := fault.Limit
+			if m.stored { // A run that is under way waits for room, which others have only borrowed.
+				refuse = fault.Busy
+			}
+			return refuse("the session needs %s of memory, and sessions in use hold %s of this server's %s; try again when they are idle, or raise --memory-budget",
 				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.charged-m.charged)), humanize.IBytes(uint64(g.MemoryBudget)))
 		}
 	}
 	return nil
+}
+
+// Usage is how the budget is being used.
+type Usage struct {
+	Bytes, Loaded int64
+	// Unloaded counts the times that a session had to make room.
+	Unloaded int64
+}
+
+func (g *Registry) Usage() Usage {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return Usage{Bytes: g.charged, Loaded: int64(len(g.entries)), Unloaded: g.unloaded}
 }
 
 // Close gives the share back.
@@ -72,6 +108,8 @@ func (g *Registry) unloadOldest(except *Memory) bool {
 		g.mu.Lock()
 		if err != nil {
 			g.Logger.Warn("could not save an idle session, so it stays in memory", "session", e.name, "error", err)
+		} else {
+			g.unloaded++
 		}
 		g.letGo(e, err != nil)
 		return err == nil

@@ -27,6 +27,7 @@ type Options struct {
 	history.Options
 	Scratch                       *scratch.Space
 	MemoryBudget, MaxSessionBytes int64
+	MaxTensors                    int
 }
 
 // Registry is all sessions of a store.
@@ -36,9 +37,10 @@ type Registry struct {
 	mu      sync.Mutex
 	entries map[string]*Entry
 	// idle holds the entries that nobody uses, least recently used first.
-	idle    list.List
-	charged int64
-	closed  bool
+	idle     list.List
+	charged  int64
+	unloaded int64
+	closed   bool
 }
 
 // Entry is an open session. It stays open until Release.
@@ -159,6 +161,7 @@ func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
 		return e, nil
 	}
 	memory := g.NewMemory()
+	memory.stored = true
 	err = g.start(e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
 	if errors.Is(err, store.ErrNotFound) {
 		return nil, NotFound(name)
@@ -178,6 +181,7 @@ func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, m
 		g.mu.Unlock()
 		return nil, Exists(name)
 	}
+	memory.stored = true
 	err = g.start(e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
 	if errors.Is(err, store.ErrExists) {
 		return nil, Exists(name)

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -25,6 +27,8 @@ type Contribution struct {
 	table  *Table
 	header *pb.StepHeader
 	weight float64
+	// headerBytes counts against the memory budget, since the header stays in memory until the round closes.
+	headerBytes int64
 	// layout describes the tensors. It is not retained, so its values must not be read.
 	layout *session.State
 	intake *session.Intake
@@ -48,7 +52,7 @@ type answer struct {
 // Begin starts to receive a contribution, which must then be submitted or discarded. Like Submit, it may
 // fail with ErrLate or history.ErrRepeat.
 func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution, error) {
-	c := &Contribution{table: t, header: header, weight: 1, Answered: make(chan struct{})}
+	c := &Contribution{table: t, header: header, weight: 1, headerBytes: int64(proto.Size(header)), Answered: make(chan struct{})}
 	if header.Weight != nil {
 		c.weight = header.GetWeight()
 	}
@@ -205,6 +209,15 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 	}
 	if err := c.checkAgainstOthers(current); err != nil {
 		return now, err
+	}
+	held := c.headerBytes
+	for name, other := range t.in {
+		if name != worker {
+			held += other.headerBytes
+		}
+	}
+	if err := t.run.Pool().Beside(session.OpenRound, held); err != nil {
+		return now, c.blame(err)
 	}
 	if !isPresent(now.member) || now.member.GetWriter() != id.GetWriter() {
 		err = t.seat(ctx, &history.Request{}, worker, id.GetWriter())

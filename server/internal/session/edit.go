@@ -25,6 +25,8 @@ const (
 
 	maxNameBytes = 512
 	maxRank      = 32
+	// recordBytes is roughly what a state and its spare spend on keeping track of one tensor or group.
+	recordBytes = 1 << 10
 	// maxDescription lets a state's description, harness state and first chunks share a 4 MiB message.
 	maxDescription = 1536 << 10
 	// maxCount leaves counters room to grow, and keeps them exact in JSON.
@@ -40,7 +42,8 @@ func (s *State) edit(edit *Edit) error {
 	if err != nil {
 		return err
 	}
-	mayGrow := len(edit.GetAddTensors()) > 0 || !slices.EqualFunc(groups, s.Groups, sameSlots) || len(edit.GetWorkerExtra()) > 0
+	mayGrow := len(edit.GetAddTensors()) > 0 || !slices.EqualFunc(groups, s.Groups, sameSlots) || len(edit.GetWorkerExtra()) > 0 ||
+		len(edit.GetExtra()) > len(s.Extra)
 	s.Groups = groups
 	if len(edit.GetAddTensors()) > 0 {
 		if err := s.addTensors(edit.GetAddTensors()); err != nil {
@@ -96,6 +99,9 @@ func (s *State) setWorkerExtra(changes map[string][]byte) error {
 }
 
 func (s *State) addTensors(added []*pb.Tensor) error {
+	if count, most := len(s.Tensors)+len(added), s.pool.MaxTensors; most > 0 && count > most {
+		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, or raise --max-tensors", count, most)
+	}
 	if size := proto.Size(&pb.State{Tensors: append(s.Describe().GetTensors(), added...)}); size > maxDescription {
 		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer tensors or shorter names",
 			len(s.Tensors)+len(added), size, maxDescription)
@@ -165,7 +171,9 @@ func (s *State) admit() error {
 		writes[i][Velocity], writes[i][SecondMoment], writes[i][MaxSecondMoment] = s.Rule.Plan(h, optimizer.Progress{}).Writes()
 	}
 	var total int64
+	description := len(s.Extra) + recordBytes*(len(s.Tensors)+len(s.Groups))
 	for _, t := range s.Tensors {
+		description += len(t.Name)
 		for _, slot := range StoredSlots {
 			if slot == Parameters || t.Holds(slot) || !t.Buffer && writes[t.Group][slot] {
 				total = min(total+t.Bytes(), 1<<60)
@@ -175,5 +183,8 @@ func (s *State) admit() error {
 	for _, extra := range s.WorkerExtra {
 		total += int64(len(extra))
 	}
-	return s.pool.Admit(total)
+	if err := s.pool.Admit(total); err != nil {
+		return err
+	}
+	return s.pool.Beside(Description, int64(description))
 }

@@ -20,6 +20,10 @@ type Spilled interface {
 type Pool struct {
 	// Admit may refuse to let a state grow to a size, before anything is allocated for it.
 	Admit func(stateBytes int64) error
+	// AdmitBeside, if set, may refuse memory that the session holds beside its tensors.
+	AdmitBeside func(use Use, bytes int64) error
+	// MaxTensors, if set, bounds the tensors in a state.
+	MaxTensors int
 	// Spill takes a copy of bytes that a slow reader still needs.
 	Spill func([]byte) (Spilled, error)
 
@@ -29,6 +33,25 @@ type Pool struct {
 	free       map[int64][][]byte
 	// retired holds the blocks that only readers need, oldest first.
 	retired list.List
+}
+
+// Use is a kind of memory beside a session's tensors.
+type Use int
+
+const (
+	// Description is a state's names, shapes, groups and harness state.
+	Description Use = iota
+	// OpenRound is the headers of the contributions that wait in a round.
+	OpenRound
+	Uses
+)
+
+// Beside asks for room for a use to grow to a size.
+func (p *Pool) Beside(use Use, bytes int64) error {
+	if p.AdmitBeside == nil {
+		return nil
+	}
+	return p.AdmitBeside(use, bytes)
 }
 
 // spillSlack keeps the readers of small sessions from ever touching the disk.

@@ -26,6 +26,10 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_INTERRUPTED: _ClassVar[Reason]
     REASON_OUTCOME_UNKNOWN: _ClassVar[Reason]
     REASON_INTERNAL: _ClassVar[Reason]
+    REASON_UNAUTHENTICATED: _ClassVar[Reason]
+    REASON_FORBIDDEN: _ClassVar[Reason]
+    REASON_REVOKED: _ClassVar[Reason]
+    REASON_BUSY: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID: Reason
 REASON_NOT_FINITE: Reason
@@ -46,3 +50,7 @@ REASON_DISK_FULL: Reason
 REASON_INTERRUPTED: Reason
 REASON_OUTCOME_UNKNOWN: Reason
 REASON_INTERNAL: Reason
+REASON_UNAUTHENTICATED: Reason
+REASON_FORBIDDEN: Reason
+REASON_REVOKED: Reason
+REASON_BUSY: Reason

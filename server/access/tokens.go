@@ -1,0 +1,147 @@
+// Package access is who may use a server: the token file, and TLS certificates that follow their files.
+//
+// A token file has one line for each token, and never the token itself. "#" begins a comment.
+//
+//	# name   role    sessions   SHA-256 of the token
+//	trainer  worker  vision.*   9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08
+package access
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/optstate/optstate/internal/text"
+)
+
+// Role is what a token may do. Each includes those before it.
+type Role int
+
+const (
+	// Read changes nothing.
+	Read Role = iota + 1
+	// Worker also creates, trains, resumes and checkpoints sessions.
+	Worker
+	// Admin also deletes sessions and checkpoints, changes settings, and recovers from damage.
+	Admin
+)
+
+var roleNames = []string{Read: "read", Worker: "worker", Admin: "admin"}
+
+// ParseRole reads a role's name, in any case.
+func ParseRole(name string) (Role, error) {
+	if role := Role(slices.Index(roleNames, strings.ToLower(name))); role >= Read {
+		return role, nil
+	}
+	return 0, fmt.Errorf("the role %.20q is not read, worker or admin", name)
+}
+
+func (r Role) String() string {
+	if r < Read || r > Admin {
+		return fmt.Sprintf("Role(%d)", int(r))
+	}
+	return roleNames[r]
+}
+
+// MarshalText returns the role's name.
+func (r Role) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
+
+// Grant is what one token allows.
+type Grant struct {
+	// Name stands for the token in logs and errors, and is how to revoke it.
+	Name string `json:"name"`
+	Role Role   `json:"role"`
+	// Prefix begins the names of the sessions that the token covers. If empty, it covers all.
+	Prefix string `json:"prefix"`
+}
+
+// Covers reports whether a session is in the grant's scope.
+func (g Grant) Covers(session string) bool { return strings.HasPrefix(session, g.Prefix) }
+
+var (
+	namePattern   = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN._@-]{0,63}$`)
+	prefixPattern = regexp.MustCompile(`^([A-Za-z0-9][A-Za-z0-9._-]{0,119})?$`)
+	linePattern   = regexp.MustCompile(`[^\r\n]*(\r\n|\r|\n)|[^\r\n]+`)
+)
+
+// Validate refuses a grant that a token file cannot hold, or whose prefix no session's name can have.
+func (g Grant) Validate() error {
+	if !namePattern.MatchString(g.Name) {
+		return fmt.Errorf(`the token name %.20q is not allowed: use 1 to 64 letters, digits, ".", "_", "@" and "-", beginning with a letter or digit`, g.Name)
+	}
+	if !prefixPattern.MatchString(g.Prefix) {
+		return fmt.Errorf(`no session's name can begin with %.20q: use A-Z, a-z, 0-9, ".", "_" and "-", beginning with a letter or digit`, g.Prefix)
+	}
+	_, err := ParseRole(g.Role.String())
+	return err
+}
+
+// A token has 130 random bits, so a fast hash without salt is safe.
+type hash = [sha256.Size]byte
+
+func hashOf(token string) hash { return sha256.Sum256([]byte(token)) }
+
+type entry struct {
+	Grant
+	hash hash
+	// line counts from 0.
+	line int
+}
+
+// table is a token file.
+type table struct {
+	// lines keep their endings, so that an edit leaves the rest of the file as it was.
+	lines   []string
+	entries []entry
+}
+
+// parse returns the good entries even if it fails for others. Its errors quote too little to give away a token
+// that was pasted in by mistake.
+func parse(path string, contents []byte) (table, error) {
+	t := table{lines: linePattern.FindAllString(text.Decode(contents), -1)}
+	var errs []error
+	names, hashes := map[string]int{}, map[hash]int{}
+	for number, line := range t.lines {
+		line, _, _ = strings.Cut(line, "#")
+		fields := strings.Fields(line)
+		if len(fields) == 0 {
+			continue
+		}
+		e, err := parseEntry(fields)
+		if err == nil && names[e.Name] > 0 {
+			err = fmt.Errorf("the name %q is also on line %d; give each token its own", e.Name, names[e.Name])
+		} else if err == nil && hashes[e.hash] > 0 {
+			err = fmt.Errorf("the same token is on line %d; keep one of the two", hashes[e.hash])
+		}
+		if err != nil {
+			errs = append(errs, fmt.Errorf("%s, line %d: %w", path, number+1, err))
+			continue
+		}
+		e.line, names[e.Name], hashes[e.hash] = number, number+1, number+1
+		t.entries = append(t.entries, e)
+	}
+	return t, errors.Join(errs[:min(len(errs), 3)]...)
+}
+
+func parseEntry(fields []string) (e entry, err error) {
+	if len(fields) != 4 {
+		return e, fmt.Errorf("expected NAME ROLE SESSIONS HASH with spaces between, but found %d fields; `optstate token create` writes such a line", len(fields))
+	}
+	if e.Role, err = ParseRole(fields[1]); err != nil {
+		return e, err
+	}
+	prefix, isPattern := strings.CutSuffix(fields[2], "*")
+	if !isPattern {
+		return e, fmt.Errorf(`the sessions %.20q must end in "*": a token covers every name with a prefix`, fields[2])
+	}
+	decoded, err := hex.DecodeString(fields[3])
+	if err != nil || len(decoded) != len(e.hash) {
+		return e, errors.New("the last field is not 64 hexadecimal digits; the file holds a token's SHA-256, never the token")
+	}
+	e.Name, e.Prefix, e.hash = fields[0], prefix, hash(decoded)
+	return e, e.Validate()
+}

@@ -1,0 +1,58 @@
+package server
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"google.golang.org/grpc/status"
+)
+
+// Metrics returns the server's metrics, and those of the process.
+func (s *Server) Metrics() prometheus.Gatherer { return s.metrics.registry }
+
+// Monitoring returns handlers by their patterns for an [http.ServeMux]. The probes need no token, and the
+// metrics need one that covers all sessions.
+func (s *Server) Monitoring() map[string]http.Handler {
+	return map[string]http.Handler{
+		"GET /healthz": http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }),
+		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
+		"GET /metrics": s.forAllSessions(promhttp.HandlerFor(s.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8})),
+	}
+}
+
+// serveReadiness does not count a full disk, on which reads and deletes must still reach the server.
+func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+	select {
+	case <-s.stopping:
+		http.Error(w, "stopping", http.StatusServiceUnavailable)
+		return
+	default:
+	}
+	if _, err := os.Stat(s.config.Data); err != nil && s.config.Data != "" {
+		http.Error(w, "the data directory cannot be reached", http.StatusServiceUnavailable)
+		return
+	}
+	fmt.Fprintln(w, "ok")
+}
+
+func (s *Server) forAllSessions(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+		if !strings.EqualFold(scheme, "bearer") {
+			token = ""
+		}
+		refuse := func(code int, err error) { http.Error(w, status.Convert(s.toStatus(err)).Message(), code) }
+		if key, err := s.identify(token); err != nil {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			refuse(http.StatusUnauthorized, err)
+		} else if key != nil && key.Prefix != "" {
+			refuse(http.StatusForbidden, forbidden("token %q covers only some sessions, and the metrics are about all; use one without a prefix", key.Name))
+		} else {
+			next.ServeHTTP(w, r)
+		}
+	})
+}

@@ -1,0 +1,167 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/stats"
+
+	"github.com/optstate/optstate/server/access"
+	"github.com/optstate/optstate/server/internal/limit"
+)
+
+const (
+	handshakeTimeout = 20 * time.Second
+	// idleTimeout closes a connection that has no call open. Clients make a new one unasked.
+	idleTimeout    = 15 * time.Minute
+	maxHeaderBytes = 16 << 10
+	// callBytes stands for the goroutines and records of an open call, which may never reach an interceptor.
+	callBytes = 16 << 10
+)
+
+// ErrExposed is the error for an address that a configuration may not serve.
+var ErrExposed = errors.New("refusing to serve beyond loopback without TLS and authentication")
+
+// isPrivate reports whether an address is that of a Unix socket, or is within the process.
+func isPrivate(address net.Addr) bool {
+	return address.Network() == "unix" || address.Network() == "bufconn"
+}
+
+// CheckAddress fails with [ErrExposed] for an address that other machines may reach, unless the configuration
+// has both TLS and authentication, or says Insecure.
+func (c Config) CheckAddress(address net.Addr) error {
+	tcp, isTCP := address.(*net.TCPAddr)
+	encrypted, authenticated := c.TLS.Cert != "", c.Tokens != "" || c.TLS.ClientCA != ""
+	if c.Insecure || isPrivate(address) || isTCP && tcp.IP.IsLoopback() || encrypted && authenticated {
+		return nil
+	}
+	missing := "--tls-cert and --tls-key, and also --tokens or --tls-client-ca"
+	if encrypted {
+		missing = "--tokens or --tls-client-ca"
+	} else if authenticated {
+		missing = "--tls-cert and --tls-key"
+	}
+	return fmt.Errorf("%w: other machines can reach %s; give %s, or --insecure if something else guards the network", ErrExposed, address, missing)
+}
+
+func (s *Server) loadCredentials() (err error) {
+	if s.config.TLS != (access.TLSFiles{}) {
+		s.certificates, err = access.LoadCertificates(s.config.TLS, s.config.Logger)
+	}
+	if s.config.Tokens != "" && err == nil {
+		s.keyring, err = access.Watch(s.config.Tokens, s.config.Logger)
+	}
+	return err
+}
+
+// TLSConfig returns the server's TLS settings for another listener, or nil if it has none.
+func (s *Server) TLSConfig() *tls.Config {
+	if s.certificates == nil {
+		return nil
+	}
+	return s.certificates.Config()
+}
+
+func (s *Server) transportOptions() []grpc.ServerOption {
+	g := &gate{TransportCredentials: insecure.NewCredentials(), server: s}
+	if config := s.TLSConfig(); config != nil {
+		g.TransportCredentials = credentials.NewTLS(config)
+	}
+	return []grpc.ServerOption{
+		grpc.Creds(g), grpc.StatsHandler(meter{s.metrics}),
+		grpc.ConnectionTimeout(handshakeTimeout), grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: idleTimeout}),
+		// Clients wait in silence at this limit, so it lies above their share, at which they are told why.
+		grpc.MaxConcurrentStreams(uint32(min(s.config.MaxStreams+8, math.MaxInt32))),
+	}
+}
+
+// gate counts and encrypts connections from the network. It hands the user's own on as they are.
+type gate struct {
+	credentials.TransportCredentials
+	server *Server
+}
+
+type linkInfo struct {
+	credentials.AuthInfo
+	link *limit.Link
+}
+
+func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	if isPrivate(raw.LocalAddr()) {
+		return insecure.NewCredentials().ServerHandshake(raw)
+	}
+	link, err := g.server.links.Admit(raw)
+	if err != nil {
+		return nil, nil, err
+	}
+	conn, info, err := g.TransportCredentials.ServerHandshake(link)
+	if err != nil {
+		_ = link.Close()             // It may be closed already.
+		if !errors.Is(err, io.EOF) { // That is a probe of the port.
+			g.server.connectionClosed(raw.RemoteAddr(), "handshake", err)
+		}
+		return nil, nil, err
+	}
+	return conn, linkInfo{info, link}, nil
+}
+
+func (g *gate) Clone() credentials.TransportCredentials { return new(*g) }
+
+func (s *Server) connectionClosed(remote net.Addr, kind string, cause error) {
+	s.metrics.closedConnections.WithLabelValues(kind).Inc()
+	if s.logBudget.Allow() {
+		s.config.Logger.Warn("closed a connection", "peer", remote.String(), "cause", cause)
+	}
+}
+
+// meter counts bytes, and takes those that reach a handler off their connection's backlog.
+type meter struct{ metrics *metrics }
+
+type linkKey struct{}
+
+func (meter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context {
+	if client, ok := peer.FromContext(ctx); ok {
+		if info, ok := client.AuthInfo.(linkInfo); ok {
+			return context.WithValue(ctx, linkKey{}, info.link)
+		}
+	}
+	return ctx
+}
+
+func (m meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
+	// A generous guess at HTTP/2's and TLS's own bytes keeps an honest backlog at zero.
+	framing := func(bytes int) int { return 128 + bytes/128 }
+	var held int
+	switch e := event.(type) {
+	case *stats.Begin:
+		held = callBytes
+	case *stats.End:
+		held = -callBytes - 1<<10 // And its headers.
+	case *stats.InPayload:
+		m.metrics.receivedBytes.Add(float64(e.WireLength))
+		held = -e.WireLength - framing(e.WireLength)
+	case *stats.OutPayload:
+		m.metrics.sentBytes.Add(float64(e.WireLength))
+		held = -framing(e.WireLength / 2) // The client's window updates.
+	default:
+		return
+	}
+	if link, ok := ctx.Value(linkKey{}).(*limit.Link); ok {
+		link.Hold(int64(held))
+	}
+}
+
+func (meter) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context { return ctx }
+func (meter) HandleConn(context.Context, stats.ConnStats)                     {}
