@@ -1,0 +1,109 @@
+"""Measures optstate beside its peers, checks every result, and writes the figures into docs/performance.md.
+
+It needs Linux with user namespaces, iproute2 and util-linux, 16 GiB of free memory and 20 GiB of disk. The data
+goes under bench/out, or under $OPTSTATE_BENCH_DISK. A run with --quick, --client or --model only prints its rows.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from bench import models, report, results
+from bench.arena import CLIENTS, Arena
+from bench.paths import CHART, OUT, PAGE, RESULTS, ROOT, SCRATCH
+from bench.suites import SUITES
+
+# Nothing in these namespaces has a route out, which Ray would try, and nothing in them outlives the run.
+_ISOLATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # A peer's server warns when its caller exits.
+    "PYTHONDONTWRITEBYTECODE": "",  # The time of an import must not be that of compiling.
+}
+
+
+def parse() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:12}{suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "python -m bench",
+        description=__doc__,
+        epilog=f"suites:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    names = [model.name for model in vars(models).values() if isinstance(model, models.Model)]
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="all by default")
+    parser.add_argument("--quick", action="store_true", help="check that it works, on sizes too small to mean anything")
+    parser.add_argument("--client", action="append", default=[], choices=CLIENTS, help="leave out the other clients")
+    parser.add_argument("--model", action="append", default=[], choices=names, help="leave out the other models")
+    parser.add_argument("--render", action="store_true", help="only rewrite the page from the stored results")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for name in sorted(set(options.suites) - SUITES.keys()):
+        parser.error(f"there is no suite {name!r}; choose among {', '.join(SUITES)}")
+    return options
+
+
+def render(stored: Path, page: Path, chart: Path) -> None:
+    found = results.load(stored)
+    if not found:
+        raise SystemExit(f"{stored} holds no results; run a suite first")
+    report.render({name: found[name] for name in SUITES if name in found}, page, chart)
+    print(f"Wrote {page}")
+
+
+def run(options: argparse.Namespace) -> int:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    if results.file_system() in ("tmpfs", "ramfs"):
+        raise SystemExit(f"{SCRATCH} is in memory, where a sync costs nothing; set OPTSTATE_BENCH_DISK to a disk")
+    arena, machine = Arena(options.quick, options.client, options.model), results.describe_machine()
+    stored, page, chart = RESULTS, PAGE, CHART
+    if options.quick or options.client or options.model:
+        # These figures must not reach the real page, but the rendering needs its check too.
+        stored, page, chart = (OUT / f"trial-{path.name}" for path in (RESULTS, PAGE, CHART))
+        stored.unlink(missing_ok=True)
+        shutil.copyfile(PAGE, page)
+    failed = []
+    for name in options.suites or SUITES:
+        print(f"{name}: {SUITES[name].__doc__}", flush=True)
+        start, rows = time.monotonic(), []
+        try:
+            for row in SUITES[name](arena):
+                rows.append(row)
+                print("  {:44} {:14} {:>18} | {:16} {:>18} {:>7} {:7} {:10} {}".format(*report.cells(row)), flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        results.merge(stored, name, results.Measured(rows, machine))
+        print(f"  {time.monotonic() - start:.0f} s", flush=True)
+    if failed:
+        raise SystemExit(f"These suites failed, so the page is as it was: {', '.join(failed)}")
+    render(stored, page, chart)
+    return 0
+
+
+def main() -> int:
+    options = parse()
+    if options.render:
+        render(RESULTS, PAGE, CHART)
+        return 0
+    if options.isolated:
+        return run(options)
+    build = ["go", "build", "-o", f"{OUT}/", "./cmd/optstate", "./bench/driver"]
+    subprocess.run(build, cwd=ROOT, env=os.environ | {"CGO_ENABLED": "0"}, check=True)
+    shutil.rmtree(SCRATCH, ignore_errors=True)  # What a killed run left.
+    SCRATCH.mkdir(parents=True)
+    try:
+        command = [*_ISOLATE, sys.executable, "-m", "bench", "--isolated", *sys.argv[1:]]
+        return subprocess.run(command, cwd=ROOT, env=os.environ | _ENVIRONMENT).returncode
+    finally:
+        shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

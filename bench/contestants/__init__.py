@@ -1,0 +1,1 @@
+"""Each contestant is a function that takes a Job and returns its Outcome."""

@@ -1,0 +1,60 @@
+"""Our Python clients with their default settings, and PyTorch in process."""
+
+from typing import Any
+
+import torch
+
+import optstate
+import optstate.torch
+from bench.timing import Lane, Outcome, race
+from bench.workload import Job, inputs, torch_inputs, torch_optimizer
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    return job.hyperparameters | {"durability": "step" if job.durable else "checkpoint"}
+
+
+def numpy_client(job: Job, address: str) -> Outcome:
+    initial, gradients = inputs(job.model)
+    wire = "bfloat16" if job.bfloat16 else None
+
+    def lane(index: int) -> Lane:
+        client = optstate.connect(address)
+        if job.workers:
+            session, weight = client.open("s0", worker=f"w{index:04}", wire=wire), index + 1
+        else:
+            session, weight = client.create(f"s{index}", initial, rule=job.rule, wire=wire, **_settings(job)), None
+        return Lane(lambda turn: session.step(gradients[turn], weight=weight), lambda: session.parameters.values())
+
+    if job.workers:
+        with optstate.connect(address) as client:
+            client.create("s0", initial, rule=job.rule, workers=job.workers, **_settings(job))
+    return race(job, [lane(index) for index in range(job.lanes)])
+
+
+def torch_client(job: Job, address: str) -> Outcome:
+    initial, gradients = torch_inputs(job.model)
+    parameters: list[torch.Tensor] = [torch.nn.Parameter(tensor) for tensor in initial]
+    kind = {"sgd": optstate.torch.SGD, "adamw": optstate.torch.AdamW}[job.rule]
+    named = [(f"t{index:04}", parameter) for index, parameter in enumerate(parameters)]
+    with optstate.connect(address) as client:
+        optimizer = kind(named, client=client, session="s0", **_settings(job))
+        return race(job, [_optimizer_lane(optimizer, parameters, gradients)])
+
+
+def torch_in_process(job: Job, fused: bool, threads: int) -> Outcome:
+    torch.set_num_threads(threads)
+    parameters, gradients = torch_inputs(job.model)
+    optimizer = torch_optimizer(job, parameters, fused=fused)
+    return race(job, [_optimizer_lane(optimizer, parameters, gradients)], exact=False)
+
+
+def _optimizer_lane(
+    optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor], gradients: list[list[torch.Tensor]]
+) -> Lane:
+    def step(turn: int) -> None:
+        for parameter, gradient in zip(parameters, gradients[turn], strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+
+    return Lane(step, lambda: [parameter.detach() for parameter in parameters])

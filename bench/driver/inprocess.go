@@ -1,0 +1,28 @@
+package main
+
+import (
+	"context"
+
+	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/optimizer"
+)
+
+// only names the tensor of a model that has one.
+const only = "t0000"
+
+func stepInProcess(ctx context.Context, j *job) (*outcome, error) {
+	h, given := j.Rule.Defaults(), j.Hyperparameters
+	h.LR, h.Momentum, h.Nesterov, h.WeightDecay = given.GetLr(), given.GetMomentum(), given.GetNesterov(), given.GetWeightDecay()
+	state, err := optimizer.New(j.Rule, h, j.initial()[only].Float32s())
+	if err != nil {
+		return nil, err
+	}
+	gradients := j.gradients()
+	return race(ctx, j, lane{
+		step: func(_ context.Context, turn int) error {
+			_, err := state.StepInPlace(gradients[turn][only].Float32s())
+			return err
+		},
+		parameters: func() client.Tensors { return client.Tensors{only: client.NewTensor(state.Parameters)} },
+	})
+}

@@ -1,0 +1,22 @@
+"""The suites, in the order in which they run and are shown. Each yields its rows as it measures them."""
+
+from collections.abc import Callable, Iterator
+
+from bench.arena import Arena
+from bench.rows import Row
+from bench.suites import operations, rounds, scale, steps
+
+SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
+    "tcp": steps.tcp,
+    "host": steps.host,
+    "link": steps.link,
+    "adamw": steps.adamw,
+    "models": steps.real_models,
+    "tensors": steps.many_tensors,
+    "sessions": steps.many_sessions,
+    "in-process": steps.in_process,
+    "rounds": rounds.rounds,
+    "operations": operations.operations,
+    "memory": scale.memory,
+    "scale": scale.scale,
+}
