@@ -3,6 +3,7 @@ package web
 import (
 	"math"
 	"net/http"
+	"strings"
 
 	"google.golang.org/grpc"
 
@@ -31,7 +32,7 @@ type sessionPage struct {
 
 // listSessions returns a page of the list, which loads no session.
 func (p *page) listSessions(r *http.Request) (any, error) {
-	listed, err := p.Client.ListSessions(r.Context(), &pb.ListSessionsRequest{PageToken: r.URL.Query().Get("page")})
+	listed, err := p.Client.ListSessions(r.Context(), &pb.ListSessionsRequest{PageToken: sendable(r.URL.Query().Get("page"))})
 	if err != nil {
 		return nil, err
 	}
@@ -62,6 +63,11 @@ func (p *page) listTensors(r *http.Request) (any, error) {
 }
 
 func (p *page) describe(r *http.Request) (*pb.Session, error) {
-	described, err := p.Client.GetSession(r.Context(), &pb.GetSessionRequest{Session: r.PathValue("name")}, anySize)
+	described, err := p.Client.GetSession(r.Context(), &pb.GetSessionRequest{Session: sessionName(r)}, anySize)
 	return described.GetSession(), err
 }
+
+func sessionName(r *http.Request) string { return sendable(r.PathValue("name")) }
+
+// sendable replaces what protobuf refuses in a string, so that the server can say what is wrong with it.
+func sendable(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }

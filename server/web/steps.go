@@ -57,7 +57,7 @@ func (p *page) listSteps(r *http.Request) (any, error) {
 	}
 	columns := &stepColumns{Timeline: query.Get("timeline"), Metrics: map[string]*metricColumn{}, Rounds: []closedRound{}, More: true}
 	for columns.More && columns.count < maxNumbersPerAnswer {
-		request := &pb.ListStepsRequest{Session: r.PathValue("name"), After: new(after)}
+		request := &pb.ListStepsRequest{Session: sessionName(r), After: new(after)}
 		continuing := columns.Timeline != "" && after > 0
 		if continuing {
 			request.After = new(after - 1)

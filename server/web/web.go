@@ -34,40 +34,41 @@ type page struct {
 	tracing chan struct{}
 }
 
-// endpoint returns a value to send as JSON. The request's context carries the token for Config.Client.
-type endpoint func(*http.Request) (any, error)
-
-// endpoints lists every route but the page's own files.
-func (p *page) endpoints() map[string]endpoint {
-	return map[string]endpoint{
-		"/api/access":                  func(*http.Request) (any, error) { return struct{}{}, nil },
-		"/api/sessions":                p.listSessions,
-		"/api/sessions/{name}":         p.getSession,
-		"/api/sessions/{name}/tensors": p.listTensors,
-		"/api/sessions/{name}/steps":   p.listSteps,
-		"/api/trace":                   p.trace,
-	}
-}
-
-// New returns the page's handler, to be mounted at a path that ends in a slash. It panics if the configuration
-// lacks Client or Authenticate.
+// New returns the page's handler. To mount it below "/", strip the prefix. It panics if the configuration lacks
+// Client or Authenticate.
 func New(config Config) http.Handler {
 	if config.Client == nil || config.Authenticate == nil {
 		panic("web: Config needs Client and Authenticate")
 	}
 	p := &page{Config: config, tracing: make(chan struct{}, maxConcurrentTraces)}
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, assets, "assets/index.html") })
-	mux.Handle("GET /assets/", http.FileServerFS(assets))
-	for path, serve := range p.endpoints() {
-		mux.HandleFunc("GET "+path, func(w http.ResponseWriter, r *http.Request) {
-			var body any
-			r, err := p.admit(r)
-			if err == nil {
-				body, err = serve(r)
-			}
-			reply(w, body, err)
-		})
+	for path, handler := range p.routes() {
+		mux.HandleFunc("GET "+path, handler)
 	}
 	return p.guard(mux)
+}
+
+// routes lists every route. Only the page's own files need no token, since they hold the sign-in form.
+func (p *page) routes() map[string]http.HandlerFunc {
+	return map[string]http.HandlerFunc{
+		"/{$}":                         func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, assets, "assets/index.html") },
+		"/assets/":                     http.FileServerFS(assets).ServeHTTP,
+		"/api/sessions":                p.api(p.listSessions),
+		"/api/sessions/{name}":         p.api(p.getSession),
+		"/api/sessions/{name}/tensors": p.api(p.listTensors),
+		"/api/sessions/{name}/steps":   p.api(p.listSteps),
+		"/api/trace":                   p.api(p.trace),
+	}
+}
+
+// api admits a request, and answers with what serve returns, as JSON.
+func (p *page) api(serve func(*http.Request) (any, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var body any
+		r, err := p.admit(r)
+		if err == nil {
+			body, err = serve(r)
+		}
+		reply(w, body, err)
+	}
 }

@@ -24,16 +24,18 @@ export async function get(path, signal, query = {}) {
   clockOffset = Math.abs(offset) > 2000 ? offset : 0;
   if (response.ok) return response.json();
   const body = await response.json().catch(() => ({ error: `The server answered with status ${response.status}.` }));
+  signal.throwIfAborted();
   if (response.status === 401) dispatchEvent(new Event("unauthenticated"));
   throw Object.assign(new Error(body.error), { status: response.status });
 }
 
 /**
  * Runs a task again and again while the tab is visible, until the signal aborts. It rests for `interval`
- * milliseconds, or ten times as long as the task took, so that watching never takes much from training.
+ * milliseconds, or ten times as long as the task keeps taking, so that watching never takes much from training.
  * A task that returns true has more to do at once. `report` gets each run's error message, or nothing.
  */
 export async function poll({ interval, signal, report }, task) {
+  let previous = 0;
   while (!signal.aborted) {
     const began = performance.now();
     try {
@@ -44,7 +46,9 @@ export async function poll({ interval, signal, report }, task) {
       if (signal.aborted) return;
       report(error.message);
     }
-    const rest = Math.min(60_000, Math.max(interval, 10 * (performance.now() - began)));
+    const took = performance.now() - began;
+    const rest = Math.min(60_000, Math.max(interval, 10 * Math.min(took, previous)));
+    previous = took;
     await new Promise((resolve) => setTimeout(resolve, rest));
     if (document.hidden) await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
   }

@@ -1,16 +1,17 @@
 import { h } from "../dom.js";
 import { minus, number } from "../format.js";
 
-const LONGEST_FRACTION = 24;
+// The characters that fit in a cell, in large type and in small.
+const [FIT_LARGE, FIT_SMALL] = [14, 19];
 
 function fraction(text) {
-  if (text.length <= LONGEST_FRACTION) return h("span", { class: "exact" }, minus(text));
-  const short = text.replace(/\d{11,}/g, (digits) => `${digits.slice(0, 5)}…${digits.slice(-3)}`);
-  return h("details", { class: "exact" }, h("summary", { title: "Show every digit" }, minus(short)), minus(text));
+  if (text.length <= FIT_SMALL) return h("span", { class: text.length <= FIT_LARGE ? "exact" : "exact long" }, minus(text));
+  const short = text.replace(/\d{9,}/g, (digits) => `${digits.slice(0, 4)}…${digits.slice(-3)}`);
+  return h("details", { class: "exact long" }, h("summary", { title: "Show every digit" }, minus(short)), minus(text));
 }
 
 const cell = (exact, float, attributes = {}, remark = null) => h("td", attributes,
-  float === undefined ? h("span", { class: "muted" }, "–") : [exact && fraction(exact), remark, h("span", { class: "approximate" }, `≈ ${minus(float)}`)]);
+  float === undefined ? h("span", { class: "muted" }, "–") : [exact && fraction(exact), " ", remark, h("span", { class: "approximate" }, `≈ ${minus(float)}`)]);
 
 /** Lists [key, label, formula, which frame holds it] for each row of step k. */
 function rowsOf(rule, k, withProbe) {

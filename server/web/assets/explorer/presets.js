@@ -24,12 +24,12 @@ export const PRESETS = [
     lesson: "Both carry the same velocity into step 2. Heavy ball takes the gradient where it stands. Nesterov takes it where the carry will land, sees the overshoot coming, and corrects it.",
   },
   {
-    name: "Narrow valley", step: 12,
+    name: "Narrow valley", step: 6,
     settings: { ...canonical, rule: ["momentum", "descent"], lr: ["0.18"], momentum: ["0.6"], steps: ["40"], start: ["-5", "1"], curvature: ["0.25", "10"] },
     lesson: "The steep walls cap the learning rate, so plain descent crawls along the floor. Momentum adds up the small, steady slope and gets there far sooner.",
   },
   {
-    name: "Too fast", step: 5, settings: { ...canonical, lr: ["0.92"], steps: ["16"], start: ["2", "0.1"] },
+    name: "Too fast", step: 10, settings: { ...canonical, lr: ["0.92"], steps: ["12"], start: ["4", "0.1"] },
     lesson: "Past η = 2(1 + β)/4 = 0.9, each swing across the valley is wider than the last. Lower η a little and watch the verdict change.",
   },
 ];
@@ -38,7 +38,7 @@ export const RULES = {
   momentum: { title: "Momentum", color: "accent", recurrence: "v ← βv + g;  θ ← θ − ηv" },
   "heavy-ball": { title: "Heavy ball", color: "cyan", dash: [6, 4], recurrence: "v ← βv − ηg;  θ ← θ + v" },
   nesterov: { title: "Nesterov", color: "magenta", recurrence: "v ← βv − ηg(θ + βv);  θ ← θ + v" },
-  descent: { title: "Plain descent", color: "muted", dash: [2, 3], recurrence: "momentum with β = 0" },
+  descent: { title: "Plain descent", color: "slate", dash: [2, 3], recurrence: "momentum with β = 0" },
 };
 
 export const toQuery = (settings) =>
