@@ -1,12 +1,13 @@
 package bench_test
 
 import (
-	"context"
 	"fmt"
-	"log/slog"
+	"log"
 	"math"
 	"math/rand/v2"
 	"net"
+	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -21,13 +22,31 @@ import (
 	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/optimizer"
-	"github.com/optstate/optstate/server"
 )
 
-const lr, momentum = 0.01, 0.9
+const (
+	lr, momentum = 0.01, 0.9
+	// plainVariable turns the test binary into the plain server.
+	plainVariable = "OPTSTATE_BENCH_PLAIN_SERVER"
+)
 
-// BenchmarkStep times one Nesterov SGD step, with client and server in one process so that a profile shows both.
-// TMPDIR must be on a real disk.
+func TestMain(m *testing.M) {
+	if os.Getenv(plainVariable) == "" {
+		servertest.Main(m)
+		return
+	}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(listener.Addr())
+	srv := grpc.NewServer(grpc.MaxRecvMsgSize(math.MaxInt32))
+	pb.RegisterOptimizerServiceServer(srv, &plainServer{})
+	log.Fatal(srv.Serve(listener))
+}
+
+// BenchmarkStep times one Nesterov SGD step, with the server in a process of its own. TMPDIR must be on a real
+// disk.
 func BenchmarkStep(b *testing.B) {
 	for _, size := range []struct {
 		name     string
@@ -48,7 +67,8 @@ func BenchmarkStep(b *testing.B) {
 }
 
 func measure(b *testing.B, step func() error) {
-	for range 3 {
+	// Long enough for a large session to fill its retention, as in any real run.
+	for began := time.Now(); time.Since(began) < 3*time.Second; {
 		require.NoError(b, step())
 	}
 	var times []time.Duration
@@ -66,21 +86,15 @@ func measure(b *testing.B, step func() error) {
 }
 
 func ourStep(b *testing.B, gradient []float32, address string, tensors int, durability pb.Durability) func() error {
-	srv, err := server.New(server.Config{Data: b.TempDir(), Logger: slog.New(slog.DiscardHandler)})
-	require.NoError(b, err)
-	listener, err := server.Listen(address)
-	require.NoError(b, err)
-	go func() { _ = srv.Serve(listener) }()
-	b.Cleanup(func() { require.NoError(b, srv.Stop(context.Background())) })
-	if listener.Addr().Network() == "tcp" {
-		address = listener.Addr().String()
-	}
+	process := servertest.NewProcess(b)
+	process.Address = address
+	process.Start()
 	gradients := client.Tensors{}
 	for part := range slices.Chunk(gradient, len(gradient)/tensors) {
 		gradients[fmt.Sprint("layer.", len(gradients))] = client.NewTensor(part)
 	}
 	state := &client.State{Rule: optimizer.SGD, Parameters: gradients, Groups: []*client.Hyperparameters{{Lr: new(lr), Momentum: new(momentum), Nesterov: new(true)}}}
-	s := servertest.Create(b, servertest.Connect(b, address), "run", state, client.WithSettings(client.Settings{Durability: durability}))
+	s := servertest.Create(b, servertest.Connect(b, process.Address), "run", state, client.WithSettings(client.Settings{Durability: durability}))
 	b.Cleanup(s.Close)
 	return func() error {
 		_, err := s.Step(b.Context(), gradients)
@@ -100,7 +114,11 @@ func (s *plainServer) Step(stream pb.OptimizerService_StepServer) error {
 		if err != nil {
 			return err
 		}
-		for i, g := range tensor.View[float32](request.GetChunks()[0].GetData()) {
+		gradient := tensor.View[float32](request.GetChunks()[0].GetData())
+		if s.x == nil {
+			s.x, s.v = slices.Clone(gradient), make([]float32, len(gradient))
+		}
+		for i, g := range gradient {
 			s.v[i] = momentum*s.v[i] + g
 			s.x[i] -= lr * (g + momentum*s.v[i])
 		}
@@ -111,13 +129,16 @@ func (s *plainServer) Step(stream pb.OptimizerService_StepServer) error {
 }
 
 func plainStep(b *testing.B, gradient []float32) func() error {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	child := exec.CommandContext(b.Context(), os.Args[0])
+	child.Env = append(os.Environ(), plainVariable+"=1")
+	output, err := child.StdoutPipe()
 	require.NoError(b, err)
-	srv := grpc.NewServer(grpc.MaxRecvMsgSize(math.MaxInt32))
-	pb.RegisterOptimizerServiceServer(srv, &plainServer{x: slices.Clone(gradient), v: make([]float32, len(gradient))})
-	go func() { _ = srv.Serve(listener) }()
-	b.Cleanup(srv.Stop)
-	conn, err := grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()),
+	require.NoError(b, child.Start())
+	b.Cleanup(func() { _ = child.Wait() })
+	var address string
+	_, err = fmt.Fscanln(output, &address)
+	require.NoError(b, err)
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	require.NoError(b, err)
 	b.Cleanup(func() { conn.Close() })

@@ -1,7 +1,7 @@
 package server
 
 import (
-	"encoding/binary"
+	"hash/crc32"
 
 	"github.com/zeebo/xxh3"
 	"google.golang.org/protobuf/proto"
@@ -15,11 +15,13 @@ import (
 // depend on the size of the chunks or the order of the tensors, unless their chunks interleave.
 type fingerprint struct {
 	sum uint64
-	// run hashes the chunks since the tensor or slot last changed.
-	run    xxh3.Hasher
-	inRun  bool
-	tensor string
-	slot   pb.Slot
+	// run is the chunks since the tensor or slot last changed. A CRC resumes at any byte at full speed, which
+	// XXH3 does not.
+	run struct {
+		first *pb.Chunk
+		bytes uint64
+		crc   uint32
+	}
 }
 
 func (f *fingerprint) addMessage(message proto.Message) {
@@ -28,36 +30,27 @@ func (f *fingerprint) addMessage(message proto.Message) {
 }
 
 func (f *fingerprint) addChunk(chunk *pb.Chunk) {
-	if !f.inRun || chunk.GetTensor() != f.tensor || chunk.GetSlot() != f.slot {
+	if first := f.run.first; first == nil || chunk.GetTensor() != first.GetTensor() || chunk.GetSlot() != first.GetSlot() {
 		f.endRun()
-		f.inRun, f.tensor, f.slot = true, chunk.GetTensor(), chunk.GetSlot()
-		var label [24]byte
-		binary.LittleEndian.PutUint64(label[0:], xxh3.HashString(f.tensor))
-		binary.LittleEndian.PutUint64(label[8:], uint64(f.slot)<<32|uint64(uint32(chunk.GetEncoding())))
-		binary.LittleEndian.PutUint64(label[16:], chunk.GetOffset())
-		_, _ = f.run.Write(label[:])
+		f.run.first = chunk
 	}
-	_, _ = f.run.Write(chunk.GetData())
-	_, _ = f.run.Write(tensor.Bytes(chunk.GetValues()))
+	_, _ = f.Write(chunk.GetData())
+	_, _ = f.Write(tensor.Bytes(chunk.GetValues()))
 }
 
-// Write adds bytes of a file.
+// Write adds bytes of a chunk or a file.
 func (f *fingerprint) Write(p []byte) (int, error) {
-	f.inRun = true
-	return f.run.Write(p)
+	f.run.crc = crc32.Update(f.run.crc, crc32.IEEETable, p)
+	f.run.bytes += uint64(len(p))
+	return len(p), nil
 }
 
 func (f *fingerprint) endRun() {
-	if f.inRun {
-		f.sum += f.run.Sum64()
-		f.run.Reset()
-		f.inRun = false
+	if first := f.run.first; first != nil || f.run.bytes > 0 {
+		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.run.bytes, uint64(f.run.crc)}
+		f.sum += xxh3.HashSeed(tensor.Bytes(fields[:]), xxh3.HashString(first.GetTensor()))
 	}
-}
-
-func (f *fingerprint) reset() {
-	f.endRun()
-	f.sum = 0
+	f.run = fingerprint{}.run
 }
 
 // request ends the fingerprint.

@@ -5,6 +5,7 @@ import (
 	"io"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/optstate/optstate/server/internal/offheap"
 )
@@ -33,6 +34,8 @@ type Pool struct {
 	free       map[int64][][]byte
 	// retired holds the blocks that only readers need, oldest first.
 	retired list.List
+	// patience is until when a step would rather wait for those than allocate.
+	patience time.Time
 }
 
 // Use is a kind of memory beside a session's tensors.
@@ -54,8 +57,13 @@ func (p *Pool) Beside(use Use, bytes int64) error {
 	return p.AdmitBeside(use, bytes)
 }
 
-// spillSlack keeps the readers of small sessions from ever touching the disk.
-const spillSlack = 4 << 20
+const (
+	// spillSlack keeps the readers of small sessions from ever touching the disk.
+	spillSlack = 4 << 20
+	// freshBytesPerSecond is about how fast memory can be touched for the first time. A snapshot usually gives
+	// its blocks back sooner.
+	freshBytesPerSecond = 2 << 30
+)
 
 // block is the memory of one slot of one tensor, shared by the states in which it is the same.
 type block struct {
@@ -82,6 +90,7 @@ func (p *Pool) Advance(previous, next *State) {
 	p.stateBytes = stateBytes
 	if previous != nil {
 		p.retire(previous, next)
+		p.patience = time.Now().Add(time.Duration(float64(stateBytes) / freshBytesPerSecond * float64(time.Second)))
 	}
 	p.mu.Unlock()
 	previous.Release()
@@ -114,7 +123,11 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	defer p.mu.Unlock()
 	limit := 3*p.stateBytes + spillSlack
 	for len(p.free[size]) == 0 {
-		if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
+		if wait := time.Until(p.patience); wait > time.Millisecond && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
+			p.mu.Unlock()
+			time.Sleep(min(wait/8, time.Millisecond))
+			p.mu.Lock()
+		} else if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
 			data, err := offheap.Allocate(size)
 			if err != nil {
 				return nil, err

@@ -94,18 +94,18 @@ func (l *sessionLog) startSegment(summary []byte) error {
 	s := &segment{
 		seal: seal{salt: salt, first: first, last: first - 1, end: firstRecord, chain: salt, summary: summary},
 		path: filepath.Join(l.home, segmentName(first)),
-		size: firstRecord + headroom,
 	}
-	contents := make([]byte, s.size)
+	contents := make([]byte, firstRecord+headroom)
 	s.encode(contents[:blockSize])
 	copy(contents[blockSize:], contents[:blockSize])
-	temp, err := l.writeTemp(func(w io.Writer) error {
+	temp, size, err := l.writeTemp(segmentExtension, func(w io.Writer) error {
 		_, err := w.Write(contents)
 		return err
 	})
 	if err != nil {
 		return err
 	}
+	s.size = size
 	// From here the new file may exist, and would hide later records in the old one.
 	l.appender.leave()
 	if err := l.publish(temp, segmentName(first)); err != nil {
@@ -149,7 +149,7 @@ type recordWriter struct {
 }
 
 func (w *recordWriter) Write(label, data []byte) error {
-	return classify(w.frame(dataFrame, label, data))
+	return w.log.failure(w.frame(dataFrame, label, data))
 }
 
 func (w *recordWriter) frame(kind byte, label, data []byte) (err error) {
@@ -167,10 +167,10 @@ func (w *recordWriter) frame(kind byte, label, data []byte) (err error) {
 func (w *recordWriter) Commit(note, summary []byte) error {
 	if err := w.prepare(note); err != nil {
 		w.Abort()
-		return classify(err)
+		return w.log.failure(err)
 	}
 	a := &w.log.appender
-	err := classify(w.blocks.finish())
+	err := w.log.failure(w.blocks.finish())
 	if errors.Is(err, store.ErrFull) { // The last block, which ends the commit frame, was not written.
 		w.Abort()
 		return err

@@ -5,15 +5,15 @@ import (
 	"io"
 	"sync/atomic"
 
-	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/server/internal/vfs"
 )
 
 const (
 	blockSize = vfs.BlockSize
-	// Go puts allocations of these sizes on page boundaries, as direct I/O needs.
-	smallBuffer = 32 << 10
-	largeBuffer = 1 << 20
+	// Early in a stream, eagerBytes are written at once if the disk is idle, which leaves less to wait for at
+	// the end. Later, whole buffers gain more.
+	eagerBytes = 384 << 10
+	eagerLimit = 8 << 20
 )
 
 var zeros = make([]byte, largeBuffer)
@@ -24,12 +24,13 @@ func blockCeil(offset int64) int64 { return (offset + blockSize - 1) &^ (blockSi
 // than one, so that the disk works while the caller does.
 type blockWriter struct {
 	file vfs.File
-	// start is the file offset of the buffer.
-	start  int64
-	buffer *[]byte
+	// start is the file offset of the buffer, and origin that of the stream.
+	start, origin int64
+	buffer        *[]byte
 
 	queue  chan piece
 	done   chan struct{}
+	queued atomic.Int32
 	failed atomic.Pointer[error]
 }
 
@@ -39,13 +40,7 @@ type piece struct {
 }
 
 func newBlockWriter(file vfs.File, offset int64) *blockWriter {
-	return &blockWriter{file: file, start: offset, buffer: emptyBuffer(smallBuffer)}
-}
-
-func emptyBuffer(capacity int) *[]byte {
-	buffer := bufpool.Get(capacity)
-	*buffer = (*buffer)[:0]
-	return buffer
+	return &blockWriter{file: file, start: offset, origin: offset, buffer: emptyBuffer(smallBuffer)}
 }
 
 func (w *blockWriter) offset() int64 { return w.start + int64(len(*w.buffer)) }
@@ -59,23 +54,35 @@ func (w *blockWriter) Write(p []byte) (int, error) {
 		n := min(len(rest), cap(*w.buffer)-len(*w.buffer))
 		*w.buffer, rest = append(*w.buffer, rest[:n]...), rest[n:]
 	}
+	if len(*w.buffer) >= eagerBytes && w.start-w.origin < eagerLimit && w.queued.Load() == 0 {
+		w.handOver((len(*w.buffer) - 1) &^ (blockSize - 1))
+	}
 	return len(p), w.err()
 }
 
 func (w *blockWriter) makeRoom() {
-	full := w.buffer
-	w.buffer = emptyBuffer(largeBuffer)
-	if len(*full) < largeBuffer {
-		*w.buffer = append(*w.buffer, *full...)
-		bufpool.Put(full)
+	if len(*w.buffer) == largeBuffer {
+		w.handOver(largeBuffer)
 		return
 	}
+	small := w.buffer
+	w.buffer = emptyBuffer(largeBuffer)
+	*w.buffer = append(*w.buffer, *small...)
+	recycle(small)
+}
+
+// handOver has the first bytes of the buffer written, and goes on in another.
+func (w *blockWriter) handOver(bytes int) {
 	if w.queue == nil {
 		w.queue, w.done = make(chan piece, 2), make(chan struct{})
 		go w.drain(w.queue)
 	}
+	full := w.buffer
+	w.buffer = emptyBuffer(largeBuffer)
+	*w.buffer, *full = append(*w.buffer, (*full)[bytes:]...), (*full)[:bytes]
+	w.queued.Add(1)
 	w.queue <- piece{w.start, full}
-	w.start += largeBuffer
+	w.start += int64(bytes)
 }
 
 func (w *blockWriter) drain(queue <-chan piece) {
@@ -86,7 +93,8 @@ func (w *blockWriter) drain(queue <-chan piece) {
 				w.failed.Store(&err)
 			}
 		}
-		bufpool.Put(piece.buffer)
+		recycle(piece.buffer)
+		w.queued.Add(-1)
 	}
 }
 
@@ -118,7 +126,7 @@ func (w *blockWriter) finish() error {
 
 func (w *blockWriter) release() {
 	_ = w.wait() // Whoever cares has had the error from finish.
-	bufpool.Put(w.buffer)
+	recycle(w.buffer)
 	w.buffer = nil
 }
 
@@ -141,7 +149,10 @@ func openBlockReader(files vfs.FS, path string, window int) (*blockReader, error
 	if err != nil {
 		return nil, err
 	}
-	return &blockReader{file: file, size: size, window: emptyBuffer(int(min(int64(window), blockCeil(size))))}, nil
+	if size <= smallBuffer {
+		window = min(window, smallBuffer)
+	}
+	return &blockReader{file: file, size: size, window: emptyBuffer(window)}, nil
 }
 
 func (r *blockReader) Read(p []byte) (int, error) {
@@ -167,6 +178,6 @@ func (r *blockReader) Read(p []byte) (int, error) {
 }
 
 func (r *blockReader) close() {
-	bufpool.Put(r.window)
+	recycle(r.window)
 	_ = r.file.Close() // Nothing was written.
 }

@@ -16,6 +16,9 @@ const (
 	sealFields  = 56
 	firstRecord = 2 * blockSize
 
+	segmentExtension  = ".log"
+	snapshotExtension = ".safetensors"
+
 	frameHeaderSize = 16
 	markLabelSize   = 16
 	maxFrameData    = 32 << 20

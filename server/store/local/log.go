@@ -19,6 +19,7 @@ type sessionLog struct {
 	dir, home string
 	tail      store.Tail
 	appender  appender
+	spares    spares
 
 	mu        sync.Mutex
 	last      uint64
@@ -126,8 +127,15 @@ func (l *sessionLog) segmentWith(seq uint64) (segment, bool) {
 	return segment{}, false
 }
 
-// Prune does not sync: whichever files a crash brings back are whole, and are pruned again.
+// Prune need not sync: whichever files a crash brings back are whole, and are pruned again.
 func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
+	// A spare that was mostly unused would otherwise go round for ever.
+	oversized := map[string]bool{}
+	l.mu.Lock()
+	for _, s := range l.segments {
+		oversized[s.path] = s.size > 2*(s.end+headroom)
+	}
+	l.mu.Unlock()
 	var errs []error
 	for _, path := range l.forget(func(_ string, first, last uint64, isSnapshot bool) bool {
 		if isSnapshot {
@@ -135,7 +143,9 @@ func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
 		}
 		return max(first, last) <= floor
 	}) {
-		errs = append(errs, l.store.fs.RemoveAll(path))
+		if oversized[path] || !l.keepAsSpare(path) {
+			errs = append(errs, l.store.fs.RemoveAll(path))
+		}
 	}
 	return errors.Join(errs...)
 }
@@ -186,6 +196,7 @@ func (l *sessionLog) addSnapshot(snapshot snapshotFile) {
 
 func (l *sessionLog) Close() error {
 	err := l.appender.close()
+	l.dropSpares()
 	if l.dir != l.home {
 		return l.store.fs.RemoveAll(l.dir)
 	}

@@ -10,29 +10,48 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"github.com/optstate/optstate/server/internal/vfs"
 	"github.com/optstate/optstate/server/store"
 )
 
-// writeTemp writes a durable file under a temporary name.
-func (l *sessionLog) writeTemp(write func(io.Writer) error) (string, error) {
-	temp := tempPath(l.dir)
-	file, err := l.store.fs.Create(temp)
+// writeTemp writes a durable file under a temporary name, and returns its size. A segment that is written over
+// a spare keeps the spare's length.
+func (l *sessionLog) writeTemp(extension string, write func(io.Writer) error) (temp string, size int64, err error) {
+	var file vfs.File
+	if temp = l.takeSpare(extension); temp == "" {
+		temp = tempPath(l.dir)
+		file, err = l.store.fs.Create(temp)
+	} else if size, err = l.store.fs.Size(temp); err == nil {
+		file, err = l.store.fs.Open(temp, true)
+	}
 	if err != nil {
-		return "", classify(err)
+		return "", 0, l.failure(err)
 	}
 	blocks := newBlockWriter(file, 0)
 	if err = write(blocks); err == nil {
 		err = blocks.finish()
 	}
+	written := blocks.offset()
 	blocks.release()
+	if err == nil && size > written && extension == snapshotExtension {
+		size, err = written, file.Truncate(written)
+	}
 	if err == nil {
 		err = file.Sync()
 	}
 	if err := errors.Join(err, file.Close()); err != nil {
 		_ = l.store.fs.RemoveAll(temp) // If this fails, the next Open tries again.
-		return "", classify(err)
+		return "", 0, l.failure(err)
 	}
-	return temp, nil
+	return temp, max(size, written), nil
+}
+
+// failure classifies an error from writing, and gives up the spares if the disk is full.
+func (l *sessionLog) failure(err error) error {
+	if err = classify(err); errors.Is(err, store.ErrFull) {
+		l.dropSpares()
+	}
+	return err
 }
 
 // publish durably gives a temporary file its name. A new session's files are synced together, by moveHome.
@@ -48,14 +67,9 @@ func (l *sessionLog) publish(temp, name string) error {
 }
 
 func (l *sessionLog) writeSnapshot(seq, step uint64, write func(io.Writer) error) (string, snapshotFile, error) {
-	snapshot := snapshotFile{seq: seq, step: step}
-	temp, err := l.writeTemp(func(w io.Writer) error {
-		hash := xxh3.New()
-		err := write(io.MultiWriter(hash, w))
-		snapshot.checksum, snapshot.size = hash.Sum64(), w.(*blockWriter).offset()
-		return err
-	})
-	return temp, snapshot, err
+	hash := xxh3.New()
+	temp, size, err := l.writeTemp(snapshotExtension, func(w io.Writer) error { return write(io.MultiWriter(hash, w)) })
+	return temp, snapshotFile{seq: seq, step: step, checksum: hash.Sum64(), size: size}, err
 }
 
 func (l *sessionLog) Snapshot(seq, step uint64, write func(io.Writer) error) error {
