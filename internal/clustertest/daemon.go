@@ -1,0 +1,89 @@
+//go:build cluster && linux
+
+// Package clustertest runs real etcd and S3 servers on this machine, for tests and benchmarks.
+package clustertest
+
+import (
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/optstate/optstate/internal/servertest"
+)
+
+// Daemon is a server process that ends with the test. Its address and data stay the same through restarts.
+type Daemon struct {
+	Address string
+
+	t               testing.TB
+	program, health string
+	args, env       []string
+	cmd             *exec.Cmd
+}
+
+func freeAddress(t testing.TB, host string) string {
+	listener, err := net.Listen("tcp", host+":0")
+	require.NoError(t, err)
+	defer listener.Close()
+	return listener.Addr().String()
+}
+
+func (d *Daemon) launch() *Daemon {
+	path, err := exec.LookPath(filepath.Join(servertest.Root(), ".cluster", "bin", d.program))
+	if err != nil {
+		path, err = exec.LookPath(d.program)
+	}
+	require.NoError(d.t, err, "run tools/install-cluster.sh")
+	d.program = path
+	d.t.Cleanup(d.Kill)
+	d.Start()
+	return d
+}
+
+// Start returns once the server is ready.
+func (d *Daemon) Start() {
+	dir := d.t.TempDir()
+	log, err := os.Create(filepath.Join(dir, "log"))
+	require.NoError(d.t, err)
+	defer log.Close()
+	d.cmd = exec.Command(d.program, d.args...)
+	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = append(d.env, "HOME="+dir), log, log
+	d.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	require.NoError(d.t, d.cmd.Start())
+	prober := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Second}
+	for deadline := time.Now().Add(servertest.Patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		if answer, err := prober.Get(d.health); err == nil && answer.Body.Close() == nil && answer.StatusCode == http.StatusOK {
+			return
+		}
+	}
+	output, _ := os.ReadFile(log.Name()) // There is only less to show without it.
+	d.t.Fatalf("%s did not start:\n%s", d.program, output)
+}
+
+// Kill is kill -9. It does nothing if the server is not running.
+func (d *Daemon) Kill() {
+	if d.cmd != nil {
+		d.Signal(syscall.SIGKILL)
+		_ = d.cmd.Wait() // The error says that it was killed.
+		d.cmd = nil
+	}
+}
+
+// Signal sends a signal, such as SIGSTOP.
+func (d *Daemon) Signal(signal os.Signal) { require.NoError(d.t, d.cmd.Process.Signal(signal)) }
+
+// StartEtcd starts a single etcd member on an address of this machine.
+func StartEtcd(t testing.TB, host string) *Daemon {
+	address, peer := freeAddress(t, host), "http://"+freeAddress(t, "127.0.0.1")
+	return (&Daemon{Address: address, t: t, program: "etcd", health: "http://" + address + "/health", args: []string{
+		"--data-dir", t.TempDir(), "--listen-client-urls", "http://" + address, "--advertise-client-urls", "http://" + address,
+		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default=" + peer,
+	}}).launch()
+}

@@ -1,0 +1,62 @@
+package s3
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"regexp"
+	"sync"
+)
+
+var anyFormatDir = regexp.MustCompile(`^v[0-9]+/$`)
+
+// check refuses a store that holds another format, or on which two servers could both commit an entry.
+func (b *bucket) check() error {
+	for found, err := range b.list("", "", maxKeys) {
+		if err != nil {
+			return err
+		} else if found.name != formatDir && anyFormatDir.MatchString(found.name) {
+			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", b.url(found.name))
+		}
+	}
+	key := formatDir + "checks/" + rand.Text()
+	err := b.checkConditions(key)
+	if removeErr := b.remove([]string{key}); err == nil {
+		err = removeErr
+	}
+	return err
+}
+
+func (b *bucket) checkConditions(key string) error {
+	first, err := b.race(key, "", "If-None-Match")
+	if err == nil {
+		_, err = b.race(key, first, "If-Match")
+	}
+	return err
+}
+
+// race makes several writes at once under a condition that can hold for one, and returns the winner's ETag.
+func (b *bucket) race(key, replaces, condition string) (string, error) {
+	var errs [4]error
+	var racers sync.WaitGroup
+	for i := range errs {
+		racers.Go(func() { _, errs[i] = b.put(key, []byte(rand.Text()), replaces) })
+	}
+	racers.Wait()
+	winners := 0
+	for _, err := range errs {
+		if err == nil {
+			winners++
+		} else if !errors.Is(err, errCondition) {
+			return "", fmt.Errorf("trying a write with %s: %w", condition, err)
+		}
+	}
+	if winners > 1 {
+		return "", fmt.Errorf("the store does not honour %s on writes, so two servers could overwrite each other's steps; use one that does", condition)
+	}
+	etag, err := b.etag(key)
+	if errors.Is(err, errMissing) || err == nil && etag == replaces {
+		return "", fmt.Errorf("the store refuses every write with %s; use one that honours it", condition)
+	}
+	return etag, err
+}
