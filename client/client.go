@@ -2,20 +2,16 @@ package client
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/wire"
 )
 
 const (
@@ -34,6 +30,8 @@ type Client struct {
 	address      string
 	conn         *grpc.ClientConn
 	api          pb.OptimizerServiceClient
+	token        string
+	tls          *tls.Config
 	dialOptions  []grpc.DialOption
 	startupWait  time.Duration
 	retryTimeout time.Duration
@@ -66,26 +64,13 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 // Connect reaches the server at "HOST:PORT" or "unix:PATH". If none answers, it fails at once with
 // [ErrUnavailable]. The context bounds only this call.
 func Connect(ctx context.Context, address string, options ...Option) (*Client, error) {
-	if !strings.Contains(address, ":") || strings.HasPrefix(address, "http://") || strings.HasPrefix(address, "https://") {
-		return nil, invalid("%q is not a server's address: write HOST:PORT, such as %s, or unix:PATH", address, DefaultAddress)
-	}
 	c := &Client{address: address, retryTimeout: DefaultRetryTimeout}
 	for _, option := range options {
 		option(c)
 	}
 	var err error
-	c.conn, err = grpc.NewClient(address, slices.Concat(wire.DialOptions(), []grpc.DialOption{
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDisableServiceConfig(),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
-		// gRPC's own backoff grows to two minutes, long after a restarted server is back.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: firstPause, Multiplier: 1.3, Jitter: 0.2, MaxDelay: longestPause},
-			MinConnectTimeout: dialTimeout,
-		}),
-	}, c.dialOptions)...)
-	if err != nil {
-		return nil, invalid("cannot use the address %q: %v", address, err)
+	if c.conn, err = c.dial(address); err != nil {
+		return nil, err
 	}
 	c.api = pb.NewOptimizerServiceClient(c.conn)
 	if err := c.reach(ctx); err != nil {

@@ -36,6 +36,8 @@ var (
 	ErrStepNotKept        = errors.New("the step is not kept")
 	ErrDamaged            = errors.New("stored data is damaged")
 	ErrDiskFull           = errors.New("the server's disk is full")
+	ErrUnauthenticated    = errors.New("the token is missing, wrong or revoked")
+	ErrForbidden          = errors.New("the token does not allow it")
 )
 
 // reasons gives each of the server's reasons its cause. A final one also proves that no earlier try of the
@@ -60,6 +62,10 @@ var reasons = map[pb.Reason]struct {
 	pb.Reason_REASON_STEP_NOT_KEPT:        {ErrStepNotKept, true},
 	pb.Reason_REASON_DAMAGED:              {ErrDamaged, false},
 	pb.Reason_REASON_DISK_FULL:            {ErrDiskFull, false},
+	pb.Reason_REASON_UNAUTHENTICATED:      {ErrUnauthenticated, false},
+	pb.Reason_REASON_REVOKED:              {ErrUnauthenticated, false},
+	pb.Reason_REASON_FORBIDDEN:            {ErrForbidden, false},
+	pb.Reason_REASON_BUSY:                 {ErrUnavailable, false},
 	pb.Reason_REASON_INTERRUPTED:          {ErrUnavailable, false},
 	pb.Reason_REASON_OUTCOME_UNKNOWN:      {ErrUnavailable, false},
 }
@@ -137,7 +143,7 @@ func (c *Client) describe(ctx context.Context, err error) *Error {
 	case e.code == codes.DeadlineExceeded: // The server can see the deadline pass before the context does.
 		e = interrupted(context.DeadlineExceeded, e.reason)
 	case e.code == codes.Unavailable:
-		e.Message, e.cause = fmt.Sprintf("the optstate server at %s is unavailable: %s", c.address, e.Message), ErrUnavailable
+		e.Message, e.cause = fmt.Sprintf("the optstate server at %s is unavailable: %s%s", c.address, e.Message, c.hint(e.Message)), ErrUnavailable
 	}
 	return e
 }
@@ -162,5 +168,5 @@ func (e *Error) adopt(info *errdetails.ErrorInfo) {
 // refused reports whether the server said that this try changed nothing.
 func (e *Error) refused() bool {
 	_, known := reasons[e.reason]
-	return known && e.reason != pb.Reason_REASON_OUTCOME_UNKNOWN
+	return known && e.reason != pb.Reason_REASON_OUTCOME_UNKNOWN && e.reason != pb.Reason_REASON_REVOKED
 }

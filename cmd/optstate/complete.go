@@ -29,12 +29,12 @@ func (list completer) complete(cmd *cobra.Command, args []string, _ string) (nam
 		return nil, cobra.ShellCompDirectiveDefault
 	}
 	// Pressing Tab must not take a data directory's lock, or hang.
-	if cmd.Flags().Changed("data") {
+	if applyEnv(cmd) != nil || cmd.Flags().Changed("data") {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 	defer cancel()
-	err := target{address: cmd.Flag("server").Value.String()}.use(ctx, func(c *client.Client) (err error) {
+	err := target{address: cmd.Flag("server").Value.String(), credentials: credentialsOf(cmd)}.use(ctx, func(c *client.Client) (err error) {
 		names, err = list(ctx, c, args)
 		return err
 	})

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -37,6 +38,7 @@ func (in *invocation) session() *client.Handle { return in.client.Handle(in.args
 type target struct {
 	address, data string
 	retry         time.Duration
+	credentials
 }
 
 // withClient gives a command the flags that choose a server and a format, and runs it with a connection.
@@ -46,8 +48,10 @@ func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error
 	var in invocation
 	flags := cmd.Flags()
 	flags.StringVar(&t.address, "server", client.DefaultAddress, "`address` of the server: HOST:PORT or unix:PATH")
-	flags.StringVar(&t.data, "data", "", "work without a server, on this data `directory`")
 	flags.DurationVar(&t.retry, "retry", defaultRetry, "how long to wait for a server that goes away during the command")
+	t.register(cmd)
+	shareEnv(cmd)
+	flags.StringVar(&t.data, "data", "", "work without a server, on this data `directory`")
 	flags.BoolVar(&in.json, "json", false, "print JSON")
 	cmd.MarkFlagsMutuallyExclusive("server", "data")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -72,10 +76,14 @@ func (t target) use(ctx context.Context, run func(*client.Client) error) error {
 		}
 		return embed(ctx, t.data, run)
 	}
-	c, err := client.Connect(ctx, t.address, client.WithRetryTimeout(t.retry), client.OnRetry(func(err error) {
+	options, err := t.options()
+	if err != nil {
+		return err
+	}
+	c, err := client.Connect(ctx, t.address, append(options, client.WithRetryTimeout(t.retry), client.OnRetry(func(err error) {
 		fmt.Fprintf(os.Stderr, "optstate: %s; retrying for up to %v\n", printable(err.Error()), t.retry)
-	}))
-	if errors.Is(err, client.ErrUnavailable) {
+	}))...)
+	if errors.Is(err, client.ErrUnavailable) && strings.Contains(err.Error(), "while dialing") {
 		return fmt.Errorf("%w; start one with 'optstate serve', or name another with --server", err)
 	} else if err != nil {
 		return err

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/server"
 )
 
 const (
@@ -23,6 +24,7 @@ const (
 	exitUnavailable    = 5
 	exitDamaged        = 6
 	exitOutcomeUnknown = 7
+	exitDenied         = 8
 	exitInterrupted    = 130
 )
 
@@ -46,6 +48,9 @@ var exitCodes = []struct {
 	{os.ErrExist, exitExists},
 	{client.ErrUnavailable, exitUnavailable},
 	{client.ErrDamaged, exitDamaged},
+	{client.ErrUnauthenticated, exitDenied},
+	{client.ErrForbidden, exitDenied},
+	{server.ErrExposed, exitUsage},
 }
 
 func main() { os.Exit(run()) }
@@ -57,7 +62,7 @@ func run() int {
 
 	root, parsed := rootCommand(), false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		err := errors.Join(applyEnv(cmd), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
 		parsed = err == nil
 		return err
 	}
@@ -90,11 +95,12 @@ func rootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("optstate {{.Version}}\n")
 	root.AddCommand(
-		serveCommand(), traceCommand(), versionCommand(),
+		serveCommand(), tokenCommand(), traceCommand(), versionCommand(),
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
 		stepsCommand(), inspectCommand(), verifyCommand(), recoverCommand(), retentionCommand(),
 	)
+	bindEnv(root)
 	return root
 }
 

@@ -21,6 +21,7 @@ import (
 const traceCleanupTimeout = 5 * time.Second
 
 type traceOptions struct {
+	credentials
 	rule, start, center, curvature, velocity, lr, momentum string
 	steps                                                  count
 	noGuard, exact                                         bool
@@ -41,6 +42,8 @@ func traceCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.trace(cmd.Context()) },
 	}
+	o.register(cmd)
+	shareEnv(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&o.rule, "rule", string(optimizer.HeavyBall), "the `rule`: momentum, heavy-ball or nesterov")
 	flags.StringVar(&o.start, "start", "4", "the starting `vector`")
@@ -151,7 +154,7 @@ func (o *traceOptions) solve(ctx context.Context) (result fmt.Stringer, err erro
 		return err
 	}
 	if o.address != "" {
-		err = target{address: o.address, retry: defaultRetry}.use(ctx, run)
+		err = target{address: o.address, retry: defaultRetry, credentials: o.credentials}.use(ctx, run)
 		return result, err
 	}
 	data, err := os.MkdirTemp("", "optstate-trace-")

@@ -1,0 +1,120 @@
+package client
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/optstate/optstate/internal/pemfile"
+	"github.com/optstate/optstate/internal/wire"
+)
+
+// WithToken sends a bearer token with every call. Without [WithTLS], [Connect] refuses an address beyond loopback.
+func WithToken(token string) Option {
+	return func(c *Client) { c.token = strings.TrimSpace(token) }
+}
+
+// WithTLS encrypts connections, except through a Unix socket. An empty configuration trusts the system's
+// authorities, and nil turns TLS off.
+func WithTLS(config *tls.Config) Option {
+	return func(c *Client) { c.tls = config }
+}
+
+// LoadTLS makes a configuration for [WithTLS] from PEM files. Without caFile it trusts the system's
+// authorities. The certificate and its key are for mutual TLS, and are read again for each new connection.
+func LoadTLS(caFile, certFile, keyFile string) (config *tls.Config, err error) {
+	config = &tls.Config{}
+	if caFile != "" {
+		if config.RootCAs, err = pemfile.Pool(caFile); err != nil {
+			return nil, invalid("%v", err)
+		}
+	}
+	if (certFile == "") != (keyFile == "") {
+		return nil, invalid("a client certificate and its key go together")
+	} else if certFile == "" {
+		return config, nil
+	}
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		pair, err := pemfile.Pair(certFile, keyFile)
+		return &pair, err
+	}
+	if _, err := config.GetClientCertificate(nil); err != nil {
+		return nil, invalid("%v", err)
+	}
+	return config, nil
+}
+
+// dial makes every connection of the client, so that each has its credentials under the same rules.
+func (c *Client) dial(address string) (*grpc.ClientConn, error) {
+	if !strings.Contains(address, ":") || strings.HasPrefix(address, "http://") || strings.HasPrefix(address, "https://") {
+		return nil, invalid("%q is not a server's address: write HOST:PORT, such as %s, or unix:PATH", address, DefaultAddress)
+	}
+	isUnix := strings.HasPrefix(address, "unix:")
+	encrypted, transport := c.tls != nil && !isUnix, insecure.NewCredentials()
+	if encrypted {
+		transport = credentials.NewTLS(c.tls)
+	}
+	options := append(wire.DialOptions(),
+		grpc.WithTransportCredentials(transport),
+		grpc.WithDisableServiceConfig(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
+		// gRPC's own backoff grows to two minutes, long after a restarted server is back.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: firstPause, Multiplier: 1.3, Jitter: 0.2, MaxDelay: longestPause},
+			MinConnectTimeout: dialTimeout,
+		}),
+	)
+	switch {
+	case c.token == "":
+	case strings.ContainsFunc(c.token, func(r rune) bool { return r <= ' ' || r > '~' }):
+		return nil, invalid("the token has spaces or characters that no token has; give the one line that `optstate token create` printed")
+	case !encrypted && !isUnix && !isLoopback(address):
+		return nil, invalid("refusing to send a token to %s in clear text; connect with TLS", address)
+	default:
+		options = append(options, grpc.WithPerRPCCredentials(bearer{c.token, encrypted}))
+	}
+	conn, err := grpc.NewClient(address, slices.Concat(options, c.dialOptions)...)
+	if err != nil {
+		return nil, invalid("cannot use the address %q: %v", address, err)
+	}
+	return conn, nil
+}
+
+// isLoopback accepts no name but localhost, for which gRPC uses no proxy either.
+func isLoopback(address string) bool {
+	host, _, _ := net.SplitHostPort(address) // Any other form has no host.
+	ip, _ := netip.ParseAddr(host)
+	return host == "localhost" || ip.IsLoopback()
+}
+
+type bearer struct {
+	token     string
+	encrypted bool
+}
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"authorization": "Bearer " + b.token}, nil
+}
+
+// RequireTransportSecurity keeps a dial option from taking TLS away from under the token.
+func (b bearer) RequireTransportSecurity() bool { return b.encrypted }
+
+// hint explains a server that hangs up at once, which is how it refuses a connection.
+func (c *Client) hint(message string) string {
+	switch {
+	case !strings.Contains(message, "server preface"):
+		return ""
+	case c.tls == nil:
+		return "; it may need TLS, or have too many connections"
+	default:
+		return "; it may need a client certificate that it trusts"
+	}
+}

@@ -1,0 +1,96 @@
+package main
+
+import (
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/optstate/optstate/server/access"
+)
+
+func tokenCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "token",
+		Short: "Create, list and revoke the tokens in a server's token file",
+		Long:  "Create, list and revoke the tokens in the file that 'optstate serve --tokens' reads. A running server follows it.",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(createTokenCommand(), listTokensCommand(), revokeTokenCommand())
+	return cmd
+}
+
+func withTokenFile(cmd *cobra.Command, run func(path string, args []string, out output) error) *cobra.Command {
+	var out output
+	path := cmd.Flags().String("tokens", "", "the token `file`")
+	_ = cmd.MarkFlagRequired("tokens") // The flag exists.
+	shareEnv(cmd)
+	cmd.Flags().BoolVar(&out.json, "json", false, "print JSON")
+	cmd.RunE = func(_ *cobra.Command, args []string) error { return run(*path, args, out) }
+	cmd.ValidArgsFunction = cobra.NoFileCompletions
+	return cmd
+}
+
+func createTokenCommand() *cobra.Command {
+	var grant access.Grant
+	cmd := withTokenFile(&cobra.Command{
+		Use:   "create NAME",
+		Short: "Make a token and print it, this once; the file gets only its hash",
+		Args:  cobra.ExactArgs(1),
+	}, func(path string, args []string, out output) error {
+		grant.Name = args[0]
+		if err := grant.Validate(); err != nil {
+			return failf(errUsage, "%v", err)
+		}
+		token, err := access.Create(path, grant)
+		if err != nil {
+			return err
+		}
+		return out.printLine(object{"name": grant.Name, "role": grant.Role, "prefix": grant.Prefix, "token": token}, "%s", token)
+	})
+	cmd.Flags().Func("role", "the token's `role`: read, worker or admin", func(name string) (err error) {
+		grant.Role, err = access.ParseRole(strings.TrimSpace(name))
+		return err
+	})
+	cmd.Flags().Func("prefix", "cover only sessions whose names begin with this `text` (default all)", func(prefix string) error {
+		if prefix = strings.TrimSpace(prefix); prefix == "" { // Such as an unset variable, which must not come to mean all.
+			return failf(errUsage, "it is empty; leave it out to cover all sessions")
+		}
+		grant.Prefix = strings.TrimSuffix(prefix, "*")
+		return nil
+	})
+	_ = cmd.MarkFlagRequired("role") // The flag exists.
+	return cmd
+}
+
+func listTokensCommand() *cobra.Command {
+	return withTokenFile(&cobra.Command{
+		Use:   "list",
+		Short: "List the tokens' names, roles and sessions",
+		Args:  cobra.NoArgs,
+	}, func(path string, _ []string, out output) error {
+		grants, err := access.List(path)
+		if err != nil {
+			return err
+		}
+		return out.print(object{"tokens": grants}, func(p *page) {
+			p.row("NAME", "ROLE", "SESSIONS")
+			for _, grant := range grants {
+				p.row(grant.Name, grant.Role, grant.Prefix+"*")
+			}
+		})
+	})
+}
+
+func revokeTokenCommand() *cobra.Command {
+	return withTokenFile(&cobra.Command{
+		Use:   "revoke NAME",
+		Short: "Remove a token, which also ends its open streams within a second",
+		Args:  cobra.ExactArgs(1),
+	}, func(path string, args []string, out output) error {
+		if err := access.Revoke(path, args[0]); err != nil {
+			return err
+		}
+		return out.printLine(object{"revoked": args[0]}, "revoked token %s", args[0])
+	})
+}
