@@ -1,0 +1,71 @@
+"""What the worker processes of the DiLoCo tests run."""
+
+import multiprocessing
+import os
+import signal
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import optstate.torch
+
+ROUNDS, EVERY, WEIGHTS = 20, 3, {"a": 600, "b": 250, "c": 150}
+
+
+def start(target, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["optstate.torch"])
+    process = context.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def normalized(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+
+
+def local_step(model, optimizer, worker, step):
+    inputs = torch.randn(16, 4, generator=torch.Generator().manual_seed(1000 * ord(worker) + step))
+    optimizer.zero_grad()
+    (model(inputs) - inputs[:, :1] * inputs[:, 1:2]).square().mean().backward()
+    optimizer.step()
+
+
+def work(address, worker, directory, seed=0, die_at=None):
+    model = normalized(seed)
+    inner = torch.optim.AdamW(model.parameters(), lr=0.01)
+    with optstate.connect(address) as client:
+        opt = optstate.torch.DiLoCo(
+            model, inner, client=client, session="run", worker=worker, workers=3, every=EVERY, weight=WEIGHTS[worker]
+        )
+        if opt.round:
+            opt.load_state_dict(torch.load(directory / f"{worker}-inner.pt"))
+        for step in range(opt.round * EVERY, ROUNDS * EVERY):
+            if step == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            local_step(model, opt, worker, step)
+            if not opt.local_steps:
+                torch.save(opt.state_dict(), directory / f"{worker}-inner.pt")
+    torch.save(model.state_dict(), directory / f"{worker}.pt")
+
+
+def work_as_rank(address, session, rank, directory):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.distributed.init_process_group("gloo", f"file://{directory}/rendezvous", rank=rank, world_size=2)
+    model = normalized(seed=1)
+    wrapped = DistributedDataParallel(model)
+    client = None if rank else optstate.connect(address)
+    inner = torch.optim.SGD(model.parameters(), lr=0.1)
+    opt = optstate.torch.DiLoCo(wrapped, inner, client=client, session=session, worker="pair", workers=1, every=EVERY)
+    while opt.round < 2:
+        local_step(wrapped, opt, "ab"[rank], opt.round * EVERY + opt.local_steps)
+    torch.save(model.state_dict(), directory / f"{rank}.pt")
+    opt.weight = -1
+    try:
+        opt.sync()
+    except optstate.InvalidArgument as error:
+        (directory / f"{rank}.txt").write_text(str(error))
+    opt.close()
+    torch.distributed.destroy_process_group()
