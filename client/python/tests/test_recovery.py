@@ -119,3 +119,10 @@ def test_lost_steps_are_reported(server, direct):
         descend(s, 1)
     s.refresh()
     assert s.step_count == 2
+
+
+def test_a_retry_does_not_follow_a_rewind(direct, interrupted):
+    direct.open("run").rewind(step=0)
+    with pytest.raises(optstate.TimelineChanged):
+        interrupted.step({"w": 1})
+    assert (interrupted.step_count, interrupted.parameters["w"]) == (0, 0)

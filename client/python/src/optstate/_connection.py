@@ -37,17 +37,22 @@ _OPTIONS = [
 _BROKEN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED}
 
 
-_in_grpc: weakref.WeakSet[Any] = weakref.WeakSet()
+_parents_only: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _abandon_grpc() -> None:
-    """Leaks a forked child's channels and streams. Freeing them would write to the parent's sockets, and wait
-    for threads that the child does not have."""
-    for handle in _in_grpc:
+def parents_only(handle: T) -> T:
+    """Has a forked child leak a channel, stream or mapping. Freeing it there would write to the parent's sockets,
+    wait for threads that the child does not have, or unmap what has taken its place."""
+    _parents_only.add(handle)
+    return handle
+
+
+def _leak_handles() -> None:
+    for handle in _parents_only:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
 
 
-os.register_at_fork(after_in_child=_abandon_grpc)
+os.register_at_fork(after_in_child=_leak_handles)
 
 
 class StreamEnded(Exception):
@@ -76,8 +81,7 @@ class Connection:
         self._pid = os.getpid()
         self._closed = False
         proxy = ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address)))
-        self._channel: Any = grpc.insecure_channel(address, [*_OPTIONS, proxy])
-        _in_grpc.add(self._channel)
+        self._channel: Any = parents_only(grpc.insecure_channel(address, [*_OPTIONS, proxy]))
 
     @property
     def usable(self) -> bool:
@@ -127,9 +131,7 @@ class Connection:
         return self.retry(attempt, mutates=False)
 
     def open_steps(self, messages: Iterator[bytes]) -> Any:
-        call = self._channel.stream_stream(_SERVICE + "Step")(messages)
-        _in_grpc.add(call)
-        return call
+        return parents_only(self._channel.stream_stream(_SERVICE + "Step")(messages))
 
     def retry(self, attempt: Callable[[], T], *, mutates: bool, retry_for: float | None = None) -> T:
         """Repeats an attempt while the server is away, and turns what else goes wrong into an optstate.Error."""

@@ -351,6 +351,12 @@ class Session(History):
             if error.reason and not isinstance(error, errors.OutcomeUnknown):
                 self._view = before
             raise
+        if commit.repeated and not header.amend and commit.position.timeline != before.timeline:
+            self._view = before
+            raise errors.TimelineChanged(
+                f"the step was applied, but session {self.name!r} has since been rewound or replaced",
+                {"step": str(commit.position.step), "timeline": commit.position.timeline},
+            )
         extra = header.extra if header.HasField("extra") and not commit.late else before.extra
         others_stepped = (
             commit.repeated and not self.worker and commit.position.step != before.step + (not header.amend)

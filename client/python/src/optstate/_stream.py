@@ -1,18 +1,29 @@
-"""The transport of steps: one long-lived stream, on which sending and receiving overlap."""
+"""The transport of steps: one long-lived stream, on which sending and receiving overlap. On a Unix socket the
+values of a large step pass through shared memory, and the stream says where they are."""
 
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from queue import SimpleQueue
 from typing import Any
 
 from optstate._arrays import Array
 from optstate._connection import Connection, StreamEnded
-from optstate._wire import Assembler, Run, Spares, step_messages
-from optstate.v1 import session_pb2, step_pb2
+from optstate._shared import fetch_region
+from optstate._wire import Assembler, Run, Spares, cut, shared_step_message, step_messages
+from optstate.v1 import session_pb2, state_pb2, step_pb2
 
-_Outbox = SimpleQueue[Iterator[bytes] | None]
+_SHARED_FROM = 64 << 10
+_EXTENTS, _EXTENT_BYTES = 3, 4 << 20  # Few and large, since Python pays for each message.
+_EXTENT_SLACK = 16 << 10  # So that the answer to an extent's chunks fits in it too.
+_LEND = {
+    start: step_pb2.StepRequest(lend=state_pb2.Extent(offset=start, length=_EXTENT_BYTES)).SerializeToString()
+    for start in range(0, _EXTENTS * _EXTENT_BYTES, _EXTENT_BYTES)
+}
+
+_Outbox = SimpleQueue[Iterable[bytes] | None]
 
 
 def _drain(outbox: _Outbox) -> Iterator[bytes]:
@@ -27,11 +38,71 @@ def _hang_up(call: Any, outbox: _Outbox, pid: int) -> None:
         outbox.put(None)
 
 
+class _Call:
+    """One Step call, with its shared memory."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._outbox: _Outbox = SimpleQueue()
+        self._replies = connection.open_steps(_drain(self._outbox))
+        self._may_share = connection.address.startswith("unix")
+        self._region: memoryview | None = None
+        self.close = weakref.finalize(self, _hang_up, self._replies, self._outbox, os.getpid())
+
+    def replies(self, header: bytes, runs: Sequence[Run], answer: Assembler) -> Iterator[step_pb2.StepResponse]:
+        """Sends a step. Its replies' chunks go to `answer`, and the rest of each is yielded."""
+        is_large = any(size >= _SHARED_FROM for size in accumulate(run.values.nbytes for run in runs))
+        if is_large and self._may_share:
+            self._share()
+        if is_large and self._region is not None:
+            return self._replies_shared(header, runs, answer, self._region)
+        return self._replies_inline(header, runs, answer)
+
+    def _replies_inline(self, header: bytes, runs: Sequence[Run], answer: Assembler) -> Iterator[step_pb2.StepResponse]:
+        self._outbox.put(step_messages(header, runs))
+        while True:
+            if reply := answer.add_reply(self._receive()):
+                yield reply
+
+    def _replies_shared(
+        self, header: bytes, runs: Sequence[Run], answer: Assembler, region: memoryview
+    ) -> Iterator[step_pb2.StepResponse]:
+        free = list(_LEND)
+
+        def receive() -> step_pb2.StepResponse:
+            reply = answer.add_shared_reply(self._receive(), region)
+            if reply.HasField("returned"):
+                free.append(reply.returned.offset)
+            return reply
+
+        for pieces, more in cut(runs, _EXTENT_BYTES - _EXTENT_SLACK, len(header)):
+            while not free:
+                yield receive()
+            start = free.pop()
+            self._outbox.put([header + _LEND[start] + shared_step_message(pieces, more, region, start)])
+            header = b""
+        while True:
+            yield (reply := receive())
+            while reply.wants_more and free:
+                self._outbox.put([_LEND[free.pop()]])
+
+    def _share(self) -> None:
+        self._may_share = False
+        self._outbox.put([step_pb2.StepRequest(share=True).SerializeToString()])
+        offer = step_pb2.StepResponse.FromString(self._receive()).offer
+        self._region = fetch_region(offer.socket, _EXTENTS * _EXTENT_BYTES)
+
+    def _receive(self) -> bytes:
+        message: bytes | None = next(self._replies, None)
+        if message is None:
+            raise StreamEnded
+        return message
+
+
 class StepStream:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._spares = Spares()
-        self._open: tuple[Any, _Outbox, Callable[[], object]] | None = None
+        self._call: _Call | None = None
 
     def exchange(
         self,
@@ -45,32 +116,22 @@ class StepStream:
 
         def attempt() -> tuple[step_pb2.Commit, Assembler]:
             try:
-                call, outbox, _ = self._open or self._connect()
-                outbox.put(step_messages(header, runs))
+                call = self._call = self._call or _Call(self._connection)
                 answer = Assembler(tensors, self._spares)
-                for message in call:
-                    reply = answer.add_reply(message)
-                    if reply is None:
-                        continue
-                    if reply.HasField("commit"):
-                        return reply.commit, answer
-                    self._connection.waited_at = time.monotonic()
-                    if on_wait:
-                        on_wait(reply.waiting)
-                raise StreamEnded
+                replies = call.replies(header, runs, answer)
+                while not (reply := next(replies)).HasField("commit"):
+                    if reply.HasField("waiting"):
+                        self._connection.waited_at = time.monotonic()
+                        if on_wait:
+                            on_wait(reply.waiting)
+                return reply.commit, answer
             except BaseException:
                 self.close()
                 raise
 
         return self._connection.retry(attempt, mutates=True)
 
-    def _connect(self) -> tuple[Any, _Outbox, Callable[[], object]]:
-        outbox: _Outbox = SimpleQueue()
-        call = self._connection.open_steps(_drain(outbox))
-        self._open = call, outbox, weakref.finalize(self, _hang_up, call, outbox, os.getpid())
-        return self._open
-
     def close(self) -> None:
-        stream, self._open = self._open, None
-        if stream:
-            stream[2]()
+        call, self._call = self._call, None
+        if call:
+            call.close()

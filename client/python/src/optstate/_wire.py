@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optstate._arrays import Array, code_of, dtype_of
+from optstate._arrays import Array, code_of, dtype_of, frozen
 from optstate.v1 import state_pb2, step_pb2
 
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
-_CHUNK_OVERHEAD = 32
+_CHUNK_OVERHEAD = 160  # Framing and padding. It also keeps a message within the server's limit on chunks.
+_SMALLEST_SPARE = 16 << 10
 _ALIGNMENT = 64  # Elements. Whole cache lines keep the server's kernels aligned.
 
 # Keys on the wire: a field's number, then its wire type in three bits.
@@ -29,6 +30,10 @@ class Run(NamedTuple):
     narrow_to: np.dtype[Any] | None = None
 
 
+_Piece = tuple[tuple[str, int, int, int], Array]
+"""A chunk's tensor, slot, offset and encoding, and its bytes."""
+
+
 @lru_cache(maxsize=1 << 12)
 def _varint(value: int) -> bytes:
     encoded = bytearray()
@@ -40,9 +45,15 @@ def _varint(value: int) -> bytes:
 
 
 @lru_cache(maxsize=1 << 14)
-def _chunk_head(key: bytes, tensor: str, slot: Any, offset: int, encoding: Any, size: int) -> bytes:
-    """Returns all of a chunk that comes before its `size` bytes of data."""
-    fields = state_pb2.Chunk(tensor=tensor, slot=slot, offset=offset, encoding=encoding).SerializeToString()
+def _chunk_head(key: bytes, label: tuple[str, Any, int, Any], size: int, shared_at: int | None = None) -> bytes:
+    """Returns all of a chunk but its `size` bytes of data, which follow it or lie in shared memory."""
+    tensor, slot, offset, encoding = label
+    shared = None if shared_at is None else state_pb2.Extent(offset=shared_at, length=size)
+    fields = state_pb2.Chunk(
+        tensor=tensor, slot=slot, offset=offset, encoding=encoding, shared=shared
+    ).SerializeToString()
+    if shared is not None:
+        return key + _varint(len(fields)) + fields
     fields += bytes([_DATA]) + _varint(size)
     return key + _varint(len(fields) + size) + fields
 
@@ -55,13 +66,13 @@ def _narrow(values: Array, dtype: np.dtype[Any]) -> Array:
     return half if (half.view(np.uint16) & 0x7FFF).max(initial=0) < infinity else values
 
 
-def _pack(key: bytes, runs: Iterable[Run], used: int) -> Iterator[tuple[list[Any], bool]]:
-    """Cuts runs into messages. Yields each one's pieces, and whether more follow."""
-    pieces: list[Any] = []
+def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_Piece], bool]]:
+    """Cuts runs into messages, of which the first starts `used` bytes full. Yields each, and whether more follow."""
+    pieces: list[_Piece] = []
     for tensor, slot, values, narrow_to in runs:
         flat, offset = values.ravel(), 0
         while True:
-            room = (MESSAGE_BYTES - used) // flat.itemsize // _ALIGNMENT * _ALIGNMENT
+            room = min(capacity - used, MESSAGE_BYTES) // flat.itemsize // _ALIGNMENT * _ALIGNMENT
             if room <= 0:
                 yield pieces, True
                 pieces, used = [], 0
@@ -69,25 +80,40 @@ def _pack(key: bytes, runs: Iterable[Run], used: int) -> Iterator[tuple[list[Any
             part, encoding = flat[offset : offset + room], 0
             if narrow_to is not None and (part := _narrow(part, narrow_to)).dtype == narrow_to:
                 encoding = code_of(narrow_to)
-            pieces += _chunk_head(key, tensor, slot, offset, encoding, part.nbytes), part.view(np.uint8)
-            used += part.nbytes + len(tensor) + _CHUNK_OVERHEAD
+            pieces.append(((tensor, slot, offset, encoding), part.view(np.uint8)))
+            used += part.size * flat.itemsize + len(tensor) + _CHUNK_OVERHEAD
             offset += part.size
             if offset == flat.size:
                 break
     yield pieces, False
 
 
+def _frame(key: bytes, pieces: list[_Piece]) -> list[Any]:
+    return [part for label, data in pieces for part in (_chunk_head(key, label, data.size), data)]
+
+
 def step_messages(header: bytes, runs: Iterable[Run]) -> Iterator[bytes]:
     """Yields a step's StepRequests. `header` is one that holds only its header."""
-    for pieces, more in _pack(STEP_CHUNKS, runs, len(header)):
-        yield b"".join([header, *pieces, _MORE if more else b""])
+    for pieces, more in cut(runs, MESSAGE_BYTES, len(header)):
+        yield b"".join([header, *_frame(STEP_CHUNKS, pieces), _MORE if more else b""])
         header = b""
+
+
+def shared_step_message(pieces: list[_Piece], more: bool, region: memoryview, start: int) -> bytes:
+    """Copies chunks into shared memory from `start` on, and returns a StepRequest that points to them."""
+    heads = []
+    for label, data in pieces:
+        region[start : start + data.size] = data.data
+        heads.append(_chunk_head(STEP_CHUNKS, label, data.size, start))
+        start += data.size + -data.size % _ALIGNMENT
+    return b"".join(heads) + (_MORE if more else b"")
 
 
 def state_messages(first: bytes, runs: Iterable[Run]) -> Iterator[bytes]:
     """Yields CreateSessionRequests or UploadStateRequests. `first` is one that lacks only the chunks."""
-    for pieces, _ in _pack(STATE_CHUNKS, runs, len(first)):
-        yield b"".join([first, STATE, _varint(sum(map(len, pieces))), *pieces])
+    for pieces, _ in cut(runs, MESSAGE_BYTES, len(first)):
+        parts = _frame(STATE_CHUNKS, pieces)
+        yield b"".join([first, STATE, _varint(sum(map(len, parts))), *parts])
         first = b""
 
 
@@ -104,25 +130,24 @@ class Spares:
     """Memory for replies. Fresh pages cost more than the copy into them, so memory is used again, but only
     once no array of the caller's refers to it."""
 
-    _SMALLEST = 16 << 10
-
     def __init__(self) -> None:
         self._kept: dict[tuple[int, str], list[Array]] = {}
-        self._unused = self._references([np.empty(0)], 0)
+        unused = [np.empty(0)]
+        self._references_if_unused = sys.getrefcount(unused[0])
 
-    @staticmethod
-    def _references(arrays: list[Array], index: int) -> int:
-        return sys.getrefcount(arrays[index])  # Every view, however derived, refers to the array that owns it.
-
-    def take(self, key: tuple[int, str], size: int) -> Array:
-        if size < self._SMALLEST:
-            return np.empty(size, np.uint8)
+    def take(self, key: tuple[int, str], like: Array) -> Array:
+        if like.nbytes < _SMALLEST_SPARE:
+            return np.empty(like.shape, like.dtype)
         kept = self._kept.setdefault(key, [])
-        for index in range(len(kept)):
-            if self._references(kept, index) == self._unused and kept[index].size == size:
-                return kept[index]
-        kept[:] = *kept[-1:], np.empty(size, np.uint8)
-        return kept[-1]
+        kept.reverse()  # Two arrays take turns.
+        # Every view, however derived, refers to the array that owns its memory.
+        if not (
+            kept
+            and sys.getrefcount(kept[0]) == self._references_if_unused
+            and (kept[0].shape, kept[0].dtype) == (like.shape, like.dtype)
+        ):
+            kept[:] = np.empty(like.shape, like.dtype), *kept[-1:]
+        return kept[0]
 
 
 class Assembler:
@@ -131,22 +156,17 @@ class Assembler:
     def __init__(self, tensors: Mapping[str, Array], spares: Spares | None = None) -> None:
         self._tensors = tensors
         self._spares = spares or Spares()
-        self._memory: dict[tuple[int, str], Array] = {}
+        self._arrays: dict[tuple[int, str], Array] = {}
 
     def add(self, tensor: str, slot: int, offset: int, encoding: int, data: bytes | memoryview) -> None:
-        like = self._tensors.get(tensor)
-        if like is None:  # Another writer added it, which the commit will show.
-            return
         key = (slot or state_pb2.SLOT_PARAMETERS, tensor)
-        memory = self._memory.get(key)
-        if memory is None:
-            memory = self._memory[key] = self._spares.take(key, like.nbytes)
-        if encoding:
-            values = np.frombuffer(data, dtype_of(encoding))
-            memory.view(like.dtype)[offset : offset + values.size] = values
-        else:
-            start = offset * like.itemsize
-            memory[start : start + len(data)] = np.frombuffer(data, np.uint8)
+        array = self._arrays.get(key)
+        if array is None:
+            if tensor not in self._tensors:  # Another writer added it, which the commit will show.
+                return
+            array = self._arrays[key] = self._spares.take(key, self._tensors[tensor])
+        values = np.frombuffer(data, dtype_of(encoding) if encoding else array.dtype)
+        array.ravel()[offset : offset + values.size] = values
 
     def add_reply(self, message: bytes) -> step_pb2.StepResponse | None:
         """Takes the chunks of a StepResponse, and returns the rest of it, if there is any."""
@@ -175,12 +195,16 @@ class Assembler:
             at = end
         return step_pb2.StepResponse.FromString(rest) if rest else None
 
+    def add_shared_reply(self, message: bytes, region: memoryview) -> step_pb2.StepResponse:
+        """Takes the chunks of a StepResponse whose values lie in shared memory."""
+        reply = step_pb2.StepResponse.FromString(message)
+        for chunk in reply.chunks:
+            extent = chunk.shared
+            start, length = extent.offset, extent.length
+            data = region[start : start + length] if length else chunk.data
+            self.add(chunk.tensor, chunk.slot, chunk.offset, chunk.encoding, data)
+        return reply
+
     def slot(self, slot: int) -> dict[str, Array]:
         """Returns the read-only arrays that arrived for a slot."""
-        arrays = {}
-        for (found, name), memory in self._memory.items():
-            if found == slot:
-                like = self._tensors[name]
-                array = arrays[name] = np.ndarray(like.shape, like.dtype, memory)
-                array.setflags(write=False)
-        return arrays
+        return {name: frozen(array) for (found, name), array in self._arrays.items() if found == slot}

@@ -124,10 +124,11 @@ class Link:
         """Replaces the session's tensors. Returns whether the model held a point that is no longer the probe."""
         session = self.session
         # The step brings the current hyperparameters, so a state that differs only in those is not another.
+        count = max(len(groups), max(self._names.group_of.values()) + 1)
         state = replace(
             state,
             group_of=self._names.group_of,
-            groups=[*session.groups, *groups[len(session.groups) :]][: len(groups)],
+            groups=[*session.groups, *groups[len(session.groups) :]][:count],
         )
         if self.adopted:
             record = committed(session)
@@ -193,12 +194,12 @@ class Link:
             raise errors.ResumeMismatch(
                 f"session {self.session.name!r} also trains {name!r}; call add_param_group as the earlier run did"
             )
-        added, edited = State(), {}
+        added, edited, probing = State(), {}, self.session.rule == "nesterov"
         for name, parameter in parameters.items():
             if name not in stored:
                 added.parameters[name] = to_state(parameter, parameter)
                 added.group_of[name] = self._names.group_of[name]
-            elif self.session.rule != "nesterov" and (mask := self.edited(name)) is not None:
+            elif not probing and (mask := self.edited(name)) is not None:
                 edited[name] = merge(mask, parameter, stored[name])
         kept, changed = self.session.buffers, {}
         for name, array in buffers.items():

@@ -1,5 +1,6 @@
 """Between PyTorch's tensors and NumPy's arrays, without copies where the device allows."""
 
+import ctypes
 import re
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optstate._arrays import Array, as_bytes, dtype_named
+from optstate._arrays import Array, dtype_named
 from optstate.errors import ResumeMismatch, Unsupported
 
 _STATE_TYPES = {
@@ -19,7 +20,11 @@ _STATE_TYPES = {
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-_COMPARED_AT_ONCE = 1 << 20
+
+# Every step compares the whole model, and neither NumPy nor PyTorch does that at the speed of memory.
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 def plain_name(name: str) -> str:
@@ -36,6 +41,8 @@ def check_parameter(name: str, parameter: Tensor) -> None:
         raise Unsupported(
             f"parameter {name!r} is a {type(parameter).__name__}; sharded and quantized ones are not supported"
         )
+    if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
+        raise Unsupported(f"parameter {name!r} is sharded by FSDP, which is not supported")
     if parameter.layout != torch.strided:
         raise Unsupported(f"parameter {name!r} is sparse, which is not supported")
     if parameter.dtype not in _STATE_TYPES:
@@ -71,12 +78,20 @@ def as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
 
+def _is_laid_out_like(tensor: Tensor, array: Array) -> bool:
+    """Reports whether a tensor and an array of one shape can be copied and compared as plain memory."""
+    same_type = _NUMPY_TYPES.get(tensor.dtype) is array.dtype.type
+    return (
+        same_type and tensor.is_cpu and tensor.is_contiguous() and array.flags.c_contiguous and tensor.data_ptr() != 0
+    )
+
+
 def write(name: str, tensor: Tensor, array: Array) -> None:
     if tensor.shape != array.shape:
         raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
-    if tensor.is_cpu and tensor.is_contiguous() and _NUMPY_TYPES.get(tensor.dtype) == array.dtype.type:
+    if _is_laid_out_like(tensor, array):
         # After a copy of PyTorch's own, its threads spin on the cores that the next step needs.
-        tensor.numpy(force=True)[...] = array
+        ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
         torch.autograd.graph.increment_version(tensor)
     else:
         tensor.detach().copy_(as_tensor(array))
@@ -85,13 +100,8 @@ def write(name: str, tensor: Tensor, array: Array) -> None:
 def same_bits(first: Array, second: Array) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if first.nbytes < 1 << 15:
-        return first.tobytes() == second.tobytes()
-    left, right = as_bytes(first), as_bytes(second)
-    return all(
-        (left[start : start + _COMPARED_AT_ONCE] == right[start : start + _COMPARED_AT_ONCE]).all()
-        for start in range(0, left.size, _COMPARED_AT_ONCE)
-    )
+    left, right = first.ravel(), second.ravel()
+    return not _memcmp(left.ctypes.data, right.ctypes.data, left.nbytes)
 
 
 def differing(first: Tensor, second: Tensor) -> Tensor:
@@ -104,6 +114,8 @@ def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
     """Marks, on the host, the elements that are not what writing an array left there. None if all are."""
     if parameter.shape != written.shape:
         raise Unsupported(f"parameter {name!r} has changed shape from {written.shape} to {tuple(parameter.shape)}")
+    if _is_laid_out_like(parameter, written) and not _memcmp(parameter.data_ptr(), written.ctypes.data, written.nbytes):
+        return None
     if parameter.element_size() > written.itemsize:
         raise Unsupported(
             f"parameter {name!r} has become {parameter.dtype}; convert the model before making the optimizer"
