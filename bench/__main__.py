@@ -7,6 +7,7 @@ goes under bench/out, or under $OPTSTATE_BENCH_DISK. A run with --quick, --clien
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -89,6 +90,8 @@ def run(options: argparse.Namespace) -> int:
 
 def main() -> int:
     options = parse()
+    # The first process of a PID namespace would ignore the signal, and the outer one must clean up.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     if options.render:
         render(RESULTS, PAGE, CHART)
         return 0

@@ -4,19 +4,19 @@ Laid end to end, a model's values repeat with a prime period. So PyTorch can com
 no time, every element is still checked, and a chunk that lands at another chunk's offset is still noticed.
 """
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal
+from functools import cache, partial
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.models import Model
+from bench.models import Model, Shape
 
 Floats = NDArray[np.float32]
+T = TypeVar("T")
 
 PERIOD = 100_003
 HYPERPARAMETERS: dict[str, dict[str, Any]] = {
@@ -62,25 +62,38 @@ def patterns(model: Model) -> Floats:
     return np.random.default_rng(0).standard_normal((3, min(PERIOD, model.size)), dtype=np.float32)
 
 
-def tile(pattern: Floats, model: Model) -> dict[str, Floats]:
-    """Returns the model's tensors, each in memory of its own."""
-    tensors, offset = {}, 0
-    for index, shape in enumerate(model.shapes):
-        tensors[f"t{index:04}"] = np.resize(np.roll(pattern, -offset)[: math.prod(shape)], shape)
-        offset = (offset + math.prod(shape)) % len(pattern)
+def _periods(tensors: Iterable[Any]) -> Iterator[tuple[Floats, slice]]:
+    """Cuts tensors where a period ends, and gives each piece's place in its period."""
+    offset = 0
+    for tensor in tensors:
+        rest = np.asarray(tensor, np.float32).reshape(-1)
+        while len(rest):
+            length = min(len(rest), PERIOD - offset)
+            yield rest[:length], slice(offset, offset + length)
+            rest, offset = rest[length:], (offset + length) % PERIOD
+
+
+def tile(pattern: Floats, model: Model, allocate: Callable[[Shape], T]) -> list[T]:
+    tensors = [allocate(shape) for shape in model.shapes]
+    for piece, place in _periods(tensors):
+        piece[:] = pattern[place]
     return tensors
 
 
 def inputs(model: Model) -> tuple[dict[str, Floats], list[dict[str, Floats]]]:
     """Returns the initial parameters and the two gradients."""
-    initial, *gradients = (tile(pattern, model) for pattern in patterns(model))
+    allocate = partial(np.empty, dtype=np.float32)
+    initial, *gradients = (by_name(tile(pattern, model, allocate)) for pattern in patterns(model))
     return initial, gradients
 
 
 def torch_inputs(model: Model) -> tuple[list[torch.Tensor], list[list[torch.Tensor]]]:
-    """Returns `inputs` in memory that PyTorch has allocated and aligned."""
-    initial, *gradients = ([torch.tensor(a) for a in tile(pattern, model).values()] for pattern in patterns(model))
+    initial, *gradients = (tile(pattern, model, torch.empty) for pattern in patterns(model))
     return initial, gradients
+
+
+def by_name(tensors: Iterable[T]) -> dict[str, T]:
+    return {f"t{index:04}": tensor for index, tensor in enumerate(tensors)}
 
 
 def torch_optimizer(job: Job, parameters: list[torch.Tensor], *, fused: bool) -> torch.optim.Optimizer:
@@ -91,11 +104,13 @@ def torch_optimizer(job: Job, parameters: list[torch.Tensor], *, fused: bool) ->
 
 def fold(tensors: Iterable[Any], *, exact: bool = True) -> Floats:
     """Returns the first period of some tensors, having checked that the rest repeats it."""
-    flat = np.concatenate([np.asarray(tensor, np.float32).ravel() for tensor in tensors])
-    for start in range(PERIOD, len(flat), PERIOD):
-        part = flat[start : start + PERIOD]
-        compare(part, flat[: len(part)], exact=exact)
-    return flat[:PERIOD].copy()
+    period, length = np.empty(PERIOD, np.float32), 0
+    for piece, place in _periods(tensors):
+        if length < PERIOD:
+            period[place], length = piece, place.stop
+        else:
+            compare(piece, period[place], exact=exact)
+    return period[:length]
 
 
 @cache

@@ -10,7 +10,7 @@ from bench.workload import Job, patterns, tile, torch_optimizer
 
 class Owner:
     def __init__(self, job: Job, path: Path) -> None:
-        self.parameters = [torch.tensor(array) for array in tile(patterns(job.model)[0], job.model).values()]
+        self.parameters = tile(patterns(job.model)[0], job.model, torch.empty)
         self._optimizer = torch_optimizer(job, self.parameters, fused=True)
         self._durable, self._path = job.durable, path
 

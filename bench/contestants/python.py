@@ -7,7 +7,7 @@ import torch
 import optstate
 import optstate.torch
 from bench.timing import Lane, Outcome, race
-from bench.workload import Job, inputs, torch_inputs, torch_optimizer
+from bench.workload import Job, by_name, inputs, torch_inputs, torch_optimizer
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -36,9 +36,8 @@ def torch_client(job: Job, address: str) -> Outcome:
     initial, gradients = torch_inputs(job.model)
     parameters: list[torch.Tensor] = [torch.nn.Parameter(tensor) for tensor in initial]
     kind = {"sgd": optstate.torch.SGD, "adamw": optstate.torch.AdamW}[job.rule]
-    named = [(f"t{index:04}", parameter) for index, parameter in enumerate(parameters)]
     with optstate.connect(address) as client:
-        optimizer = kind(named, client=client, session="s0", **_settings(job))
+        optimizer = kind(by_name(parameters).items(), client=client, session="s0", **_settings(job))
         return race(job, [_optimizer_lane(optimizer, parameters, gradients)])
 
 

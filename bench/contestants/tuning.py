@@ -8,7 +8,7 @@ import torch
 from bench.processes import Route, libc
 from bench.workload import Job
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Tuning:
     huge_pages: bool = False
     """RPC allocates each tensor that it receives, and in 4 KiB pages the faults cost more than the transfer."""
     keep_heap: bool = False
-    """Stops glibc from returning freed memory to the kernel, which helps tensors too small for huge pages."""
+    """Stops glibc from returning blocks under 32 MiB to the kernel, which would zero them again for every step."""
     checksum: bool = True
     """Whether torch.save computes a CRC."""
 
@@ -33,11 +33,11 @@ class Tuning:
         if self.torch_threads:
             torch.set_num_threads(self.torch_threads)
         if self.keep_heap:
-            for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, -1)):
+            for option, value in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, -1)):
                 libc.mallopt(option, value)
 
 
-TUNED = Tuning(rpc_threads=2, huge_pages=True, checksum=False)
+TUNED = Tuning(rpc_threads=4, huge_pages=True, keep_heap=True, checksum=False)
 
 
 def untuned(route: Route) -> Tuning:
@@ -53,4 +53,5 @@ def candidates(job: Job, route: Route) -> list[Tuning]:
         paths = [("uv", "basic")]
     else:
         paths = [("uv", "mpt_uv"), ("uv", "basic")]
-    return [replace(TUNED, transports=(transport,), channels=(channel,)) for transport, channel in paths]
+    tuned = replace(TUNED, torch_threads=1 if job.model.size >= 25_000_000 else None)
+    return [replace(tuned, transports=(transport,), channels=(channel,)) for transport, channel in paths]
