@@ -33,6 +33,7 @@ var roles = map[string]access.Role{
 
 	pb.OptimizerService_GetSession_FullMethodName:      access.Read,
 	pb.OptimizerService_ListSessions_FullMethodName:    access.Read,
+	pb.OptimizerService_LocateSession_FullMethodName:   access.Read,
 	pb.OptimizerService_DownloadState_FullMethodName:   access.Read,
 	pb.OptimizerService_GetDigest_FullMethodName:       access.Read,
 	pb.OptimizerService_ListCheckpoints_FullMethodName: access.Read,
@@ -137,6 +138,10 @@ func authorize(key *access.Key, message proto.Message, first bool) error {
 			m.Prefix = key.Prefix
 		}
 		return checkScope(key, m.GetPrefix())
+	case *pb.LocateSessionRequest:
+		if m.GetSession() == "" {
+			return nil
+		}
 	case *pb.ForkRequest:
 		if err := checkScope(key, m.GetNewSession()); err != nil {
 			return err

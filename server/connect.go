@@ -14,10 +14,11 @@ import (
 const inProcessBuffer = 256 << 10
 
 // Connect returns a connection within the process, which the caller closes. It needs no TLS, but its calls
-// are checked for tokens like any others.
+// are checked for tokens like any others. In a fleet, unary calls go on to the session's owner.
 func (s *Server) Connect() (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///in-process", append(wire.DialOptions(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithChainUnaryInterceptor(s.peers.forward),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return s.inProcess().DialContext(ctx) }),
 	)...)
 }

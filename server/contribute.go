@@ -49,6 +49,9 @@ func (in *stepStream) replyLate(entry *registry.Entry) error {
 	if err := in.consume(nil, nil); err != nil {
 		return err
 	}
+	if err := entry.Run.Confirm(); err != nil {
+		return err
+	}
 	view, err := entry.Run.View(in.ctx, nil)
 	if err != nil {
 		return err

@@ -35,6 +35,11 @@ func (s *service) create(ctx context.Context, c creation) (described *pb.Session
 	if err := history.CheckID(c.id); err != nil {
 		return nil, false, err
 	}
+	_, release, err := s.sessions.Hold(ctx, c.name) // Or it could go to another node while its state arrives.
+	if err != nil {
+		return nil, false, err
+	}
+	defer release()
 	entry, err := s.sessions.Acquire(ctx, c.name)
 	if fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
 		if entry, err = s.createNew(ctx, c); err == nil {
@@ -160,6 +165,9 @@ func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkRe
 			return seed, err
 		},
 	})
+	if err == nil {
+		s.sessions.Offer(request.GetNewSession()) // Or a sweep's forks would all stay on their parent's node.
+	}
 	return &pb.ForkResponse{Session: described}, err
 }
 

@@ -14,6 +14,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -45,6 +46,7 @@ var reasonCodes = map[pb.Reason]codes.Code{
 	pb.Reason_REASON_FORBIDDEN:            codes.PermissionDenied,
 	pb.Reason_REASON_REVOKED:              codes.Unauthenticated,
 	pb.Reason_REASON_BUSY:                 codes.Unavailable,
+	pb.Reason_REASON_NOT_OWNER:            codes.Unavailable,
 	pb.Reason_REASON_INTERNAL:             codes.Internal,
 }
 
@@ -80,6 +82,7 @@ func (s *Server) toStatus(err error) error {
 func toFault(err error) *fault.Error {
 	refusal, isFault := errors.AsType[*fault.Error](err)
 	damage, isDamage := errors.AsType[*store.DamageError](err)
+	elsewhere, isElsewhere := errors.AsType[*placement.ElsewhereError](err)
 	_, isPath := errors.AsType[*fs.PathError](err)
 	_, isLink := errors.AsType[*os.LinkError](err)
 	switch {
@@ -87,6 +90,10 @@ func toFault(err error) *fault.Error {
 		return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the request with the same id", err)
 	case isFault:
 		return refusal
+	case isElsewhere:
+		return fault.New(pb.Reason_REASON_NOT_OWNER, "%v", elsewhere).With("node", elsewhere.Node)
+	case errors.Is(err, placement.ErrApart):
+		return fault.Interrupted("%v; ask another node", err)
 	case isDamage:
 		return fault.New(pb.Reason_REASON_DAMAGED, "stored data is damaged: %v; run `optstate verify`", damage)
 	case errors.Is(err, store.ErrFull) || errors.Is(err, syscall.ENOSPC):

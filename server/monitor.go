@@ -36,6 +36,12 @@ func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, "the data directory cannot be reached", http.StatusServiceUnavailable)
 		return
 	}
+	if fleet := s.config.Placement; fleet != nil {
+		if _, err := fleet.Nodes(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+	}
 	fmt.Fprintln(w, "ok")
 }
 

@@ -9,6 +9,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -32,6 +33,7 @@ import (
 	"github.com/optstate/optstate/server/internal/limit"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
+	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 	"github.com/optstate/optstate/server/store/local"
 )
@@ -55,6 +57,10 @@ type Config struct {
 	Data string
 	// Store, if set, holds the sessions in place of Data, and Stop closes it.
 	Store store.Store
+	// Placement, if set, makes the server one of a fleet that shares Store. Stop closes it.
+	Placement placement.Placement
+	// PeerTLS is for calls to the fleet's other nodes. If TLS is set, it is by default the system's roots.
+	PeerTLS *tls.Config
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
 
@@ -108,6 +114,9 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Data == "" && c.Store == nil {
 		return c, errors.New("the server needs a data directory")
 	}
+	if c.Placement != nil && c.Store == nil {
+		return c, errors.New("the nodes of a fleet need a store that they share, and a data directory is not one")
+	}
 	if c.MemoryBudget == 0 {
 		memory, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)()
 		if err != nil {
@@ -134,6 +143,7 @@ type Server struct {
 	grpc     *grpc.Server
 	health   *health.Server
 	sessions *registry.Registry
+	peers    *peers
 	// keyring and certificates are nil if the configuration has no tokens or no TLS.
 	keyring      *access.Keyring
 	certificates *access.Certificates
@@ -159,7 +169,7 @@ func New(config Config) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{
-		config: config, health: health.NewServer(), stopping: make(chan struct{}), metrics: newMetrics(),
+		config: config, health: health.NewServer(), stopping: make(chan struct{}), metrics: newMetrics(), peers: newPeers(config),
 		calls: limit.NewCalls(config.MaxStreams, config.MaxRequestRate), logBudget: rate.NewLimiter(logsPerSecond, logsPerSecond),
 	}
 	s.links = limit.NewLinks(config.MaxConnections, config.TransferMemory, s.connectionClosed)
@@ -178,10 +188,10 @@ func New(config Config) (*Server, error) {
 			Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords, Synced: s.metrics.synced,
 		},
 		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget, MaxSessionBytes: config.MaxSessionBytes,
-		MaxTensors: config.MaxTensors,
+		MaxTensors: config.MaxTensors, Placement: config.Placement,
 	})
 	s.grpc = grpc.NewServer(append(slices.Concat(wire.ServerOptions(), s.transportOptions(), s.interceptors()), grpc.WaitForHandlers(true))...)
-	pb.RegisterOptimizerServiceServer(s.grpc, &service{sessions: s.sessions, stopping: s.stopping, metrics: s.metrics})
+	pb.RegisterOptimizerServiceServer(s.grpc, &service{sessions: s.sessions, peers: s.peers, stopping: s.stopping, metrics: s.metrics})
 	healthpb.RegisterHealthServer(s.grpc, s.health)
 	s.health.SetServingStatus(pb.OptimizerService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
 	reflection.Register(s.grpc)
@@ -208,6 +218,11 @@ func (s *Server) Serve(listener net.Listener) error {
 func (s *Server) Stop(ctx context.Context) error {
 	s.stopOnce.Do(func() {
 		s.health.Shutdown()
+		if s.config.Placement != nil {
+			s.config.Placement.Drain()
+			defer func() { s.stopErr = errors.Join(s.stopErr, s.config.Placement.Close()) }()
+		}
+		defer s.peers.close()
 		close(s.stopping)
 		ctx, cancel := context.WithTimeout(ctx, maxGrace)
 		defer cancel()

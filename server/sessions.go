@@ -14,6 +14,7 @@ const maxPageSize = 1000
 type service struct {
 	pb.UnimplementedOptimizerServiceServer
 	sessions *registry.Registry
+	peers    *peers
 	stopping <-chan struct{}
 	metrics  *metrics
 }
@@ -30,7 +31,7 @@ func with[T any](ctx context.Context, s *service, request interface{ GetSession(
 }
 
 func describe(ctx context.Context, entry *registry.Entry) (*pb.Session, error) {
-	described, err := entry.Run.Describe(ctx)
+	described, err := entry.Describe(ctx)
 	if err == nil && described.GetDamage() == "" {
 		described.Round, err = entry.Rounds.Status(ctx)
 	}
@@ -54,6 +55,7 @@ func (s *service) GetSession(ctx context.Context, request *pb.GetSessionRequest)
 func (s *service) ListSessions(ctx context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
 	size := min(cmp.Or(request.GetPageSize(), maxPageSize), maxPageSize)
 	sessions, next, err := s.sessions.List(ctx, request.GetPrefix(), request.GetPageToken(), int(size))
+	s.peers.completeListing(ctx, sessions)
 	return &pb.ListSessionsResponse{Sessions: sessions, NextPageToken: next}, err
 }
 

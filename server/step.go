@@ -77,7 +77,7 @@ func (in *stepStream) step() (err error) {
 	in.shared.inUse = in.message.Message.GetLend() != nil
 	in.print = fingerprint{}
 	in.print.addMessage(content(in.header))
-	entry, err := in.sessions.Acquire(in.ctx, in.header.GetSession())
+	entry, err := in.sessions.AcquireUnconfirmed(in.ctx, in.header.GetSession())
 	if err != nil {
 		return err
 	}
@@ -89,8 +89,10 @@ func (in *stepStream) step() (err error) {
 	}
 	if errors.Is(err, history.ErrRepeat) {
 		return in.repeat(entry)
+	} else if err != nil {
+		return vouch(entry.Run, err)
 	}
-	return err
+	return nil
 }
 
 func checkHeader(header *pb.StepHeader) error {
@@ -220,6 +222,9 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 // repeat answers a step that was applied before.
 func (in *stepStream) repeat(entry *registry.Entry) error {
 	if err := in.consume(nil, nil); err != nil {
+		return err
+	}
+	if err := entry.Run.Confirm(); err != nil {
 		return err
 	}
 	result, err := entry.Run.Repeat(in.ctx, in.print.request(in.header.GetId()))

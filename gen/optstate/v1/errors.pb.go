@@ -78,6 +78,8 @@ const (
 	Reason_REASON_REVOKED Reason = 22
 	// UNAVAILABLE. A limit on calls, their rate or memory is used up for now. Repeat the request after a pause.
 	Reason_REASON_BUSY Reason = 23
+	// UNAVAILABLE. Another node of the fleet serves the session. Repeat the request there. Metadata: node.
+	Reason_REASON_NOT_OWNER Reason = 24
 )
 
 // Enum value maps for Reason.
@@ -107,6 +109,7 @@ var (
 		21: "REASON_FORBIDDEN",
 		22: "REASON_REVOKED",
 		23: "REASON_BUSY",
+		24: "REASON_NOT_OWNER",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":          0,
@@ -133,6 +136,7 @@ var (
 		"REASON_FORBIDDEN":            21,
 		"REASON_REVOKED":              22,
 		"REASON_BUSY":                 23,
+		"REASON_NOT_OWNER":            24,
 	}
 )
 
@@ -167,7 +171,7 @@ var File_optstate_v1_errors_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\n" +
-	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\xd6\x04\n" +
+	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\xec\x04\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eREASON_INVALID\x10\x01\x12\x15\n" +
@@ -193,7 +197,8 @@ const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\x16REASON_UNAUTHENTICATED\x10\x14\x12\x14\n" +
 	"\x10REASON_FORBIDDEN\x10\x15\x12\x12\n" +
 	"\x0eREASON_REVOKED\x10\x16\x12\x0f\n" +
-	"\vREASON_BUSY\x10\x17B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\vREASON_BUSY\x10\x17\x12\x14\n" +
+	"\x10REASON_NOT_OWNER\x10\x18B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_errors_proto_rawDescOnce sync.Once

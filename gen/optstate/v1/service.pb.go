@@ -252,6 +252,106 @@ func (x *GetSessionResponse) GetSession() *Session {
 	return nil
 }
 
+type LocateSessionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty to ask only for the nodes.
+	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LocateSessionRequest) Reset() {
+	*x = LocateSessionRequest{}
+	mi := &file_optstate_v1_service_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocateSessionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocateSessionRequest) ProtoMessage() {}
+
+func (x *LocateSessionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocateSessionRequest.ProtoReflect.Descriptor instead.
+func (*LocateSessionRequest) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *LocateSessionRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+// Both fields are empty if the server is no part of a fleet.
+type LocateSessionResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The owner's HOST:PORT.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// All living nodes. Keep them, to have others to ask. Give up a call to a node that has left this list.
+	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LocateSessionResponse) Reset() {
+	*x = LocateSessionResponse{}
+	mi := &file_optstate_v1_service_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocateSessionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocateSessionResponse) ProtoMessage() {}
+
+func (x *LocateSessionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocateSessionResponse.ProtoReflect.Descriptor instead.
+func (*LocateSessionResponse) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *LocateSessionResponse) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *LocateSessionResponse) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
 type ListSessionsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only names that begin with this.
@@ -266,7 +366,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[4]
+	mi := &file_optstate_v1_service_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -278,7 +378,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[4]
+	mi := &file_optstate_v1_service_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -291,7 +391,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{4}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListSessionsRequest) GetPrefix() string {
@@ -326,7 +426,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[5]
+	mi := &file_optstate_v1_service_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -338,7 +438,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[5]
+	mi := &file_optstate_v1_service_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -351,7 +451,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{5}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -382,7 +482,7 @@ type UpdateSessionRequest struct {
 
 func (x *UpdateSessionRequest) Reset() {
 	*x = UpdateSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[6]
+	mi := &file_optstate_v1_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -394,7 +494,7 @@ func (x *UpdateSessionRequest) String() string {
 func (*UpdateSessionRequest) ProtoMessage() {}
 
 func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[6]
+	mi := &file_optstate_v1_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -407,7 +507,7 @@ func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{6}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UpdateSessionRequest) GetSession() string {
@@ -447,7 +547,7 @@ type UpdateSessionResponse struct {
 
 func (x *UpdateSessionResponse) Reset() {
 	*x = UpdateSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[7]
+	mi := &file_optstate_v1_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -459,7 +559,7 @@ func (x *UpdateSessionResponse) String() string {
 func (*UpdateSessionResponse) ProtoMessage() {}
 
 func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[7]
+	mi := &file_optstate_v1_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -472,7 +572,7 @@ func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
 func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{7}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UpdateSessionResponse) GetSession() *Session {
@@ -493,7 +593,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	mi := &file_optstate_v1_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +605,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	mi := &file_optstate_v1_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +618,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{8}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DeleteSessionRequest) GetSession() string {
@@ -543,7 +643,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[9]
+	mi := &file_optstate_v1_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -555,7 +655,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[9]
+	mi := &file_optstate_v1_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -568,7 +668,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{9}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{11}
 }
 
 type DownloadStateRequest struct {
@@ -588,7 +688,7 @@ type DownloadStateRequest struct {
 
 func (x *DownloadStateRequest) Reset() {
 	*x = DownloadStateRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[10]
+	mi := &file_optstate_v1_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -600,7 +700,7 @@ func (x *DownloadStateRequest) String() string {
 func (*DownloadStateRequest) ProtoMessage() {}
 
 func (x *DownloadStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[10]
+	mi := &file_optstate_v1_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -613,7 +713,7 @@ func (x *DownloadStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadStateRequest.ProtoReflect.Descriptor instead.
 func (*DownloadStateRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{10}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DownloadStateRequest) GetSession() string {
@@ -671,7 +771,7 @@ type DownloadStateResponse struct {
 
 func (x *DownloadStateResponse) Reset() {
 	*x = DownloadStateResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[11]
+	mi := &file_optstate_v1_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +783,7 @@ func (x *DownloadStateResponse) String() string {
 func (*DownloadStateResponse) ProtoMessage() {}
 
 func (x *DownloadStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[11]
+	mi := &file_optstate_v1_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +796,7 @@ func (x *DownloadStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadStateResponse.ProtoReflect.Descriptor instead.
 func (*DownloadStateResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{11}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DownloadStateResponse) GetState() *State {
@@ -734,7 +834,7 @@ type UploadStateRequest struct {
 
 func (x *UploadStateRequest) Reset() {
 	*x = UploadStateRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[12]
+	mi := &file_optstate_v1_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -746,7 +846,7 @@ func (x *UploadStateRequest) String() string {
 func (*UploadStateRequest) ProtoMessage() {}
 
 func (x *UploadStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[12]
+	mi := &file_optstate_v1_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -759,7 +859,7 @@ func (x *UploadStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadStateRequest.ProtoReflect.Descriptor instead.
 func (*UploadStateRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{12}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UploadStateRequest) GetSession() string {
@@ -799,7 +899,7 @@ type UploadStateResponse struct {
 
 func (x *UploadStateResponse) Reset() {
 	*x = UploadStateResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[13]
+	mi := &file_optstate_v1_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -811,7 +911,7 @@ func (x *UploadStateResponse) String() string {
 func (*UploadStateResponse) ProtoMessage() {}
 
 func (x *UploadStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[13]
+	mi := &file_optstate_v1_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -824,7 +924,7 @@ func (x *UploadStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadStateResponse.ProtoReflect.Descriptor instead.
 func (*UploadStateResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{13}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UploadStateResponse) GetSession() *Session {
@@ -844,7 +944,7 @@ type GetDigestRequest struct {
 
 func (x *GetDigestRequest) Reset() {
 	*x = GetDigestRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[14]
+	mi := &file_optstate_v1_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -856,7 +956,7 @@ func (x *GetDigestRequest) String() string {
 func (*GetDigestRequest) ProtoMessage() {}
 
 func (x *GetDigestRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[14]
+	mi := &file_optstate_v1_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -869,7 +969,7 @@ func (x *GetDigestRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDigestRequest.ProtoReflect.Descriptor instead.
 func (*GetDigestRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{14}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetDigestRequest) GetSession() string {
@@ -897,7 +997,7 @@ type GetDigestResponse struct {
 
 func (x *GetDigestResponse) Reset() {
 	*x = GetDigestResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[15]
+	mi := &file_optstate_v1_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -909,7 +1009,7 @@ func (x *GetDigestResponse) String() string {
 func (*GetDigestResponse) ProtoMessage() {}
 
 func (x *GetDigestResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[15]
+	mi := &file_optstate_v1_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -922,7 +1022,7 @@ func (x *GetDigestResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDigestResponse.ProtoReflect.Descriptor instead.
 func (*GetDigestResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{15}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetDigestResponse) GetDigest() string {
@@ -952,7 +1052,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[16]
+	mi := &file_optstate_v1_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -964,7 +1064,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[16]
+	mi := &file_optstate_v1_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -977,7 +1077,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{16}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CreateCheckpointRequest) GetSession() string {
@@ -1017,7 +1117,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[17]
+	mi := &file_optstate_v1_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1129,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[17]
+	mi := &file_optstate_v1_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1142,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{17}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -1061,7 +1161,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[18]
+	mi := &file_optstate_v1_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1073,7 +1173,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[18]
+	mi := &file_optstate_v1_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1086,7 +1186,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{18}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListCheckpointsRequest) GetSession() string {
@@ -1105,7 +1205,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[19]
+	mi := &file_optstate_v1_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1117,7 +1217,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[19]
+	mi := &file_optstate_v1_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1130,7 +1230,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{19}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -1151,7 +1251,7 @@ type DeleteCheckpointRequest struct {
 
 func (x *DeleteCheckpointRequest) Reset() {
 	*x = DeleteCheckpointRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[20]
+	mi := &file_optstate_v1_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1163,7 +1263,7 @@ func (x *DeleteCheckpointRequest) String() string {
 func (*DeleteCheckpointRequest) ProtoMessage() {}
 
 func (x *DeleteCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[20]
+	mi := &file_optstate_v1_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1176,7 +1276,7 @@ func (x *DeleteCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*DeleteCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{20}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DeleteCheckpointRequest) GetSession() string {
@@ -1208,7 +1308,7 @@ type DeleteCheckpointResponse struct {
 
 func (x *DeleteCheckpointResponse) Reset() {
 	*x = DeleteCheckpointResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[21]
+	mi := &file_optstate_v1_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1220,7 +1320,7 @@ func (x *DeleteCheckpointResponse) String() string {
 func (*DeleteCheckpointResponse) ProtoMessage() {}
 
 func (x *DeleteCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[21]
+	mi := &file_optstate_v1_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1233,7 +1333,7 @@ func (x *DeleteCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*DeleteCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{21}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{23}
 }
 
 type RewindRequest struct {
@@ -1248,7 +1348,7 @@ type RewindRequest struct {
 
 func (x *RewindRequest) Reset() {
 	*x = RewindRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[22]
+	mi := &file_optstate_v1_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1260,7 +1360,7 @@ func (x *RewindRequest) String() string {
 func (*RewindRequest) ProtoMessage() {}
 
 func (x *RewindRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[22]
+	mi := &file_optstate_v1_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1273,7 +1373,7 @@ func (x *RewindRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewindRequest.ProtoReflect.Descriptor instead.
 func (*RewindRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{22}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RewindRequest) GetSession() string {
@@ -1306,7 +1406,7 @@ type RewindResponse struct {
 
 func (x *RewindResponse) Reset() {
 	*x = RewindResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[23]
+	mi := &file_optstate_v1_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1318,7 +1418,7 @@ func (x *RewindResponse) String() string {
 func (*RewindResponse) ProtoMessage() {}
 
 func (x *RewindResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[23]
+	mi := &file_optstate_v1_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1331,7 +1431,7 @@ func (x *RewindResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewindResponse.ProtoReflect.Descriptor instead.
 func (*RewindResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{23}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RewindResponse) GetSession() *Session {
@@ -1359,7 +1459,7 @@ type Changes struct {
 
 func (x *Changes) Reset() {
 	*x = Changes{}
-	mi := &file_optstate_v1_service_proto_msgTypes[24]
+	mi := &file_optstate_v1_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1371,7 +1471,7 @@ func (x *Changes) String() string {
 func (*Changes) ProtoMessage() {}
 
 func (x *Changes) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[24]
+	mi := &file_optstate_v1_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1384,7 +1484,7 @@ func (x *Changes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Changes.ProtoReflect.Descriptor instead.
 func (*Changes) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{24}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Changes) GetRule() string {
@@ -1437,7 +1537,7 @@ type ForkRequest struct {
 
 func (x *ForkRequest) Reset() {
 	*x = ForkRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[25]
+	mi := &file_optstate_v1_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1449,7 +1549,7 @@ func (x *ForkRequest) String() string {
 func (*ForkRequest) ProtoMessage() {}
 
 func (x *ForkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[25]
+	mi := &file_optstate_v1_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1462,7 +1562,7 @@ func (x *ForkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkRequest.ProtoReflect.Descriptor instead.
 func (*ForkRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{25}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ForkRequest) GetSession() string {
@@ -1516,7 +1616,7 @@ type ForkResponse struct {
 
 func (x *ForkResponse) Reset() {
 	*x = ForkResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[26]
+	mi := &file_optstate_v1_service_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1528,7 +1628,7 @@ func (x *ForkResponse) String() string {
 func (*ForkResponse) ProtoMessage() {}
 
 func (x *ForkResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[26]
+	mi := &file_optstate_v1_service_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1541,7 +1641,7 @@ func (x *ForkResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkResponse.ProtoReflect.Descriptor instead.
 func (*ForkResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{26}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ForkResponse) GetSession() *Session {
@@ -1561,7 +1661,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[27]
+	mi := &file_optstate_v1_service_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1673,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[27]
+	mi := &file_optstate_v1_service_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1686,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{27}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExportRequest) GetSession() string {
@@ -1617,7 +1717,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[28]
+	mi := &file_optstate_v1_service_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1629,7 +1729,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[28]
+	mi := &file_optstate_v1_service_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1642,7 +1742,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{28}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExportResponse) GetData() []byte {
@@ -1692,7 +1792,7 @@ type ImportRequest struct {
 
 func (x *ImportRequest) Reset() {
 	*x = ImportRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[29]
+	mi := &file_optstate_v1_service_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1704,7 +1804,7 @@ func (x *ImportRequest) String() string {
 func (*ImportRequest) ProtoMessage() {}
 
 func (x *ImportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[29]
+	mi := &file_optstate_v1_service_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1717,7 +1817,7 @@ func (x *ImportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportRequest.ProtoReflect.Descriptor instead.
 func (*ImportRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{29}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ImportRequest) GetSession() string {
@@ -1771,7 +1871,7 @@ type ImportResponse struct {
 
 func (x *ImportResponse) Reset() {
 	*x = ImportResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[30]
+	mi := &file_optstate_v1_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1783,7 +1883,7 @@ func (x *ImportResponse) String() string {
 func (*ImportResponse) ProtoMessage() {}
 
 func (x *ImportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[30]
+	mi := &file_optstate_v1_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1796,7 +1896,7 @@ func (x *ImportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportResponse.ProtoReflect.Descriptor instead.
 func (*ImportResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{30}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ImportResponse) GetSession() *Session {
@@ -1819,7 +1919,7 @@ type ListStepsRequest struct {
 
 func (x *ListStepsRequest) Reset() {
 	*x = ListStepsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[31]
+	mi := &file_optstate_v1_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1831,7 +1931,7 @@ func (x *ListStepsRequest) String() string {
 func (*ListStepsRequest) ProtoMessage() {}
 
 func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[31]
+	mi := &file_optstate_v1_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1844,7 +1944,7 @@ func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsRequest.ProtoReflect.Descriptor instead.
 func (*ListStepsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{31}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListStepsRequest) GetSession() string {
@@ -1877,7 +1977,7 @@ type ListStepsResponse struct {
 
 func (x *ListStepsResponse) Reset() {
 	*x = ListStepsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[32]
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1889,7 +1989,7 @@ func (x *ListStepsResponse) String() string {
 func (*ListStepsResponse) ProtoMessage() {}
 
 func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[32]
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1902,7 +2002,7 @@ func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsResponse.ProtoReflect.Descriptor instead.
 func (*ListStepsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{32}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListStepsResponse) GetSteps() []*StepSummary {
@@ -1929,7 +2029,7 @@ type InspectStepRequest struct {
 
 func (x *InspectStepRequest) Reset() {
 	*x = InspectStepRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[33]
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1941,7 +2041,7 @@ func (x *InspectStepRequest) String() string {
 func (*InspectStepRequest) ProtoMessage() {}
 
 func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[33]
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1954,7 +2054,7 @@ func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepRequest.ProtoReflect.Descriptor instead.
 func (*InspectStepRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{33}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *InspectStepRequest) GetSession() string {
@@ -2018,7 +2118,7 @@ type InspectStepResponse struct {
 
 func (x *InspectStepResponse) Reset() {
 	*x = InspectStepResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2030,7 +2130,7 @@ func (x *InspectStepResponse) String() string {
 func (*InspectStepResponse) ProtoMessage() {}
 
 func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2043,7 +2143,7 @@ func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepResponse.ProtoReflect.Descriptor instead.
 func (*InspectStepResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *InspectStepResponse) GetRule() string {
@@ -2146,7 +2246,7 @@ type VerifySessionRequest struct {
 
 func (x *VerifySessionRequest) Reset() {
 	*x = VerifySessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2158,7 +2258,7 @@ func (x *VerifySessionRequest) String() string {
 func (*VerifySessionRequest) ProtoMessage() {}
 
 func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2171,7 +2271,7 @@ func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionRequest.ProtoReflect.Descriptor instead.
 func (*VerifySessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *VerifySessionRequest) GetSession() string {
@@ -2198,7 +2298,7 @@ type VerifySessionResponse struct {
 
 func (x *VerifySessionResponse) Reset() {
 	*x = VerifySessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2310,7 @@ func (x *VerifySessionResponse) String() string {
 func (*VerifySessionResponse) ProtoMessage() {}
 
 func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2323,7 @@ func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionResponse.ProtoReflect.Descriptor instead.
 func (*VerifySessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *VerifySessionResponse) GetProblems() []string {
@@ -2279,7 +2379,7 @@ type RecoverSessionRequest struct {
 
 func (x *RecoverSessionRequest) Reset() {
 	*x = RecoverSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2291,7 +2391,7 @@ func (x *RecoverSessionRequest) String() string {
 func (*RecoverSessionRequest) ProtoMessage() {}
 
 func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2304,7 +2404,7 @@ func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionRequest.ProtoReflect.Descriptor instead.
 func (*RecoverSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *RecoverSessionRequest) GetSession() string {
@@ -2332,7 +2432,7 @@ type RecoverSessionResponse struct {
 
 func (x *RecoverSessionResponse) Reset() {
 	*x = RecoverSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2344,7 +2444,7 @@ func (x *RecoverSessionResponse) String() string {
 func (*RecoverSessionResponse) ProtoMessage() {}
 
 func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2357,7 +2457,7 @@ func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionResponse.ProtoReflect.Descriptor instead.
 func (*RecoverSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *RecoverSessionResponse) GetSession() *Session {
@@ -2387,7 +2487,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2399,7 +2499,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2412,7 +2512,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *JoinRequest) GetSession() string {
@@ -2451,7 +2551,7 @@ type JoinResponse struct {
 
 func (x *JoinResponse) Reset() {
 	*x = JoinResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2463,7 +2563,7 @@ func (x *JoinResponse) String() string {
 func (*JoinResponse) ProtoMessage() {}
 
 func (x *JoinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2476,7 +2576,7 @@ func (x *JoinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinResponse.ProtoReflect.Descriptor instead.
 func (*JoinResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *JoinResponse) GetCountedStep() uint64 {
@@ -2520,7 +2620,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2532,7 +2632,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2545,7 +2645,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *LeaveRequest) GetSession() string {
@@ -2584,7 +2684,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2596,7 +2696,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2609,7 +2709,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
 }
 
 var File_optstate_v1_service_proto protoreflect.FileDescriptor
@@ -2630,7 +2730,12 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x11GetSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\"D\n" +
 	"\x12GetSessionResponse\x12.\n" +
-	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"i\n" +
+	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"0\n" +
+	"\x14LocateSessionRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\"A\n" +
+	"\x15LocateSessionResponse\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"i\n" +
 	"\x13ListSessionsRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
@@ -2796,14 +2901,15 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\"\x0f\n" +
-	"\rLeaveResponse2\xf3\r\n" +
+	"\rLeaveResponse2\xcb\x0e\n" +
 	"\x10OptimizerService\x12X\n" +
 	"\rCreateSession\x12!.optstate.v1.CreateSessionRequest\x1a\".optstate.v1.CreateSessionResponse(\x01\x12M\n" +
 	"\n" +
 	"GetSession\x12\x1e.optstate.v1.GetSessionRequest\x1a\x1f.optstate.v1.GetSessionResponse\x12S\n" +
 	"\fListSessions\x12 .optstate.v1.ListSessionsRequest\x1a!.optstate.v1.ListSessionsResponse\x12V\n" +
 	"\rUpdateSession\x12!.optstate.v1.UpdateSessionRequest\x1a\".optstate.v1.UpdateSessionResponse\x12V\n" +
-	"\rDeleteSession\x12!.optstate.v1.DeleteSessionRequest\x1a\".optstate.v1.DeleteSessionResponse\x12?\n" +
+	"\rDeleteSession\x12!.optstate.v1.DeleteSessionRequest\x1a\".optstate.v1.DeleteSessionResponse\x12V\n" +
+	"\rLocateSession\x12!.optstate.v1.LocateSessionRequest\x1a\".optstate.v1.LocateSessionResponse\x12?\n" +
 	"\x04Step\x12\x18.optstate.v1.StepRequest\x1a\x19.optstate.v1.StepResponse(\x010\x01\x12X\n" +
 	"\rDownloadState\x12!.optstate.v1.DownloadStateRequest\x1a\".optstate.v1.DownloadStateResponse0\x01\x12R\n" +
 	"\vUploadState\x12\x1f.optstate.v1.UploadStateRequest\x1a .optstate.v1.UploadStateResponse(\x01\x12J\n" +
@@ -2834,161 +2940,165 @@ func file_optstate_v1_service_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_service_proto_rawDescData
 }
 
-var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
 var file_optstate_v1_service_proto_goTypes = []any{
 	(*CreateSessionRequest)(nil),     // 0: optstate.v1.CreateSessionRequest
 	(*CreateSessionResponse)(nil),    // 1: optstate.v1.CreateSessionResponse
 	(*GetSessionRequest)(nil),        // 2: optstate.v1.GetSessionRequest
 	(*GetSessionResponse)(nil),       // 3: optstate.v1.GetSessionResponse
-	(*ListSessionsRequest)(nil),      // 4: optstate.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),     // 5: optstate.v1.ListSessionsResponse
-	(*UpdateSessionRequest)(nil),     // 6: optstate.v1.UpdateSessionRequest
-	(*UpdateSessionResponse)(nil),    // 7: optstate.v1.UpdateSessionResponse
-	(*DeleteSessionRequest)(nil),     // 8: optstate.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),    // 9: optstate.v1.DeleteSessionResponse
-	(*DownloadStateRequest)(nil),     // 10: optstate.v1.DownloadStateRequest
-	(*DownloadStateResponse)(nil),    // 11: optstate.v1.DownloadStateResponse
-	(*UploadStateRequest)(nil),       // 12: optstate.v1.UploadStateRequest
-	(*UploadStateResponse)(nil),      // 13: optstate.v1.UploadStateResponse
-	(*GetDigestRequest)(nil),         // 14: optstate.v1.GetDigestRequest
-	(*GetDigestResponse)(nil),        // 15: optstate.v1.GetDigestResponse
-	(*CreateCheckpointRequest)(nil),  // 16: optstate.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 17: optstate.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 18: optstate.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 19: optstate.v1.ListCheckpointsResponse
-	(*DeleteCheckpointRequest)(nil),  // 20: optstate.v1.DeleteCheckpointRequest
-	(*DeleteCheckpointResponse)(nil), // 21: optstate.v1.DeleteCheckpointResponse
-	(*RewindRequest)(nil),            // 22: optstate.v1.RewindRequest
-	(*RewindResponse)(nil),           // 23: optstate.v1.RewindResponse
-	(*Changes)(nil),                  // 24: optstate.v1.Changes
-	(*ForkRequest)(nil),              // 25: optstate.v1.ForkRequest
-	(*ForkResponse)(nil),             // 26: optstate.v1.ForkResponse
-	(*ExportRequest)(nil),            // 27: optstate.v1.ExportRequest
-	(*ExportResponse)(nil),           // 28: optstate.v1.ExportResponse
-	(*ImportRequest)(nil),            // 29: optstate.v1.ImportRequest
-	(*ImportResponse)(nil),           // 30: optstate.v1.ImportResponse
-	(*ListStepsRequest)(nil),         // 31: optstate.v1.ListStepsRequest
-	(*ListStepsResponse)(nil),        // 32: optstate.v1.ListStepsResponse
-	(*InspectStepRequest)(nil),       // 33: optstate.v1.InspectStepRequest
-	(*InspectStepResponse)(nil),      // 34: optstate.v1.InspectStepResponse
-	(*VerifySessionRequest)(nil),     // 35: optstate.v1.VerifySessionRequest
-	(*VerifySessionResponse)(nil),    // 36: optstate.v1.VerifySessionResponse
-	(*RecoverSessionRequest)(nil),    // 37: optstate.v1.RecoverSessionRequest
-	(*RecoverSessionResponse)(nil),   // 38: optstate.v1.RecoverSessionResponse
-	(*JoinRequest)(nil),              // 39: optstate.v1.JoinRequest
-	(*JoinResponse)(nil),             // 40: optstate.v1.JoinResponse
-	(*LeaveRequest)(nil),             // 41: optstate.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 42: optstate.v1.LeaveResponse
-	(*State)(nil),                    // 43: optstate.v1.State
-	(*Settings)(nil),                 // 44: optstate.v1.Settings
-	(*RequestId)(nil),                // 45: optstate.v1.RequestId
-	(*Session)(nil),                  // 46: optstate.v1.Session
-	(*Retention)(nil),                // 47: optstate.v1.Retention
-	(*Rounds)(nil),                   // 48: optstate.v1.Rounds
-	(*Point)(nil),                    // 49: optstate.v1.Point
-	(Slot)(0),                        // 50: optstate.v1.Slot
-	(*Format)(nil),                   // 51: optstate.v1.Format
-	(*Position)(nil),                 // 52: optstate.v1.Position
-	(*Checkpoint)(nil),               // 53: optstate.v1.Checkpoint
-	(*Hyperparameters)(nil),          // 54: optstate.v1.Hyperparameters
-	(*StepSummary)(nil),              // 55: optstate.v1.StepSummary
-	(*StepRequest)(nil),              // 56: optstate.v1.StepRequest
-	(*StepResponse)(nil),             // 57: optstate.v1.StepResponse
+	(*LocateSessionRequest)(nil),     // 4: optstate.v1.LocateSessionRequest
+	(*LocateSessionResponse)(nil),    // 5: optstate.v1.LocateSessionResponse
+	(*ListSessionsRequest)(nil),      // 6: optstate.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),     // 7: optstate.v1.ListSessionsResponse
+	(*UpdateSessionRequest)(nil),     // 8: optstate.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),    // 9: optstate.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),     // 10: optstate.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),    // 11: optstate.v1.DeleteSessionResponse
+	(*DownloadStateRequest)(nil),     // 12: optstate.v1.DownloadStateRequest
+	(*DownloadStateResponse)(nil),    // 13: optstate.v1.DownloadStateResponse
+	(*UploadStateRequest)(nil),       // 14: optstate.v1.UploadStateRequest
+	(*UploadStateResponse)(nil),      // 15: optstate.v1.UploadStateResponse
+	(*GetDigestRequest)(nil),         // 16: optstate.v1.GetDigestRequest
+	(*GetDigestResponse)(nil),        // 17: optstate.v1.GetDigestResponse
+	(*CreateCheckpointRequest)(nil),  // 18: optstate.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 19: optstate.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 20: optstate.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 21: optstate.v1.ListCheckpointsResponse
+	(*DeleteCheckpointRequest)(nil),  // 22: optstate.v1.DeleteCheckpointRequest
+	(*DeleteCheckpointResponse)(nil), // 23: optstate.v1.DeleteCheckpointResponse
+	(*RewindRequest)(nil),            // 24: optstate.v1.RewindRequest
+	(*RewindResponse)(nil),           // 25: optstate.v1.RewindResponse
+	(*Changes)(nil),                  // 26: optstate.v1.Changes
+	(*ForkRequest)(nil),              // 27: optstate.v1.ForkRequest
+	(*ForkResponse)(nil),             // 28: optstate.v1.ForkResponse
+	(*ExportRequest)(nil),            // 29: optstate.v1.ExportRequest
+	(*ExportResponse)(nil),           // 30: optstate.v1.ExportResponse
+	(*ImportRequest)(nil),            // 31: optstate.v1.ImportRequest
+	(*ImportResponse)(nil),           // 32: optstate.v1.ImportResponse
+	(*ListStepsRequest)(nil),         // 33: optstate.v1.ListStepsRequest
+	(*ListStepsResponse)(nil),        // 34: optstate.v1.ListStepsResponse
+	(*InspectStepRequest)(nil),       // 35: optstate.v1.InspectStepRequest
+	(*InspectStepResponse)(nil),      // 36: optstate.v1.InspectStepResponse
+	(*VerifySessionRequest)(nil),     // 37: optstate.v1.VerifySessionRequest
+	(*VerifySessionResponse)(nil),    // 38: optstate.v1.VerifySessionResponse
+	(*RecoverSessionRequest)(nil),    // 39: optstate.v1.RecoverSessionRequest
+	(*RecoverSessionResponse)(nil),   // 40: optstate.v1.RecoverSessionResponse
+	(*JoinRequest)(nil),              // 41: optstate.v1.JoinRequest
+	(*JoinResponse)(nil),             // 42: optstate.v1.JoinResponse
+	(*LeaveRequest)(nil),             // 43: optstate.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 44: optstate.v1.LeaveResponse
+	(*State)(nil),                    // 45: optstate.v1.State
+	(*Settings)(nil),                 // 46: optstate.v1.Settings
+	(*RequestId)(nil),                // 47: optstate.v1.RequestId
+	(*Session)(nil),                  // 48: optstate.v1.Session
+	(*Retention)(nil),                // 49: optstate.v1.Retention
+	(*Rounds)(nil),                   // 50: optstate.v1.Rounds
+	(*Point)(nil),                    // 51: optstate.v1.Point
+	(Slot)(0),                        // 52: optstate.v1.Slot
+	(*Format)(nil),                   // 53: optstate.v1.Format
+	(*Position)(nil),                 // 54: optstate.v1.Position
+	(*Checkpoint)(nil),               // 55: optstate.v1.Checkpoint
+	(*Hyperparameters)(nil),          // 56: optstate.v1.Hyperparameters
+	(*StepSummary)(nil),              // 57: optstate.v1.StepSummary
+	(*StepRequest)(nil),              // 58: optstate.v1.StepRequest
+	(*StepResponse)(nil),             // 59: optstate.v1.StepResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
-	43, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
-	44, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
-	45, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
-	46, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
-	46, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
-	46, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
-	45, // 6: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
-	47, // 7: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
-	48, // 8: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
-	46, // 9: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
-	49, // 10: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
-	50, // 11: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
-	51, // 12: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
-	43, // 13: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
-	52, // 14: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
-	43, // 15: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
-	45, // 16: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
-	46, // 17: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
-	49, // 18: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
-	52, // 19: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
-	45, // 20: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	53, // 21: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
-	53, // 22: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
-	45, // 23: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	49, // 24: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
-	45, // 25: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
-	46, // 26: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
-	54, // 27: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	54, // 28: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
-	49, // 29: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
-	45, // 30: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
-	24, // 31: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
-	44, // 32: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
-	46, // 33: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
-	49, // 34: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
-	52, // 35: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
-	45, // 36: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
-	24, // 37: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
-	44, // 38: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
-	46, // 39: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
-	55, // 40: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
-	54, // 41: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	55, // 42: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
-	46, // 43: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
-	45, // 44: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
-	52, // 45: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
-	45, // 46: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
+	45, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
+	46, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
+	47, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
+	48, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
+	48, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
+	48, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
+	47, // 6: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
+	49, // 7: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
+	50, // 8: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
+	48, // 9: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
+	51, // 10: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
+	52, // 11: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
+	53, // 12: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
+	45, // 13: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
+	54, // 14: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
+	45, // 15: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
+	47, // 16: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
+	48, // 17: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
+	51, // 18: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
+	54, // 19: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
+	47, // 20: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	55, // 21: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
+	55, // 22: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
+	47, // 23: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	51, // 24: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
+	47, // 25: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
+	48, // 26: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
+	56, // 27: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	56, // 28: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
+	51, // 29: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
+	47, // 30: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
+	26, // 31: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
+	46, // 32: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
+	48, // 33: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
+	51, // 34: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
+	54, // 35: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
+	47, // 36: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
+	26, // 37: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
+	46, // 38: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
+	48, // 39: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
+	57, // 40: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
+	56, // 41: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	57, // 42: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
+	48, // 43: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
+	47, // 44: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
+	54, // 45: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
+	47, // 46: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
 	0,  // 47: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
 	2,  // 48: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
-	4,  // 49: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
-	6,  // 50: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
-	8,  // 51: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
-	56, // 52: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
-	10, // 53: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
-	12, // 54: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
-	14, // 55: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
-	16, // 56: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
-	18, // 57: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
-	20, // 58: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
-	22, // 59: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
-	25, // 60: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
-	27, // 61: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
-	29, // 62: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
-	31, // 63: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	33, // 64: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	35, // 65: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	37, // 66: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	39, // 67: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	41, // 68: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	1,  // 69: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 70: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	5,  // 71: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	7,  // 72: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	9,  // 73: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	57, // 74: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	11, // 75: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	13, // 76: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	15, // 77: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	17, // 78: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	19, // 79: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	21, // 80: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	23, // 81: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	26, // 82: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	28, // 83: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	30, // 84: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	32, // 85: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	34, // 86: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	36, // 87: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	38, // 88: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	40, // 89: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	42, // 90: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	69, // [69:91] is the sub-list for method output_type
-	47, // [47:69] is the sub-list for method input_type
+	6,  // 49: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
+	8,  // 50: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
+	10, // 51: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
+	4,  // 52: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
+	58, // 53: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
+	12, // 54: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
+	14, // 55: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
+	16, // 56: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
+	18, // 57: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
+	20, // 58: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
+	22, // 59: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
+	24, // 60: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
+	27, // 61: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
+	29, // 62: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
+	31, // 63: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
+	33, // 64: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
+	35, // 65: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	37, // 66: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	39, // 67: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	41, // 68: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	43, // 69: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	1,  // 70: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 71: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 72: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	9,  // 73: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	11, // 74: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 75: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	59, // 76: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	13, // 77: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	15, // 78: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	17, // 79: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	19, // 80: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	21, // 81: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	23, // 82: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	25, // 83: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	28, // 84: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	30, // 85: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	32, // 86: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	34, // 87: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	36, // 88: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	38, // 89: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	40, // 90: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	42, // 91: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	44, // 92: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	70, // [70:93] is the sub-list for method output_type
+	47, // [47:70] is the sub-list for method input_type
 	47, // [47:47] is the sub-list for extension type_name
 	47, // [47:47] is the sub-list for extension extendee
 	0,  // [0:47] is the sub-list for field type_name
@@ -3002,16 +3112,16 @@ func file_optstate_v1_service_proto_init() {
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()
 	file_optstate_v1_step_proto_init()
-	file_optstate_v1_service_proto_msgTypes[31].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[36].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[40].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[33].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[38].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[42].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_service_proto_rawDesc), len(file_optstate_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   43,
+			NumMessages:   45,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,7 @@ const (
 	OptimizerService_ListSessions_FullMethodName     = "/optstate.v1.OptimizerService/ListSessions"
 	OptimizerService_UpdateSession_FullMethodName    = "/optstate.v1.OptimizerService/UpdateSession"
 	OptimizerService_DeleteSession_FullMethodName    = "/optstate.v1.OptimizerService/DeleteSession"
+	OptimizerService_LocateSession_FullMethodName    = "/optstate.v1.OptimizerService/LocateSession"
 	OptimizerService_Step_FullMethodName             = "/optstate.v1.OptimizerService/Step"
 	OptimizerService_DownloadState_FullMethodName    = "/optstate.v1.OptimizerService/DownloadState"
 	OptimizerService_UploadState_FullMethodName      = "/optstate.v1.OptimizerService/UploadState"
@@ -59,6 +60,9 @@ type OptimizerServiceClient interface {
 	UpdateSession(ctx context.Context, in *UpdateSessionRequest, opts ...grpc.CallOption) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session with its history and checkpoints.
 	DeleteSession(ctx context.Context, in *DeleteSessionRequest, opts ...grpc.CallOption) (*DeleteSessionResponse, error)
+	// LocateSession names the node of a fleet that serves a session, or that is to if it is new or has no owner.
+	// Any node lists sessions, and takes on one that has no owner. For another node's it answers NOT_OWNER.
+	LocateSession(ctx context.Context, in *LocateSessionRequest, opts ...grpc.CallOption) (*LocateSessionResponse, error)
 	// Step takes gradients and returns parameters. A stream carries any number of steps, one after another.
 	// Each is all or nothing. The server answers chunks as they arrive, and never waits for the client to
 	// read. An error ends the stream; the session stays usable on a new one.
@@ -154,6 +158,16 @@ func (c *optimizerServiceClient) DeleteSession(ctx context.Context, in *DeleteSe
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DeleteSessionResponse)
 	err := c.cc.Invoke(ctx, OptimizerService_DeleteSession_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *optimizerServiceClient) LocateSession(ctx context.Context, in *LocateSessionRequest, opts ...grpc.CallOption) (*LocateSessionResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LocateSessionResponse)
+	err := c.cc.Invoke(ctx, OptimizerService_LocateSession_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -373,6 +387,9 @@ type OptimizerServiceServer interface {
 	UpdateSession(context.Context, *UpdateSessionRequest) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session with its history and checkpoints.
 	DeleteSession(context.Context, *DeleteSessionRequest) (*DeleteSessionResponse, error)
+	// LocateSession names the node of a fleet that serves a session, or that is to if it is new or has no owner.
+	// Any node lists sessions, and takes on one that has no owner. For another node's it answers NOT_OWNER.
+	LocateSession(context.Context, *LocateSessionRequest) (*LocateSessionResponse, error)
 	// Step takes gradients and returns parameters. A stream carries any number of steps, one after another.
 	// Each is all or nothing. The server answers chunks as they arrive, and never waits for the client to
 	// read. An error ends the stream; the session stays usable on a new one.
@@ -435,6 +452,9 @@ func (UnimplementedOptimizerServiceServer) UpdateSession(context.Context, *Updat
 }
 func (UnimplementedOptimizerServiceServer) DeleteSession(context.Context, *DeleteSessionRequest) (*DeleteSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteSession not implemented")
+}
+func (UnimplementedOptimizerServiceServer) LocateSession(context.Context, *LocateSessionRequest) (*LocateSessionResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method LocateSession not implemented")
 }
 func (UnimplementedOptimizerServiceServer) Step(grpc.BidiStreamingServer[StepRequest, StepResponse]) error {
 	return status.Error(codes.Unimplemented, "method Step not implemented")
@@ -583,6 +603,24 @@ func _OptimizerService_DeleteSession_Handler(srv interface{}, ctx context.Contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(OptimizerServiceServer).DeleteSession(ctx, req.(*DeleteSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _OptimizerService_LocateSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LocateSessionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OptimizerServiceServer).LocateSession(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OptimizerService_LocateSession_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OptimizerServiceServer).LocateSession(ctx, req.(*LocateSessionRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -868,6 +906,10 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DeleteSession",
 			Handler:    _OptimizerService_DeleteSession_Handler,
+		},
+		{
+			MethodName: "LocateSession",
+			Handler:    _OptimizerService_LocateSession_Handler,
 		},
 		{
 			MethodName: "GetDigest",

@@ -95,6 +95,8 @@ type Session struct {
 	Settings   *Settings              `protobuf:"bytes,10,opt,name=settings,proto3" json:"settings,omitempty"`
 	// Where the session was forked from, if it was.
 	Parent *Parent `protobuf:"bytes,11,opt,name=parent,proto3" json:"parent,omitempty"`
+	// The node that serves the session, in a fleet. Empty while none does.
+	Node string `protobuf:"bytes,20,opt,name=node,proto3" json:"node,omitempty"`
 	// Why the session is out of service, if it is. VerifySession says more.
 	Damage  string             `protobuf:"bytes,12,opt,name=damage,proto3" json:"damage,omitempty"`
 	Groups  []*Hyperparameters `protobuf:"bytes,13,rep,name=groups,proto3" json:"groups,omitempty"`
@@ -217,6 +219,13 @@ func (x *Session) GetParent() *Parent {
 		return x.Parent
 	}
 	return nil
+}
+
+func (x *Session) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
 }
 
 func (x *Session) GetDamage() string {
@@ -1092,7 +1101,7 @@ var File_optstate_v1_session_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\x93\x06\n" +
+	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xa7\x06\n" +
 	"\aSession\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
@@ -1108,7 +1117,8 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"updateTime\x121\n" +
 	"\bsettings\x18\n" +
 	" \x01(\v2\x15.optstate.v1.SettingsR\bsettings\x12+\n" +
-	"\x06parent\x18\v \x01(\v2\x13.optstate.v1.ParentR\x06parent\x12\x16\n" +
+	"\x06parent\x18\v \x01(\v2\x13.optstate.v1.ParentR\x06parent\x12\x12\n" +
+	"\x04node\x18\x14 \x01(\tR\x04node\x12\x16\n" +
 	"\x06damage\x18\f \x01(\tR\x06damage\x124\n" +
 	"\x06groups\x18\r \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x12-\n" +
 	"\atensors\x18\x0e \x03(\v2\x13.optstate.v1.TensorR\atensors\x12%\n" +

@@ -49,7 +49,7 @@ func newTimeline(state *session.State, cause string) *Note {
 // enter applies a note to a ledger, live or in replay. It replaces messages and never alters one, so those
 // that were handed out stay as they were.
 func enter(ledger *storagev1.Ledger, note *Note) {
-	ledger.UpdateTime = note.GetSummary().GetTime()
+	ledger.UpdateTime = cmp.Or(note.GetSummary().GetTime(), ledger.GetUpdateTime()) // A takeover's note is empty.
 	if note.GetTimelineCause() != "" {
 		ledger.Timeline, ledger.TimelineCause = note.GetSummary().GetPosition().GetTimeline(), note.GetTimelineCause()
 	}

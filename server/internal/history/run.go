@@ -77,6 +77,9 @@ type Run struct {
 	// unusable is why the run is out of service: it is damaged or closed.
 	unusable error
 	backlog  backlog
+	// confirmed is when confirmIfDue last heard from the store.
+	confirmed  time.Time
+	confirming bool
 }
 
 func newRun(name string, log store.Log, pool *session.Pool, options Options) *Run {

@@ -213,6 +213,8 @@ func (s *Step) Commit(note *Note) (*Result, error) {
 		r.backlog.records++
 		r.backlog.bytes += s.bytes
 		r.snapshotIfDue()
+	} else {
+		r.confirmIfDue()
 	}
 	return &Result{State: next.Retain(), Position: summary.GetPosition(), Summary: summary, Replaced: outcome.Replaced}, nil
 }

@@ -6,14 +6,20 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
 
+const summariesAtOnce = 16
+
 // List returns up to limit sessions whose names have a prefix and come after a name, and the name to go on
-// from if there are more. It loads only those whose last step a crash has left in doubt.
+// from if there are more. It loads only those whose last step a crash has left in doubt. Of those that
+// only another node can describe, it gives the name and the node.
 func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (sessions []*pb.Session, next string, err error) {
 	names, err := g.Store.Names()
 	if err != nil {
@@ -25,38 +31,61 @@ func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (s
 	if len(names) > limit {
 		names, next = names[:limit], names[limit-1]
 	}
-	for _, name := range names {
-		summary, err := g.summary(ctx, name)
+	// An object store takes a while over each. Loading stays one at a time, for the sake of memory.
+	summaries, errs := make([]*pb.Session, len(names)), make([]error, len(names))
+	var looks errgroup.Group
+	looks.SetLimit(summariesAtOnce)
+	for i := 0; i < len(names) && ctx.Err() == nil; i++ {
+		looks.Go(func() error {
+			summaries[i], errs[i] = g.quickSummary(names[i])
+			return nil
+		})
+	}
+	_ = looks.Wait() // None fails.
+	for i, name := range names {
+		summary, err := summaries[i], errs[i]
+		if summary == nil && err == nil {
+			summary, err = g.loadedSummary(ctx, name)
+		}
+		elsewhere, isElsewhere := errors.AsType[*placement.ElsewhereError](err)
 		switch {
 		case ctx.Err() != nil:
 			return nil, "", context.Cause(ctx)
+		case errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict) || errors.Is(err, placement.ErrApart):
+			return nil, "", err
 		case errors.Is(err, store.ErrNotFound) || fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND):
+		case isElsewhere:
+			sessions = append(sessions, &pb.Session{Name: name, Node: elsewhere.Node})
 		case err != nil: // One session's trouble must not hide the others.
 			sessions = append(sessions, &pb.Session{Name: name, Damage: err.Error()})
 		default:
-			sessions = append(sessions, summary)
+			sessions = append(sessions, g.placed(summary))
 		}
 	}
 	return sessions, next, nil
 }
 
-func (g *Registry) summary(ctx context.Context, name string) (*pb.Session, error) {
+// quickSummary returns nil if only loading the session can tell.
+func (g *Registry) quickSummary(name string) (*pb.Session, error) {
 	var run *history.Run
 	g.mu.Lock()
 	if e := g.entries[name]; e != nil && e.seized == nil {
 		run = e.Run
 	}
 	g.mu.Unlock()
-	if run != nil {
-		if summary := run.Summary(); summary != nil {
+	if run != nil && run.Confirm() == nil {
+		if summary := run.Summary(); summary != nil || run.Err() != nil {
 			return summary, nil
 		}
 	}
-	if run == nil || run.Err() == nil {
-		if summary, err := history.StoredSummary(g.Store, name); summary != nil || errors.Is(err, store.ErrNotFound) {
-			return summary, err
-		}
+	summary, err := history.StoredSummary(g.Store, name)
+	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrUnavailable) {
+		return nil, err
 	}
+	return summary, nil
+}
+
+func (g *Registry) loadedSummary(ctx context.Context, name string) (*pb.Session, error) {
 	e, err := g.Acquire(ctx, name)
 	if err != nil {
 		return nil, err
@@ -67,4 +96,17 @@ func (g *Registry) summary(ctx context.Context, name string) (*pb.Session, error
 		return summary, nil
 	}
 	return described, err
+}
+
+// Describe returns all of the session but its round.
+func (e *Entry) Describe(ctx context.Context) (*pb.Session, error) {
+	described, err := e.Run.Describe(ctx)
+	return e.registry.placed(described), err
+}
+
+func (g *Registry) placed(session *pb.Session) *pb.Session {
+	if g.Placement != nil && session != nil {
+		session.Node = g.Placement.Owner(session.GetName())
+	}
+	return session
 }

@@ -15,18 +15,19 @@ import (
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
 
 // ErrStopping is what calls get once the server has begun to stop.
 var ErrStopping = fault.Interrupted("the server is stopping")
 
-// Options must all be set.
+// Options must all be set, but for Placement.
 type Options struct {
 	history.Options
 	Scratch                       *scratch.Space
 	MemoryBudget, MaxSessionBytes int64
+	Placement                     placement.Placement
 	MaxTensors                    int
 }
 
@@ -41,6 +42,8 @@ type Registry struct {
 	charged  int64
 	unloaded int64
 	closed   bool
+	// unloading counts the entries that are being closed apart from any call.
+	unloading sync.WaitGroup
 }
 
 // Entry is an open session. It stays open until Release.
@@ -51,6 +54,8 @@ type Entry struct {
 	name     string
 	registry *Registry
 	memory   *Memory
+	// disown ends the entry's hold on its name.
+	disown func()
 	// The registry's lock guards the rest. seized is set while someone opens or closes the entry.
 	seized chan struct{}
 	users  int
@@ -134,25 +139,32 @@ func (g *Registry) whileSeized(e *Entry, change func() bool) {
 	open = change()
 }
 
-func (g *Registry) start(e *Entry, memory *Memory, open func() (*history.Run, error)) (err error) {
+func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open func() (*history.Run, error)) (err error) {
 	g.whileSeized(e, func() bool {
-		if e.Run, err = open(); err == nil {
-			e.Rounds, e.memory, e.users = round.NewTable(e.name, e.Run, g.Scratch), memory, 1
+		held, release, holdErr := g.Hold(ctx, e.name)
+		if err = holdErr; err != nil {
+			return false
 		}
-		return err == nil
+		if e.Run, err = open(); err != nil {
+			release()
+			return false
+		}
+		e.Rounds, e.memory, e.users = round.NewTable(e.name, e.Run, g.Scratch), memory, 1
+		g.keep(held, e, release)
+		return true
 	})
 	return err
 }
 
-// Acquire opens a session.
-func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
+// AcquireUnconfirmed is Acquire for a step, whose commit tells whether another server has taken the session over.
+func (g *Registry) AcquireUnconfirmed(ctx context.Context, name string) (*Entry, error) {
 	e, err := g.lookUp(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	if e.Run != nil && errors.Is(e.Run.Err(), store.ErrConflict) {
 		g.whileSeized(e, func() bool { return g.unload(e) })
-		return g.Acquire(ctx, name)
+		return g.AcquireUnconfirmed(ctx, name)
 	}
 	if e.Run != nil {
 		defer g.mu.Unlock()
@@ -162,7 +174,7 @@ func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
 	}
 	memory := g.NewMemory()
 	memory.stored = true
-	err = g.start(e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
+	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
 	if errors.Is(err, store.ErrNotFound) {
 		return nil, NotFound(name)
 	} else if err != nil {
@@ -182,7 +194,7 @@ func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, m
 		return nil, Exists(name)
 	}
 	memory.stored = true
-	err = g.start(e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
+	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
 	if errors.Is(err, store.ErrExists) {
 		return nil, Exists(name)
 	} else if err != nil {
@@ -210,52 +222,19 @@ func (g *Registry) unload(e *Entry) bool {
 }
 
 func (e *Entry) close(cause error, closeRun func(error) error) error {
+	defer e.disown()
 	defer e.memory.Close()
 	defer e.Rounds.Close(cause)
 	return closeRun(cause)
-}
-
-// Delete removes a session. If id is set, it must be the session's.
-func (g *Registry) Delete(ctx context.Context, name, id string) error {
-	e, err := g.lookUp(ctx, name)
-	if err != nil {
-		return err
-	}
-	g.whileSeized(e, func() bool {
-		if id != "" && g.isAnother(e, id) {
-			err = store.ErrNotFound
-			return e.Run != nil
-		}
-		if e.Run != nil {
-			_ = e.close(fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "session %q was deleted", name), e.Run.Discard) // Its files are going.
-		}
-		err = g.Store.Delete(name)
-		return false
-	})
-	if errors.Is(err, store.ErrNotFound) {
-		return NotFound(name)
-	}
-	return err
-}
-
-// isAnother reports whether a seized entry is known to have another id. That of a damaged session may not be.
-func (g *Registry) isAnother(e *Entry, id string) bool {
-	run := e.Run
-	if run == nil {
-		var err error
-		if run, err = history.Open(e.name, &session.Pool{}, g.Options.Options); err != nil {
-			return false
-		}
-		defer run.Discard(nil) //nolint:errcheck // It was only read.
-	}
-	found := run.ID()
-	return found != "" && found != id
 }
 
 // Close saves and closes every session. No call may be in progress.
 func (g *Registry) Close() error {
 	g.mu.Lock()
 	g.closed = true
+	g.mu.Unlock()
+	g.unloading.Wait()
+	g.mu.Lock()
 	entries := slices.Collect(maps.Values(g.entries))
 	for _, e := range entries {
 		g.wake(e)

@@ -30,6 +30,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_FORBIDDEN: _ClassVar[Reason]
     REASON_REVOKED: _ClassVar[Reason]
     REASON_BUSY: _ClassVar[Reason]
+    REASON_NOT_OWNER: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID: Reason
 REASON_NOT_FINITE: Reason
@@ -54,3 +55,4 @@ REASON_UNAUTHENTICATED: Reason
 REASON_FORBIDDEN: Reason
 REASON_REVOKED: Reason
 REASON_BUSY: Reason
+REASON_NOT_OWNER: Reason

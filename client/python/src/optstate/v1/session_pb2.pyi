@@ -19,7 +19,7 @@ DURABILITY_STEP: Durability
 DURABILITY_CHECKPOINT: Durability
 
 class Session(_message.Message):
-    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round")
+    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class Session(_message.Message):
     UPDATE_TIME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +51,7 @@ class Session(_message.Message):
     update_time: _timestamp_pb2.Timestamp
     settings: Settings
     parent: Parent
+    node: str
     damage: str
     groups: _containers.RepeatedCompositeFieldContainer[_state_pb2.Hyperparameters]
     tensors: _containers.RepeatedCompositeFieldContainer[_state_pb2.Tensor]
@@ -58,7 +60,7 @@ class Session(_message.Message):
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     stored_bytes: int
     round: Round
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., node: _Optional[str] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("step", "timeline")

@@ -1,0 +1,138 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"math"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/store"
+)
+
+const (
+	// listingPatience keeps a node that hangs from holding up the others' listings.
+	listingPatience = 2 * time.Second
+	forwardPatience = 30 * time.Second
+	peerCalls       = 32
+)
+
+func (s *service) LocateSession(ctx context.Context, request *pb.LocateSessionRequest) (response *pb.LocateSessionResponse, err error) {
+	response, fleet := &pb.LocateSessionResponse{}, s.sessions.Placement
+	if fleet == nil {
+		return response, nil
+	}
+	if name := request.GetSession(); name != "" {
+		if err := fault.CheckName("session", name); err != nil {
+			return nil, err
+		}
+		if response.Node, err = fleet.Locate(ctx, name); err != nil {
+			return nil, err
+		}
+	}
+	response.Nodes, err = fleet.Nodes()
+	return response, err
+}
+
+// vouch passes on a step's refusal only if the state that it was judged by is current.
+func vouch(run *history.Run, err error) error {
+	if _, refused := errors.AsType[*fault.Error](err); !refused || errors.Is(err, store.ErrUnknown) ||
+		fault.Has(err, pb.Reason_REASON_INTERRUPTED, pb.Reason_REASON_OUTCOME_UNKNOWN, pb.Reason_REASON_REVOKED) {
+		return err
+	}
+	if doubt := run.Confirm(); doubt != nil {
+		return doubt
+	}
+	return err
+}
+
+// peers calls the other nodes, always with a client's own token, so that its rights stay the same.
+type peers struct {
+	credentials credentials.TransportCredentials
+
+	mu    sync.Mutex
+	conns map[string]*grpc.ClientConn
+}
+
+func newPeers(config Config) *peers {
+	p := &peers{credentials: insecure.NewCredentials(), conns: map[string]*grpc.ClientConn{}}
+	if config.PeerTLS != nil {
+		p.credentials = credentials.NewTLS(config.PeerTLS)
+	} else if config.TLS.Cert != "" {
+		p.credentials = credentials.NewTLS(&tls.Config{})
+	}
+	return p
+}
+
+func (p *peers) invoke(ctx context.Context, node, method string, request, response any, options ...grpc.CallOption) (err error) {
+	p.mu.Lock()
+	conn := p.conns[node]
+	if conn == nil {
+		if conn, err = grpc.NewClient(node, append(wire.DialOptions(), grpc.WithTransportCredentials(p.credentials),
+			grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(time.Minute))...); err == nil {
+			p.conns[node] = conn
+		}
+	}
+	p.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	conn.ResetConnectBackoff() // The node is registered, so it is likely to be back.
+	return conn.Invoke(ctx, method, request, response, options...)
+}
+
+func (p *peers) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, conn := range p.conns {
+		_ = conn.Close() // It fails only if it is closed.
+	}
+}
+
+// forward is an interceptor that repeats a call at the node that owns its session.
+func (p *peers) forward(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	err := invoke(ctx, method, request, response, conn, options...)
+	if node := wire.OwnerIn(err); node != "" {
+		ctx, cancel := context.WithTimeout(ctx, forwardPatience)
+		defer cancel()
+		return p.invoke(ctx, node, method, request, response, options...)
+	}
+	return err
+}
+
+// completeListing asks for the sessions that only their owners can describe. If one does not answer, its
+// session keeps just a name and a node.
+func (p *peers) completeListing(ctx context.Context, sessions []*pb.Session) {
+	ctx = metadata.NewOutgoingContext(ctx, metadata.MD{"authorization": metadata.ValueFromIncomingContext(ctx, "authorization")})
+	ctx, cancel := context.WithTimeout(ctx, listingPatience)
+	defer cancel()
+	var calls errgroup.Group
+	calls.SetLimit(peerCalls)
+	for i, listed := range sessions {
+		if listed.GetId() != "" || listed.GetNode() == "" || listed.GetDamage() != "" {
+			continue
+		}
+		calls.Go(func() error {
+			response := &pb.GetSessionResponse{}
+			if p.invoke(ctx, listed.GetNode(), pb.OptimizerService_GetSession_FullMethodName,
+				&pb.GetSessionRequest{Session: listed.GetName()}, response, grpc.MaxCallRecvMsgSize(math.MaxInt32)) == nil {
+				found := response.GetSession()
+				found.Groups, found.Tensors, found.Kept, found.Checkpoints, found.Round = nil, nil, nil, nil, nil
+				found.TimelineCause, found.StoredBytes, sessions[i] = "", 0, found
+			}
+			return nil
+		})
+	}
+	_ = calls.Wait() // None fails.
+}

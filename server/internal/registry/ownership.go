@@ -1,0 +1,63 @@
+package registry
+
+import (
+	"context"
+	"errors"
+
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/store"
+)
+
+// Acquire opens a session, whose state in memory is then known to be current.
+func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
+	for again := true; ; again = false {
+		e, err := g.AcquireUnconfirmed(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		if err = e.Run.Confirm(); err == nil {
+			return e, nil
+		}
+		if e.Release(); !again || !errors.Is(err, store.ErrConflict) {
+			return nil, err
+		}
+	}
+}
+
+// Hold keeps a name on this node, if it is one of a fleet, until release. An open session is held.
+func (g *Registry) Hold(ctx context.Context, name string) (held context.Context, release func(), err error) {
+	if err := fault.CheckName("session", name); err != nil || g.Placement == nil {
+		return context.Background(), func() {}, err
+	}
+	return g.Placement.Hold(ctx, name)
+}
+
+// keep ties a started entry to its hold.
+func (g *Registry) keep(held context.Context, e *Entry, release func()) {
+	stop := context.AfterFunc(held, func() { g.unloadIf(e.name, func(found *Entry) bool { return found == e }) })
+	e.disown = func() {
+		stop()
+		release()
+	}
+}
+
+// Offer leaves a session that nobody uses to whichever node has room for it.
+func (g *Registry) Offer(name string) {
+	if g.Placement != nil {
+		g.unloadIf(name, func(e *Entry) bool { return e.Run != nil && e.users == 0 })
+	}
+}
+
+func (g *Registry) unloadIf(name string, wanted func(*Entry) bool) {
+	e, err := g.lookUp(context.Background(), name)
+	if err != nil { // Close sees to it.
+		return
+	}
+	if !wanted(e) {
+		g.mu.Unlock()
+		return
+	}
+	g.unloading.Add(1)
+	defer g.unloading.Done()
+	g.whileSeized(e, func() bool { return g.unload(e) })
+}
