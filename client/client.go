@@ -4,11 +4,11 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
@@ -25,10 +25,10 @@ const (
 	maxReplyBytes = 64 << 20
 )
 
-// Client is a connection to one server. It is safe for concurrent use.
+// Client is a connection to a server, or to a fleet of them. It is safe for concurrent use.
 type Client struct {
 	address      string
-	conn         *grpc.ClientConn
+	fleet        *fleet
 	api          pb.OptimizerServiceClient
 	token        string
 	tls          *tls.Config
@@ -61,7 +61,8 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 	return func(c *Client) { c.dialOptions = append(c.dialOptions, options...) }
 }
 
-// Connect reaches the server at "HOST:PORT" or "unix:PATH". If none answers, it fails at once with
+// Connect reaches the server at "HOST:PORT" or "unix:PATH". Any node of a fleet will do, and so will several
+// with commas between, of which one must be up. If none answers, it fails at once with
 // [ErrUnavailable]. The context bounds only this call.
 func Connect(ctx context.Context, address string, options ...Option) (*Client, error) {
 	c := &Client{address: address, retryTimeout: DefaultRetryTimeout}
@@ -69,12 +70,12 @@ func Connect(ctx context.Context, address string, options ...Option) (*Client, e
 		option(c)
 	}
 	var err error
-	if c.conn, err = c.dial(address); err != nil {
+	if c.fleet, err = newFleet(splitAddresses(address), c.dial); err != nil {
 		return nil, err
 	}
-	c.api = pb.NewOptimizerServiceClient(c.conn)
+	c.api = pb.NewOptimizerServiceClient(c.fleet)
 	if err := c.reach(ctx); err != nil {
-		c.conn.Close()
+		_ = c.fleet.close() // The first error is the one to report.
 		return nil, err
 	}
 	return c, nil
@@ -82,17 +83,28 @@ func Connect(ctx context.Context, address string, options ...Option) (*Client, e
 
 func (c *Client) reach(ctx context.Context) error {
 	return c.retryFor(ctx, c.startupWait, &attempt{}, func() error {
-		_, err := grpc_health_v1.NewHealthClient(c.conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
-		if status.Code(err) == codes.Unimplemented { // A proxy may pass on only the optimizer service.
+		_, err := c.fleet.locate(ctx, "")
+		if status.Code(err) == codes.Unauthenticated && c.token == "" { // The first call will say so.
 			return nil
 		}
 		return err
 	})
 }
 
+func splitAddresses(list string) []string {
+	if strings.HasPrefix(list, "unix:") || !strings.Contains(list, ",") {
+		return []string{list}
+	}
+	addresses := strings.Split(strings.TrimRight(list, ", "), ",")
+	for i := range addresses {
+		addresses[i] = strings.TrimSpace(addresses[i])
+	}
+	return addresses
+}
+
 // Close ends the connection and every call on it. The sessions stay on the server.
 func (c *Client) Close() error {
-	if err := c.conn.Close(); err != nil {
+	if err := c.fleet.close(); err != nil {
 		return fmt.Errorf("closing the connection to %s: %w", c.address, err)
 	}
 	return nil

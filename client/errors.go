@@ -66,6 +66,7 @@ var reasons = map[pb.Reason]struct {
 	pb.Reason_REASON_REVOKED:              {ErrUnauthenticated, false},
 	pb.Reason_REASON_FORBIDDEN:            {ErrForbidden, false},
 	pb.Reason_REASON_BUSY:                 {ErrUnavailable, false},
+	pb.Reason_REASON_NOT_OWNER:            {ErrUnavailable, false},
 	pb.Reason_REASON_INTERRUPTED:          {ErrUnavailable, false},
 	pb.Reason_REASON_OUTCOME_UNKNOWN:      {ErrUnavailable, false},
 }

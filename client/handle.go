@@ -85,7 +85,7 @@ func (h *Handle) Digest(ctx context.Context, at Point) (string, error) {
 // If the session already has this state, it is left alone.
 func (h *Handle) Upload(ctx context.Context, state *State) (info *Info, err error) {
 	err = h.withID(ctx, func(id *pb.RequestId) error {
-		response, err := changeByStream(ctx, h.client, h.client.api.UploadState, func(send func(*pb.UploadStateRequest) error) error {
+		response, err := changeByStream(ctx, h.client, h.name, h.client.api.UploadState, func(send func(*pb.UploadStateRequest) error) error {
 			return state.write(0, func(part *pb.State, first bool) error {
 				if first {
 					return send(&pb.UploadStateRequest{Session: h.name, State: part, Id: id, IfDifferent: true})

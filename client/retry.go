@@ -11,11 +11,15 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
 )
 
 const (
 	firstPause   = 10 * time.Millisecond
 	longestPause = time.Second
+	// maxHops is how often a try is sent on to another node before that counts as an outage.
+	maxHops = 4
 )
 
 // attempt is what the tries of one request have learned.
@@ -36,17 +40,21 @@ func (c *Client) retry(ctx context.Context, a *attempt, try func() error) error 
 func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt, try func() error) error {
 	var outage time.Time
 	var pause time.Duration
-	for {
+	for hops := 0; ; {
 		a.delivered, a.progressed = false, false
 		err := status.FromContextError(ctx.Err()).Err()
 		if err == nil {
-			if err = try(); err == nil {
+			if err = c.fleet.watched(ctx, try); err == nil {
 				return nil
 			}
 		}
 		e := c.describe(ctx, err)
 		a.unknown = !reasons[e.reason].final && (a.unknown || a.delivered && !e.refused())
 		e.OutcomeUnknown = a.unknown
+		if e.reason == pb.Reason_REASON_NOT_OWNER && hops < maxHops {
+			hops++
+			continue
+		}
 		if e.code != codes.Unavailable || timeout <= 0 {
 			return e
 		}
@@ -62,16 +70,9 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 			e.Message = fmt.Sprintf("gave up after %v: %s", timeout, e.Message)
 			return e
 		}
-		c.pause(ctx, min(pause, left))
+		c.fleet.pause(ctx, min(pause, left))
 		pause = min(max(2*pause, firstPause), longestPause)
 	}
-}
-
-// pause sleeps, but wakes as soon as the connection comes back.
-func (c *Client) pause(ctx context.Context, duration time.Duration) {
-	ctx, cancel := context.WithTimeout(ctx, duration)
-	defer cancel()
-	c.conn.WaitForStateChange(ctx, c.conn.GetState())
 }
 
 type unary[Request, Response any] = func(context.Context, Request, ...grpc.CallOption) (Response, error)
@@ -101,13 +102,13 @@ type upload[Request, Response any] = func(context.Context, ...grpc.CallOption) (
 
 // changeByStream is change for a request of many messages, which write sends anew for each try.
 func changeByStream[Request, Response any](
-	ctx context.Context, c *Client, open upload[Request, Response], write func(send func(*Request) error) error,
+	ctx context.Context, c *Client, session string, open upload[Request, Response], write func(send func(*Request) error) error,
 ) (response *Response, err error) {
 	var a attempt
 	err = c.retry(ctx, &a, func() error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		stream, err := open(ctx)
+		stream, err := open(ctx, about{session: session})
 		if err != nil {
 			return err
 		}

@@ -51,7 +51,7 @@ func (c *Client) Create(ctx context.Context, name string, state *State, options 
 	h := c.Handle(name)
 	var response *pb.CreateSessionResponse
 	err = h.withID(ctx, func(id *pb.RequestId) (err error) {
-		response, err = changeByStream(ctx, c, c.api.CreateSession, func(send func(*pb.CreateSessionRequest) error) error {
+		response, err = changeByStream(ctx, c, name, c.api.CreateSession, func(send func(*pb.CreateSessionRequest) error) error {
 			return state.write(uint32(config.chunkBytes), func(part *pb.State, first bool) error {
 				if !first {
 					return send(&pb.CreateSessionRequest{State: part})

@@ -110,7 +110,7 @@ type download struct {
 func (c *Client) download(ctx context.Context, request *pb.DownloadStateRequest) (*download, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := c.api.DownloadState(ctx, request)
+	stream, err := c.api.DownloadState(ctx, request, about{session: request.GetSession()})
 	if err != nil {
 		return nil, err
 	}

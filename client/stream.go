@@ -53,7 +53,7 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 		}
 	}()
 	if t.stream == nil {
-		if t.stream, err = t.api.Step(streamCtx); err != nil {
+		if t.stream, err = t.api.Step(streamCtx, about{session: r.header.GetSession()}); err != nil {
 			return nil, err
 		}
 	}

@@ -59,7 +59,7 @@ var errExportChanged = errors.New("the export was interrupted, and its state cha
 func (e *export) try(ctx context.Context, api pb.OptimizerServiceClient) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := api.Export(ctx, e.request)
+	stream, err := api.Export(ctx, e.request, about{session: e.request.GetSession()})
 	if err != nil {
 		return err
 	}
@@ -133,7 +133,7 @@ func (c *Client) Import(ctx context.Context, name string, r io.Reader, options I
 		return nil, err
 	}
 	err = c.Handle(name).withID(ctx, func(id *pb.RequestId) error {
-		response, err := changeByStream(ctx, c, c.api.Import, func(send func(*pb.ImportRequest) error) error {
+		response, err := changeByStream(ctx, c, name, c.api.Import, func(send func(*pb.ImportRequest) error) error {
 			return file.write(send, options.Progress, &pb.ImportRequest{
 				Session: name, Id: id, Changes: options.Changes, Settings: options.Settings.message(), Buffers: options.Buffers,
 			})

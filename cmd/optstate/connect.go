@@ -47,7 +47,7 @@ func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error
 	var t target
 	var in invocation
 	flags := cmd.Flags()
-	flags.StringVar(&t.address, "server", client.DefaultAddress, "`address` of the server: HOST:PORT or unix:PATH")
+	flags.StringVar(&t.address, "server", client.DefaultAddress, "`address` of the server: HOST:PORT or unix:PATH, or a fleet's nodes with commas between")
 	flags.DurationVar(&t.retry, "retry", defaultRetry, "how long to wait for a server that goes away during the command")
 	t.register(cmd)
 	shareEnv(cmd)
@@ -94,6 +94,9 @@ func (t target) use(ctx context.Context, run func(*client.Client) error) error {
 
 // checkDataDirectory keeps the embedded server from making a data directory out of a mistyped path.
 func checkDataDirectory(path string) error {
+	if isURL(path) { // Opening a session there would take it from the server that has it.
+		return failf(errUsage, "only 'optstate serve' works on %s; name such a server with --server", path)
+	}
 	entries, err := os.ReadDir(path)
 	if errors.Is(err, os.ErrNotExist) {
 		return failf(err, "the data directory %s does not exist", path)

@@ -21,6 +21,7 @@ const parentPollInterval = 100 * time.Millisecond
 
 type serveOptions struct {
 	server.Config
+	fleet        fleetOptions
 	listen, http string
 	httpHosts    []string
 	logJSON      bool
@@ -40,7 +41,7 @@ func serveCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&o.listen, "listen", server.DefaultAddress, "`address` to listen on: HOST:PORT, where port 0 picks a free one, or unix:PATH")
-	flags.StringVar(&o.Data, "data", "./optstate-data", "`directory` that holds the sessions")
+	flags.StringVar(&o.Data, "data", "./optstate-data", "`directory` that holds the sessions, or s3://BUCKET/PREFIX")
 	flags.StringVar(&o.http, "http", "", "`address` for the page, /metrics, /healthz and /readyz (default none)")
 	flags.StringSliceVar(&o.httpHosts, "http-host", nil, "host `names` under which the page is reached, beside localhost and those in the certificate")
 	flags.StringVar(&o.Tokens, "tokens", "", "ask every call for one of the tokens in this `file`; see 'optstate token'")
@@ -79,12 +80,16 @@ func serveCommand() *cobra.Command {
 		}
 		return nil
 	})
+	o.fleet.register(flags)
 	shareEnv(cmd)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		for _, name := range []string{"listen", "tokens", "tls-cert", "tls-client-ca"} {
 			if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" { // Such as an unset variable, which must not open the server.
 				return failf(errUsage, "--%s is empty", name)
 			}
+		}
+		if cmd.Flag("etcd").Changed && len(o.fleet.endpoints) == 0 { // Alone, it would fight the fleet for its sessions.
+			return failf(errUsage, "--etcd is empty")
 		}
 		return nil
 	}
@@ -98,13 +103,13 @@ func (o *serveOptions) serve(ctx context.Context) error {
 	if o.logJSON {
 		o.Logger = slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
 	}
-	srv, err := server.New(o.Config)
+	listener, err := o.open(o.listen)
 	if err != nil {
 		return err
 	}
-	listener, err := o.open(o.listen)
+	srv, err := o.newServer(ctx, listener.Addr())
 	if err != nil {
-		return errors.Join(err, srv.Stop(context.Background()))
+		return errors.Join(err, listener.Close())
 	}
 	served, ready := make(chan error, 2), "listening on "+addressOf(listener)
 	if o.http != "" {

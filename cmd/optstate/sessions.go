@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -23,14 +25,24 @@ func sessionsCommand() *cobra.Command {
 			return err
 		}
 		return in.print(object{"sessions": each(sessions, briefly)}, func(p *page) {
-			p.row("NAME", "RULE", "STEP", "PARAMETERS", "STATE", "UPDATED", "STATUS")
+			inFleet := slices.ContainsFunc(sessions, func(s *client.Info) bool { return s.GetNode() != "" })
+			row := func(cells ...any) {
+				if !inFleet {
+					cells = cells[:len(cells)-1]
+				}
+				p.row(cells...)
+			}
+			row("NAME", "RULE", "STEP", "PARAMETERS", "STATE", "UPDATED", "STATUS", "NODE")
 			for _, s := range sessions {
 				status := "ok"
 				if s.GetDamage() != "" {
 					status = "damaged"
+				} else if s.GetId() == "" { // Only its node could describe it.
+					row(s.GetName(), "-", "-", "-", "-", "-", "unreachable", s.GetNode())
+					continue
 				}
-				p.row(s.GetName(), s.GetRule(), s.GetPosition().GetStep(), s.GetParameterCount(),
-					formatBytes(s.GetStateBytes()), formatTime(s.GetUpdateTime()), status)
+				row(s.GetName(), s.GetRule(), s.GetPosition().GetStep(), s.GetParameterCount(),
+					formatBytes(s.GetStateBytes()), formatTime(s.GetUpdateTime()), status, cmp.Or(s.GetNode(), "-"))
 			}
 		})
 	})

@@ -31,6 +31,9 @@ func (p *page) session(info *client.Info) {
 	if info.GetDamage() != "" {
 		p.row("damage:", info.GetDamage())
 	}
+	if info.GetNode() != "" {
+		p.row("node:", info.GetNode())
+	}
 	p.row("rule:", info.GetRule())
 	p.row("step:", info.GetPosition().GetStep())
 	p.row("timeline:", fmt.Sprintf("%s (%s)", info.GetPosition().GetTimeline(), info.GetTimelineCause()))
