@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 import optstate
 from optstate.flower import FedAdam
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @cache

@@ -230,12 +230,13 @@ def test_a_rewind_is_refused_until_reload(client, name, join):
     model = scalar()
     opt = join(model, every=1, **PLAIN)
     for rewound, error in ((client.open(name), optstate.TimelineChanged), (opt.session, optstate.StaleStep)):
+        opt.extra = "after round 1"
         push(model, opt, 10)
         rewound.rewind(step=0)
         with pytest.raises(error):
             push(model, opt, 10)
         opt.reload()
-        assert (model["w"].item(), opt.round) == (0, 0)
+        assert (model["w"].item(), opt.round, opt.extra) == (0, 0, None)
 
 
 def test_outer_changes_and_metrics_are_kept(join):
@@ -277,6 +278,7 @@ def test_a_worker_that_closes_is_not_waited_for(join):
 def test_bad_arguments_are_named(join, options, words):
     with pytest.raises(optstate.InvalidArgument, match=words):
         join(scalar(), **options)
+    assert join(scalar()).round == 0
 
 
 def test_a_worker_that_disagrees_with_the_session_is_told(join, caplog):

@@ -74,6 +74,8 @@ class DiLoCo(torch.optim.Optimizer):
             raise InvalidArgument(f"every is {every!r}; give a whole number of steps above 0, or None")
         if not (isinstance(weight, float | Real) and 0 < float(weight) < inf):
             raise InvalidArgument(f"weight is {weight!r}, but must be a finite number above 0")
+        if workers is None:  # It would create a session without rounds, which no worker could ever join.
+            raise InvalidArgument("workers is None; give the number of workers that make a round")
         if not isinstance(worker, str | Integral) or worker == "":
             raise InvalidArgument(f"worker is {worker!r}; give a name or a number")
         if options.setdefault("rule", "sgd") == "sgd":
