@@ -67,6 +67,8 @@ type Process struct {
 	Address, Data string
 	// Flags and Env apply from the next start.
 	Flags, Env []string
+	// Launcher, if set, is a command that the server's is appended to, and that must exec it.
+	Launcher []string
 
 	t   testing.TB
 	cmd *exec.Cmd
@@ -97,6 +99,10 @@ func StartProcess(t testing.TB, flags ...string) *Process {
 func (p *Process) Start() {
 	args := []string{"serve", "--listen", p.Address, "--data", p.Data, "--parent", strconv.Itoa(os.Getpid())}
 	cmd := Command(p.t, append(args, p.Flags...)...)
+	if len(p.Launcher) > 0 {
+		launcher := exec.Command(p.Launcher[0], slices.Concat(p.Launcher[1:], cmd.Args)...)
+		cmd.Path, cmd.Args, cmd.Err = launcher.Path, launcher.Args, launcher.Err
+	}
 	cmd.Env, cmd.Stderr = append(cmd.Env, p.Env...), &p.log
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(p.t, err)
@@ -125,6 +131,13 @@ func (p *Process) Signal(signal os.Signal) error {
 	p.cmd = nil
 	require.NoError(p.t, cmd.Process.Signal(signal))
 	return cmd.Wait()
+}
+
+// Pause freezes the server, whose connections then stay open and silent, until resume.
+func (p *Process) Pause() (resume func()) {
+	process := p.cmd.Process
+	require.NoError(p.t, process.Signal(syscall.SIGSTOP))
+	return func() { require.NoError(p.t, process.Signal(syscall.SIGCONT)) }
 }
 
 // Crash is Kill and Start.
