@@ -1,5 +1,6 @@
 import { h, update, watchWidth } from "./dom.js";
 import { number, ticks, whole } from "./format.js";
+import { linearScale, logScale } from "./scales.js";
 import uPlot from "./vendor/uplot/uPlot.esm.js";
 
 const FONT = "Inter, system-ui, sans-serif";
@@ -16,24 +17,16 @@ function indexFrom(steps, step) {
   return low;
 }
 
-// A diverging run reaches 1e300 and a converging one 1e-300, where uPlot finds no ticks. So it is given
-// logarithms, or values in a unit of their own size, and a scale says how to get there and back.
-const logScale = {
-  to: (value) => (value > 0 && value < Infinity ? Math.log10(value) : null),
-  from: (plotted) => 10 ** plotted,
-  splits(min, max, count) {
-    if (max - min < 1) return ticks(10 ** min, 10 ** max, count).map(Math.log10);
-    if (max - min > count / 2) return ticks(min, max, Math.min(count, max - min));
-    const decades = ticks(Math.floor(min), Math.ceil(max), Math.ceil(max) - Math.floor(min));
-    return decades.flatMap((decade) => [decade, decade + Math.log10(3)]).filter((split) => split >= min && split <= max);
-  },
-};
-
-function linearScale(columns) {
-  let largest = 0;
-  for (const column of columns) for (const value of column) if (Number.isFinite(value)) largest = Math.max(largest, Math.abs(value));
-  const unit = 10 ** Math.max(-300, Math.floor(Math.log10(largest || 1)));
-  return { to: (value) => (Number.isFinite(value) ? value / unit : null), from: (plotted) => plotted * unit, splits: ticks };
+/** Returns [step, mean] for each of `count` equal runs of values. A run of nulls has the mean null. */
+function means(steps, values, count) {
+  const size = Math.ceil(steps.length / count);
+  const points = [];
+  for (let from = 0; from < steps.length; from += size) {
+    const present = values.slice(from, from + size).filter((value) => value !== null);
+    const middle = (steps[from] + steps[Math.min(from + size, steps.length) - 1]) / 2;
+    points.push([middle, present.length ? present.reduce((sum, value) => sum + value) / present.length : null]);
+  }
+  return points;
 }
 
 /**
@@ -64,7 +57,7 @@ export class Chart {
     });
     this.#canvas.style.height = `${height}px`;
     const toggle = h("button", {
-      class: "toggle", type: "button", "aria-pressed": String(logarithmic), "aria-label": `Logarithmic scale for ${title}`,
+      class: "toggle", type: "button", "aria-pressed": String(logarithmic), "aria-label": `Log scale for ${title}`,
       onclick: () => {
         toggle.ariaPressed = this.#logarithmic = !this.#logarithmic;
         this.#draw();
@@ -119,6 +112,24 @@ export class Chart {
     this.#plot.setCursor({ left: this.#plot.valToPos(steps[index], "x"), top: 1 }, true, true);
   }
 
+  /** With more steps than pixels a line is a solid block, so it is drawn pale, under the line of its means. */
+  get #crowded() {
+    return this.#series.length === 1 && this.#visible.steps.length > this.#canvas.clientWidth;
+  }
+
+  #drawMeans(plot) {
+    if (!this.#crowded) return;
+    const { ctx, data: [steps, values] } = plot;
+    ctx.save();
+    Object.assign(ctx, { strokeStyle: token(this.#series[0].color), lineWidth: 1.5 * uPlot.pxRatio, lineJoin: "round" });
+    ctx.beginPath();
+    means(steps, values, plot.width / 3).forEach(([step, mean], i, all) => {
+      if (mean !== null) ctx[all[i - 1]?.[1] === null ? "moveTo" : "lineTo"](plot.valToPos(step, "x", true), plot.valToPos(mean, "y", true));
+    });
+    ctx.stroke();
+    ctx.restore();
+  }
+
   #drawMarks({ ctx, bbox }) {
     const ratio = uPlot.pxRatio;
     let taken = -Infinity;
@@ -164,7 +175,7 @@ export class Chart {
     };
     return {
       legend: { show: false },
-      padding: [this.#labelsMarks ? 20 : 8, 18, 0, 0],
+      padding: [this.#labelsMarks ? 20 : 8, () => 4 + 3.5 * whole(this.#content.range?.[1] ?? 0).length, 0, 0],
       cursor: {
         y: false,
         points: { size: 7 },
@@ -185,13 +196,13 @@ export class Chart {
         },
       ],
       series: [{}, ...this.#series.map(({ color, dash }) => ({
-        stroke: () => token(color), width: 1.3, dash: dash?.map((length) => length * uPlot.pxRatio),
+        stroke: () => token(color) + (this.#crowded ? "40" : ""), width: 1.3, dash: dash?.map((length) => length * uPlot.pxRatio),
         points: { size: 4, space: 14, fill: () => token(color) },
         fill: this.#series.length === 1 ? () => `${token(color)}14` : undefined,
         fillTo: (plot) => plot.scales.y.min,
       }))],
       hooks: {
-        draw: [(plot) => this.#drawMarks(plot), (plot) => this.#read(plot.cursor.idx)],
+        draw: [(plot) => this.#drawMeans(plot), (plot) => this.#drawMarks(plot), (plot) => this.#read(plot.cursor.idx)],
         setCursor: [(plot) => this.#read(plot.cursor.idx)],
         setSelect: onZoom ? [setSelect] : [],
       },

@@ -2,16 +2,18 @@ import { h } from "../dom.js";
 import { minus, number } from "../format.js";
 
 // The characters that fit in a cell, in large type and in small.
-const [FIT_LARGE, FIT_SMALL] = [14, 19];
+const [FIT_LARGE, FIT_SMALL] = [12, 16];
 
 function fraction(text) {
   if (text.length <= FIT_SMALL) return h("span", { class: text.length <= FIT_LARGE ? "exact" : "exact long" }, minus(text));
-  const short = text.replace(/\d{9,}/g, (digits) => `${digits.slice(0, 4)}…${digits.slice(-3)}`);
+  const short = text.replace(/\d{8,}/g, (digits) => `${digits.slice(0, 3)}…${digits.slice(-3)}`);
   return h("details", { class: "exact long" }, h("summary", { title: "Show every digit" }, minus(short)), minus(text));
 }
 
-const cell = (exact, float, attributes = {}, remark = null) => h("td", attributes,
-  float === undefined ? h("span", { class: "muted" }, "–") : [exact && fraction(exact), " ", remark, h("span", { class: "approximate" }, `≈ ${minus(float)}`)]);
+const approximate = (float, digits) => h("span", { class: "approximate", title: minus(float) }, `≈ ${number(float, digits)}`);
+
+const cell = (exact, float) =>
+  h("td", {}, float === undefined ? h("span", { class: "muted" }, "–") : [exact && fraction(exact), approximate(float, 10)]);
 
 /** Lists [key, label, formula, which frame holds it] for each row of step k. */
 function rowsOf(rule, k, withProbe) {
@@ -41,9 +43,10 @@ export function inspector({ rule, frames, exact }, k, withProbe) {
       h("tbody", {},
         rowsOf(rule, k, withProbe).map(([key, label, formula, index]) => h("tr", { "data-row": label },
           heading(label, formula), [0, 1].map((j) => cell(exact[index]?.[key]?.[j], frames[index]?.[key]?.[j])))),
-        h("tr", { "data-row": "Loss" }, heading("Loss", ["f(θ", h("sub", {}, k), ")"]), cell(exact[k]?.loss[0], frames[k].loss[0], { colspan: 2 }, remark)))),
+        h("tr", { "data-row": "Loss" }, heading("Loss", ["f(θ", h("sub", {}, k), ")"]),
+          h("td", { colspan: 2 }, exact[k] && fraction(exact[k].loss[0]), " ", remark, approximate(frames[k].loss[0], 17))))),
     h("p", { class: "muted" }, k < exact.length
-      ? "Fractions are exact. ≈ marks the binary64 value, which is approximate."
+      ? "Fractions are exact. ≈ marks approximate binary64 values."
       : `After step ${exact.length - 1} the fractions are too long to show. The command below prints them.`),
   ];
 }

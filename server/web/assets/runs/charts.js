@@ -74,7 +74,7 @@ export class Charts {
   }
 
   #draw() {
-    const { steps, metrics, tooManyMetrics } = this.#history;
+    const { steps, metrics, tooManyMetrics, loading } = this.#history;
     this.element.hidden = !steps.length;
     if (!steps.length) return;
     const last = steps.at(-1);
@@ -86,6 +86,7 @@ export class Charts {
     for (const [name, metric] of metrics) this.#metrics.get(name).chart.show({ steps: metric.steps, columns: [metric.values], ...shared });
     this.#spans.forEach((button, i) => (button.ariaPressed = !this.#zoom && SPANS[i][1] === this.#span));
     update(this.#note, `Steps ${whole(Math.max(steps[0], range[0] + (this.#zoom ? 0 : 1)))} to ${whole(range[1])}. `,
+      loading && "Loading the rest… ",
       steps.length === MAX_STEPS && `The page holds the last ${whole(MAX_STEPS)}. `,
       tooManyMetrics && `Only the first ${MAX_METRICS} metrics have charts. `,
       h("span", { class: "pointer-hint" }, this.#zoom ? "Double-click to zoom out." : "Drag across a chart to zoom."));

@@ -26,10 +26,12 @@ export class History {
     this.metrics = new Map();
     this.rounds = [];
     this.tooManyMetrics = false;
+    /** Whether more steps are waiting to be fetched. */
+    this.loading = false;
     this.#timeline = "";
   }
 
-  /** Fetches the next steps of a session that is at `step`, and returns whether more are waiting. */
+  /** Fetches the next steps of a session that is at `step`. */
   async fetch(step, signal) {
     const after = this.steps.at(-1) ?? Math.max(0, step - MAX_STEPS);
     const next = await get(this.#path, signal, { after, timeline: this.#timeline });
@@ -49,7 +51,7 @@ export class History {
       extend(this.metrics.get(name).values, values);
     }
     this.rounds = [...this.rounds, ...next.rounds].slice(-MAX_ROUNDS);
-    return next.more;
+    this.loading = next.more;
   }
 
   get loss() {

@@ -25,7 +25,7 @@ export class SessionList {
   constructor(signal) {
     const problem = notice();
     this.element = h("nav", { class: "session-list", "aria-label": "Sessions" },
-      h("header", {}, h("h2", {}, "Sessions ", this.#count), h("div", { class: "finder" }, this.#filter, this.#order)),
+      h("header", {}, h("h1", {}, "Sessions ", this.#count), h("div", { class: "finder" }, this.#filter, this.#order)),
       problem.element, this.#rows, this.#more);
     poll({ interval: 2000, signal, report: problem.show }, () => this.#load(signal));
   }

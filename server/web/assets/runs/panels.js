@@ -49,7 +49,7 @@ function hyperparameters(group) {
 export function settingsPanel({ groups, settings, kept, timelineCause, createTime }) {
   const { rounds, durability } = settings ?? {};
   const facts = [
-    ...groups.slice(0, MAX_ROWS).map((group, i) => [groups.length > 1 ? `Group ${i}` : "Values", hyperparameters(group)]),
+    ...groups.slice(0, MAX_ROWS).map((group, i) => [groups.length > 1 ? `Group ${i}` : "Hyperparameters", hyperparameters(group)]),
     ["Saved", durability === "DURABILITY_CHECKPOINT" ? "at checkpoints and at a clean stop" : "with every step"],
     rounds && ["Rounds", [
       plural(rounds.workers, "worker"),

@@ -51,10 +51,9 @@ export function sessionView(name, list, signal) {
       body.hidden = true;
       throw new Error(session.damage);
     }
-    let more = false;
     if (seen.position !== `${timeline} ${step}`) {
-      more = await history.fetch(row.step, signal);
-      seen.position = more ? undefined : `${timeline} ${step}`;
+      await history.fetch(row.step, signal);
+      seen.position = history.loading ? undefined : `${timeline} ${step}`;
       seen.marks = undefined;
     }
     if (seen.tensors !== `${timeline} ${session.tensorCount}`) {
@@ -65,12 +64,12 @@ export function sessionView(name, list, signal) {
     const marks = marksOf(session, forks);
     if (seen.marks !== JSON.stringify(marks)) charts.show(marks);
     seen.marks = JSON.stringify(marks);
-    update(summary, figures(session, more ? {} : history));
+    update(summary, figures(session, history.loading ? {} : history));
     update(round, session.round && roundPanel(session, history.rounds));
     update(panels, checkpointsPanel(session), forksPanel(forks), settingsPanel(session));
     noSteps.hidden = history.steps.length > 0;
     body.hidden = false;
-    return more;
+    return history.loading;
   }
   poll({ interval: 1000, signal, report: problem.show }, refresh);
 
