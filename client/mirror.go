@@ -1,6 +1,7 @@
 package client
 
 import (
+	"hash/crc32"
 	"maps"
 	"slices"
 
@@ -41,6 +42,15 @@ type doubleBuffer struct {
 	live, spare []byte
 	// filled is how many bytes of spare the current try has written.
 	filled int
+	// liveSum and spareSum are checksums, by which a caller's writes to the live array are noticed.
+	liveSum, spareSum uint32
+}
+
+func checksum(sum uint32, data []byte) uint32 { return crc32.Update(sum, crc32.IEEETable, data) }
+
+// edited reports whether the caller has written to the parameters or the probe.
+func (e *entry) edited() bool {
+	return slices.ContainsFunc(e.slots[:velocitySlot], func(b doubleBuffer) bool { return checksum(0, b.live) != b.liveSum })
 }
 
 func newMirror(d *download, velocity bool) *mirror {
@@ -53,6 +63,9 @@ func newMirror(d *download, velocity bool) *mirror {
 		e := m.add(name, d.Parameters[name])
 		e.slots[parametersSlot].live = d.Parameters[name].Data
 		e.slots[probeSlot].live, e.slots[velocitySlot].live = d.probe[name].Data, d.Velocity[name].Data
+		for i := range velocitySlot {
+			e.slots[i].liveSum = checksum(0, e.slots[i].live)
+		}
 		m.publish(e)
 	}
 	return m
@@ -78,7 +91,7 @@ func (m *mirror) truncate(count int) {
 func (m *mirror) begin() {
 	for _, e := range m.entries {
 		for i := range e.slots {
-			e.slots[i].filled = 0
+			e.slots[i].filled, e.slots[i].spareSum = 0, 0
 		}
 	}
 }
@@ -92,7 +105,10 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 		return badReply("the %s of tensor %q was not asked for", tensor.SlotName(chunk.GetSlot()), e.name)
 	}
 	b := e.spare(slot)
-	b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk)
+	start := b.filled
+	if b.filled, err = fill(b.spare, start, e.parameter.DType, chunk); err == nil {
+		b.spareSum = checksum(b.spareSum, b.spare[start:b.filled])
+	}
 	return err
 }
 
@@ -118,6 +134,7 @@ func (m *mirror) echo(runs []wire.Run, encoding DType) {
 				tensor.Widen(b.spare, run.DType, half, encoding)
 			}
 		}
+		b.spareSum = checksum(0, b.spare)
 	}
 }
 
@@ -134,7 +151,7 @@ func (m *mirror) commit() error {
 		changed := e.slots[parametersSlot].live == nil
 		for i := range e.slots {
 			if b := &e.slots[i]; b.filled > 0 {
-				b.live, b.spare, changed = b.spare, b.live, true
+				b.live, b.spare, b.liveSum, changed = b.spare, b.live, b.spareSum, true
 			}
 		}
 		if changed {

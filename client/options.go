@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"maps"
 
 	"google.golang.org/protobuf/proto"
@@ -70,11 +71,12 @@ func newSessionConfig(options []SessionOption) (config sessionConfig, err error)
 	return config, nil
 }
 
+// defaultChunkBytes lets a chunk stay in the CPU's cache, and adds little to a step on a slow link. With its
+// framing, a message fits a pooled buffer of 256 KiB.
+const defaultChunkBytes = 255 << 10
+
 func (c *sessionConfig) format(encoding DType) *pb.Format {
-	if encoding == 0 && c.chunkBytes == 0 {
-		return nil
-	}
-	return &pb.Format{Encoding: encoding, ChunkBytes: uint32(c.chunkBytes)}
+	return &pb.Format{Encoding: encoding, ChunkBytes: uint32(cmp.Or(c.chunkBytes, defaultChunkBytes))}
 }
 
 // StepOption adds to what [Session.Step] or [Session.Amend] commits.

@@ -88,6 +88,9 @@ func (r *stepRequest) gather(m *mirror) error {
 	if err := cmp.Or(err, checkExtra(r.header.GetExtra())); err != nil {
 		return err
 	}
+	if err := r.checkUnedited(m); err != nil {
+		return err
+	}
 	r.header.AddTensors, r.runs = descriptions, append(r.runs, runs...)
 	for _, description := range descriptions {
 		name := description.GetName()
@@ -100,6 +103,19 @@ func (r *stepRequest) gather(m *mirror) error {
 		return err
 	}
 	return r.list(m, r.gradients, pb.Slot_SLOT_GRADIENT)
+}
+
+// checkUnedited refuses to drop, or to guess the meaning of, what the caller wrote to the session's own slices.
+// A worker's are its to train in, since every round replaces them all.
+func (r *stepRequest) checkUnedited(m *mirror) error {
+	for _, e := range m.entries {
+		_, replaced := r.replaced[e.name]
+		_, given := r.gradients[e.name]
+		if r.header.GetWorker() == "" && !replaced && (!given || !e.parameter.Buffer) && e.edited() {
+			return invalid("tensor %q was changed in place; send the change with WithParameters, or undo it with Refresh", e.name)
+		}
+	}
+	return nil
 }
 
 func (r *stepRequest) list(m *mirror, values Tensors, slot pb.Slot) error {

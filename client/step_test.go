@@ -207,3 +207,17 @@ func TestSteadyStepKeepsItsMemory(t *testing.T) {
 	}
 	assert.Less(t, least, uint64(size/8), "bytes allocated in a step of %d bytes", 4*size)
 }
+
+func TestAnEditInPlaceIsNeverDropped(t *testing.T) {
+	weights := func(values ...float32) client.Tensors { return client.Tensors{"w": client.NewTensor(values)} }
+	s := create(t, connect(t), "run", &client.State{Rule: optimizer.SGD, Groups: []*client.Hyperparameters{{Lr: new(1.0)}}, Parameters: weights(1, 2)})
+	for _, want := range [][]float32{{9, 1}, {9, 0}} {
+		client.Elements[float32](s.Parameters()["w"])[0] = 10
+		_, err := s.Step(t.Context(), weights(1, 1))
+		require.ErrorIs(t, err, client.ErrInvalid)
+		require.ErrorContains(t, err, `"w" was changed in place`)
+		_, err = s.Step(t.Context(), weights(1, 1), client.WithParameters(s.Parameters()))
+		require.NoError(t, err)
+		require.Equal(t, want, client.Elements[float32](s.Parameters()["w"]))
+	}
+}

@@ -16,7 +16,7 @@ import (
 
 // inlineBytes is the most that a step sends before it starts to read. Past it there is time to gain from
 // doing both at once, which takes a second goroutine.
-const inlineBytes = wire.DefaultChunkBytes
+const inlineBytes = defaultChunkBytes
 
 // stepStream carries a session's steps, one after another, on one gRPC stream that it opens when needed.
 type stepStream struct {
@@ -66,11 +66,22 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 	}
 	// A failure to send ends the stream, and receiving reports why.
 	if r.size() <= inlineBytes {
-		r.delivered = t.send(r) == nil
+		r.delivered = t.pack(r, nil, nil) == nil
 		return t.receive(r, take, onWait)
 	}
 	delivered := make(chan bool, 1)
-	go func() { delivered <- t.send(r) == nil }()
+	var pacing *pace
+	if r.header.GetWorker() == "" && t.format.GetEncoding() == r.header.GetReplyFormat().GetEncoding() { // Like is answered with like.
+		pacing = newPace()
+		store := take
+		take = func(chunk *pb.Chunk) error {
+			if chunk.GetSlot() == pb.Slot_SLOT_PARAMETERS {
+				pacing.answer(len(chunk.GetData()))
+			}
+			return store(chunk)
+		}
+	}
+	go func() { delivered <- t.pack(r, pacing, nil) == nil }()
 	defer func() {
 		if commit == nil {
 			t.cancel()
@@ -87,13 +98,16 @@ func (r *stepRequest) size() (bytes int) {
 	return bytes
 }
 
-func (t *stepStream) send(r *stepRequest) error { return t.pack(r, nil) }
-
 // pack sends the request, in extents of shared memory if borrow is set.
-func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) error {
+func (t *stepStream) pack(r *stepRequest, pacing *pace, borrow func() (*pb.Extent, error)) error {
 	message := &pb.StepRequest{Header: r.header, More: true}
 	var packer *wire.Packer
 	send := func(chunks []*pb.Chunk) error {
+		for _, chunk := range chunks {
+			if chunk.GetSlot() == pb.Slot_SLOT_GRADIENT {
+				pacing.send(len(chunk.GetData()))
+			}
+		}
 		message.Chunks, message.Lend = chunks, packer.Extent()
 		err := t.stream.SendMsg(message)
 		message.Header = nil

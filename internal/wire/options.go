@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	socketBuffer = 512 << 10
+	socketBuffer = 256 << 10
 	// The stream window fills 1 Gbit/s at a round trip of 130 ms, and bounds what one stream can queue.
 	// Setting either window turns off estimation for both.
 	streamWindow     = 16 << 20
