@@ -89,8 +89,9 @@ class Arena:
         pick = max if default.unit == "steps/s" else min
         return replace(pick(tuned, default, key=lambda figure: figure.value), untuned=default.value)
 
-    def ray(self, job: Job) -> Figure:
-        return Figure.of_steps("Ray actor, not saving", _fastest(job, [isolated(ray_actor.ray_actor, job)]))
+    def ray(self, jobs: list[Job]) -> list[Figure]:
+        outcomes = zip(jobs, isolated(ray_actor.ray_actor, jobs), strict=True)
+        return [Figure.of_steps("Ray actor, not saving", _fastest(job, [outcome])) for job, outcome in outcomes]
 
     def raw_tcp(self, job: Job, route: Route) -> Figure:
         outcome = go.raw_tcp(job, route)

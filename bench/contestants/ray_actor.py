@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from bench.workload import Floats, Job, inputs
 
 
 class _Actor:
-    def __init__(self, job: Job, path: Path) -> None:
+    def load(self, job: Job, path: Path) -> None:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         replace(TUNED, torch_threads=len(os.sched_getaffinity(0))).apply()  # Ray would allow one.
         self._owner = Owner(job, path)
@@ -26,10 +27,21 @@ class _Actor:
         return [tensor.numpy() for tensor in self._owner.step([torch.from_numpy(array) for array in gradients])]
 
 
-def ray_actor(job: Job) -> Outcome:
+def _race(actor: Any, get: Callable[[Any], list[Floats]], job: Job, path: Path) -> Outcome:
+    get(actor.load.remote(job, path))
+    gradients = [list(gradient.values()) for gradient in inputs(job.model)[1]]
+    parameters: list[Floats] = []
+
+    def step(turn: int) -> None:
+        parameters[:] = get(actor.step.remote(gradients[turn]))
+
+    return race(job, [Lane(step, lambda: parameters)], exact=False)
+
+
+def ray_actor(jobs: list[Job]) -> list[Outcome]:
+    """Takes several jobs, since Ray needs seconds to start."""
     import ray  # Only this contestant should pay for the import.
 
-    gradients = [list(gradient.values()) for gradient in inputs(job.model)[1]]
     with tempfile.TemporaryDirectory() as short:
         os.environ["HOME"] = short  # Ray would leave a token in the user's.
         ray.init(
@@ -42,12 +54,7 @@ def ray_actor(job: Job) -> Outcome:
             _temp_dir=short,
         )
         try:
-            actor: Any = ray.remote(_Actor).remote(job, Path(short, "unused"))
-            parameters: list[Floats] = []
-
-            def step(turn: int) -> None:
-                parameters[:] = ray.get(actor.step.remote(gradients[turn]))
-
-            return race(job, [Lane(step, lambda: parameters)], exact=False)
+            actor = ray.remote(_Actor).remote()
+            return [_race(actor, ray.get, job, Path(short, "saved.pt")) for job in jobs]
         finally:
             ray.shutdown()

@@ -32,6 +32,7 @@ def tcp(arena: Arena) -> Iterator[Row]:
 
 def host(arena: Arena) -> Iterator[Row]:
     """Same host: shared memory for all"""
+    against_ray = {}
     for durable, targets in ((True, {"1M": 4, "25M": 4}), (False, {"1k": 2, "1M": 3, "25M": 3})):
         for model in arena.models(K1, M1, M25):
             case = f"{model.name}, same host, {'durable' if durable else '`checkpoint` durability'}"
@@ -42,9 +43,11 @@ def host(arena: Arena) -> Iterator[Row]:
                 yield Row(case, ours, peer, target, headline=target is not None)
                 if client == "go" and durable:
                     yield _tail(case, ours)
-                # Ray takes seconds to start, so a quick run starts it once.
-                if client == "numpy" and not durable and (model.name == "1M" or not arena.quick):
-                    yield Row(case, ours, arena.ray(peer_job))
+                if client == "numpy" and not durable:
+                    against_ray[peer_job] = Row(case, ours)
+    if against_ray:
+        for row, ray in zip(against_ray.values(), arena.ray(list(against_ray)), strict=True):
+            yield replace(row, other=ray)
 
 
 def link(arena: Arena) -> Iterator[Row]:
@@ -52,7 +55,7 @@ def link(arena: Arena) -> Iterator[Row]:
     for model in arena.models(M5):
         with gigabit_link() as route:
             case, peer_job = f"{model.name}, {route.name}", arena.peer_job(model, durable=False)
-            peer = arena.rpc(peer_job, route)
+            peer = arena.rpc(peer_job, route, untuned_too=False)
             for client in arena.clients():
                 ours = arena.ours(client, arena.job(model), route)
                 yield Row(case, ours, peer, 1.9, headline=True)
