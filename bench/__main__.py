@@ -23,7 +23,6 @@ from bench.suites import SUITES
 _ISOLATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_BACKEND_LOG_LEVEL": "error",  # Ray warns that it has no route out.
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # A peer's server warns when its caller exits.
     "PYTHONDONTWRITEBYTECODE": "",  # The time of an import must not be that of compiling.
 }

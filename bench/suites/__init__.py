@@ -16,6 +16,7 @@ SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "sessions": steps.many_sessions,
     "in-process": steps.in_process,
     "rounds": rounds.rounds,
+    "workers": rounds.within_the_budget,
     "operations": operations.operations,
     "memory": scale.memory,
     "scale": scale.scale,

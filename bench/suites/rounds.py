@@ -17,7 +17,6 @@ def rounds(arena: Arena) -> Iterator[Row]:
     """Rounds of workers, durable"""
     yield from _beside_the_peer(arena)
     yield from _against_the_count(arena)
-    yield from _within_the_budget(arena)
 
 
 def _beside_the_peer(arena: Arena) -> Iterator[Row]:
@@ -43,7 +42,8 @@ def _against_the_count(arena: Arena) -> Iterator[Row]:
             base = base or replace(ours, label="4 workers")
 
 
-def _within_the_budget(arena: Arena) -> Iterator[Row]:
+def within_the_budget(arena: Arena) -> Iterator[Row]:
+    """100 workers under a memory budget of 1 GiB"""
     for model in arena.models(M10):
         case = f"100 workers at {model.name}, {TCP.name}"
         with fresh_server(TCP, f"--memory-budget={_BUDGET_BYTES}") as server:
