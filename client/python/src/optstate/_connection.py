@@ -7,6 +7,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 # Otherwise gRPC prints a harmless notice each time that a DataLoader forks a worker.
@@ -159,8 +160,16 @@ class Connection:
                 raise errors.Unavailable(message)
             if self.server:
                 self.server.ensure_running()
-            time.sleep(pause)
+            if pause:
+                time.sleep(pause)
+                self._await_server(pause)
             pause = min(2 * pause + 0.01, 0.25)
+
+    def _await_server(self, seconds: float) -> None:
+        """Older releases of gRPC reconnect only while some call is waiting for that."""
+        probe = service_pb2.ListSessionsRequest(page_size=1).SerializeToString()
+        with suppress(grpc.RpcError, ValueError):  # The latter if another thread has closed the channel.
+            self._channel.unary_unary(_SERVICE + "ListSessions")(probe, timeout=seconds, wait_for_ready=True)
 
 
 def _parse(method: str, reply: bytes) -> Any:
