@@ -141,7 +141,7 @@ func (r *Run) load() error {
 		r.unusable = r.damaged(damage)
 		return r.unusable
 	} else if err != nil {
-		return err
+		return r.checked(err)
 	}
 	// What was replayed is served only once it is durable, but a full disk must not stop reads.
 	doubtful := tail.Unsealed || found.ledger.GetUnsaved()
