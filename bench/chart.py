@@ -30,12 +30,12 @@ def draw(rows: Sequence[Row], path: Path) -> None:
                 assert row.ratio and row.target
                 axes.barh(y, row.ratio - 1, 0.8 * _BAR, left=1, color=_COLOURS[row.ours.label])
                 axes.plot([row.target] * 2, [y - _BAR / 2, y + _BAR / 2], color=_INK, linewidth=2)
-                axes.text(1.04 * max(row.ratio, row.target), y, f"{row.ratio:.1f}×", va="center", fontsize=8.5)
+                axes.text(1, y, f"{row.ratio:.2f}×", ha="right", va="center", transform=axes.get_yaxis_transform())
                 extent += row.ratio, row.target
                 y += _BAR
             y += _GAP
         axes.axvline(1, color=_INK, linewidth=0.8)
-        axes.set(xscale="log", xlim=(0.9 * min(extent), 1.5 * max(extent)), ylim=(y - _GAP, -_BAR))
+        axes.set(xscale="log", xlim=(0.9 * min(extent), 1.8 * max(extent)), ylim=(y - _GAP, -_BAR))
         axes.set_xlabel("Times as fast as the PyTorch peer")
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}×")

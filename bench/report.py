@@ -13,7 +13,17 @@ from bench.results import Measured
 from bench.rows import Figure, Row
 
 _SECTION = re.compile(r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
-_HEADINGS = ("Case", "Ours", "Mean (p99)", "Against", "Mean (p99)", "Ratio", "Target", "Result", "Ratio, peer untuned")
+_HEADINGS = (
+    "Case",
+    "Ours",
+    "Value (p99)",
+    "Against",
+    "Value (p99)",
+    "Ratio",
+    "Target",
+    "Result",
+    "Ratio, peer untuned",
+)
 
 
 def _number(value: float) -> str:
