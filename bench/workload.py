@@ -6,7 +6,7 @@ no time, every element is still checked, and a chunk that lands at another chunk
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -82,7 +82,10 @@ def tile(pattern: Floats, model: Model, allocate: Callable[[Shape], T]) -> list[
 
 def inputs(model: Model) -> tuple[dict[str, Floats], list[dict[str, Floats]]]:
     """Returns the initial parameters and the two gradients."""
-    allocate = partial(np.empty, dtype=np.float32)
+
+    def allocate(shape: Shape) -> Floats:
+        return np.empty(shape, np.float32)
+
     initial, *gradients = (by_name(tile(pattern, model, allocate)) for pattern in patterns(model))
     return initial, gradients
 
