@@ -3,6 +3,7 @@
 Start with `connect` or `local`. PyTorch optimizers are in `optstate.torch`, and JAX's helper in `optstate.jax`.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from optstate.errors import (
     DiskFull,
     Displaced,
     Error,
+    Forbidden,
     InvalidArgument,
     LimitExceeded,
     NotFinite,
@@ -25,9 +27,13 @@ from optstate.errors import (
     StaleStep,
     StepNotKept,
     TimelineChanged,
+    Unauthenticated,
     Unavailable,
     Unsupported,
 )
+
+# Otherwise gRPC prints a harmless notice each time that a DataLoader forks a worker.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 if TYPE_CHECKING:
     from optstate._client import Client, connect, local
@@ -58,6 +64,7 @@ __all__ = [
     "DiskFull",
     "Displaced",
     "Error",
+    "Forbidden",
     "InvalidArgument",
     "LimitExceeded",
     "NotFinite",
@@ -78,6 +85,7 @@ __all__ = [
     "StepSummary",
     "Takeover",
     "TimelineChanged",
+    "Unauthenticated",
     "Unavailable",
     "Unsupported",
     "Verdict",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from optstate._access import Access, File
 from optstate._connection import Connection, Writer
 from optstate._local import LocalServer
 from optstate._options import Wire, read_wire, take_settings, write_changes
@@ -19,16 +20,36 @@ from optstate.errors import InvalidArgument, SessionNotFound, blame
 from optstate.v1 import service_pb2 as pb
 
 
-def connect(address: str = "127.0.0.1:7420", *, timeout: float = 5.0, retry_for: float = 60.0) -> "Client":
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: bool | None = None,
+    ca: File = None,
+    cert: File = None,
+    key: File = None,
+    timeout: float = 5.0,
+    retry_for: float = 60.0,
+) -> "Client":
     """Connects to a server at HOST:PORT or unix:PATH.
 
+    What is left out comes from OPTSTATE_SERVER (or is 127.0.0.1:7420), OPTSTATE_TOKEN or OPTSTATE_TOKEN_FILE,
+    OPTSTATE_TLS, OPTSTATE_CA, OPTSTATE_CERT and OPTSTATE_KEY.
+
     Args:
+        token: A bearer token. Beyond loopback it needs TLS.
+        tls: Use TLS, and trust the system's authorities. Each of the next three implies it.
+        ca: A PEM file with the certificates to trust instead.
+        cert: A PEM file with a client certificate, for mutual TLS.
+        key: A PEM file with its key.
         timeout: Seconds to wait for the server now.
         retry_for: Seconds for which a later call waits for a server that has gone away.
     """
+    if address is None:
+        address = os.environ.get("OPTSTATE_SERVER") or "127.0.0.1:7420"
     if not isinstance(address, str) or not address.strip() or address.strip().startswith(("http://", "https://")):
         raise InvalidArgument(f"the address is {address!r}; give HOST:PORT or unix:PATH")
-    connection = Connection(address.strip(), retry_for)
+    connection = Connection(address.strip(), retry_for, Access.read(token, tls, ca, cert, key))
     try:
         connection.call("ListSessions", within=timeout, page_size=1)
     except BaseException:
@@ -44,7 +65,7 @@ def local(directory: str | os.PathLike[str], *, retry_for: float = 60.0) -> "Cli
     """
     with blame(f"cannot serve {directory}"):
         server = LocalServer.acquire(Path(directory).expanduser().resolve())
-    return Client(Connection(server.address, retry_for, server))
+    return Client(Connection(server.address, retry_for, Access(), server))
 
 
 class Client:

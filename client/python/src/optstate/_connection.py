@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import time
 import uuid
 import weakref
@@ -10,20 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-# Otherwise gRPC prints a harmless notice each time that a DataLoader forks a worker.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
 import grpc
 from google.protobuf.message import Message
 
 from optstate import errors
+from optstate._access import Access
 from optstate._local import LocalServer
 from optstate.v1 import service_pb2, session_pb2
 
 T = TypeVar("T")
 
 _SERVICE = "/optstate.v1.OptimizerService/"
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+")
 _OPTIONS = [
     ("grpc.enable_retries", 0),  # Ours carry request ids, and need no copy of the stream.
     ("grpc.use_local_subchannel_pool", 1),
@@ -73,7 +69,7 @@ class Writer:
 
 
 class Connection:
-    def __init__(self, address: str, retry_for: float, server: LocalServer | None = None) -> None:
+    def __init__(self, address: str, retry_for: float, access: Access, server: LocalServer | None = None) -> None:
         self.address = address
         self.server = server
         self.waited_at = 0.0
@@ -81,8 +77,7 @@ class Connection:
         self._retry_for = retry_for
         self._pid = os.getpid()
         self._closed = False
-        proxy = ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address)))
-        self._channel: Any = parents_only(grpc.insecure_channel(address, [*_OPTIONS, proxy]))
+        self._channel: Any = parents_only(access.channel(address, _OPTIONS))
 
     @property
     def usable(self) -> bool:
@@ -149,7 +144,7 @@ class Connection:
                 error, again = _translate(failure)
             if not again:
                 raise error
-            unknown |= mutates and error.reason != errors.Unavailable.reason
+            unknown |= mutates and not isinstance(error, errors.Unavailable)
             now = time.monotonic()
             if away_since is None or self.waited_at > away_since:
                 away_since, pause = now, 0.0

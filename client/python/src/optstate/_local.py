@@ -1,6 +1,7 @@
 """A server that belongs to this process."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,6 +16,8 @@ from optstate.errors import Unavailable
 _MAX_SOCKET_DIRECTORY = 70  # A socket's whole path must fit in 104 bytes.
 _HANDOVER_SECONDS = 15.0
 _STOP_SECONDS = 120.0
+# The variables for limits still apply.
+_FOR_SHARED_SERVERS = re.compile(r"OPTSTATE_(?!MEMORY_|ROUND_|MAX_|MIN_|STALL_|TRANSFER_|SNAPSHOT_|LOG_)")
 
 _lock = threading.RLock()
 _running: dict[tuple[int, Path], "LocalServer"] = {}
@@ -69,10 +72,11 @@ class LocalServer:
         """Returns why the server did not start, or nothing."""
         parent, data = self._key
         command = [_binary.PATH, "serve", "--listen", self.address, "--data", str(data), "--parent", str(parent)]
+        env = {name: value for name, value in os.environ.items() if not _FOR_SHARED_SERVERS.match(name)}
         with open(self._private / "log", "w+b") as log:
             # In a session of its own, the server does not get the Ctrl-C that is meant for the script.
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, start_new_session=True, env=env
             )
             assert self.process.stdout
             with self.process.stdout as output:

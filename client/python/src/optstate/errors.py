@@ -1,4 +1,4 @@
-"""The errors of the client. All but OutcomeUnknown mean that the call changed nothing."""
+"""The errors of the client. All but OutcomeUnknown and a revoked token's mean that the call changed nothing."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class Unsupported(InvalidArgument):
 
 
 class LimitExceeded(Error):
-    """A size, count or rate is past one of the server's limits."""
+    """A size or count is past one of the server's limits."""
 
     reason = "LIMIT"
 
@@ -115,8 +115,20 @@ class DiskFull(Error):
     reason = "DISK_FULL"
 
 
+class Unauthenticated(Error):
+    """The token is missing or not valid. If `reason` is "REVOKED", the call in progress may have been applied."""
+
+    reason = "UNAUTHENTICATED"
+
+
+class Forbidden(Error):
+    """The token's role does not allow the call, or its prefix does not cover the session."""
+
+    reason = "FORBIDDEN"
+
+
 class Unavailable(Error):
-    """The server could not be reached or started in time."""
+    """The server could not be reached or started in time, or stayed too busy."""
 
     reason = "INTERRUPTED"
 
@@ -130,7 +142,7 @@ class OutcomeUnknown(Error):
 def from_reason(reason: str, message: str, metadata: Mapping[str, str]) -> Error:
     """Returns the error that stands for one of the server's reasons."""
     kinds = (kind for kind in globals().values() if isinstance(kind, type) and issubclass(kind, Error))
-    default = OutcomeUnknown if reason == "INTERNAL" else Error
+    default = {"INTERNAL": OutcomeUnknown, "REVOKED": Unauthenticated, "BUSY": Unavailable}.get(reason, Error)
     error = next((kind for kind in kinds if kind.reason == reason), default)(message, metadata)
     error.reason = reason
     return error
