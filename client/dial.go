@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -107,14 +108,16 @@ func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]strin
 // RequireTransportSecurity keeps a dial option from taking TLS away from under the token.
 func (b bearer) RequireTransportSecurity() bool { return b.encrypted }
 
+var hungUp = regexp.MustCompile(`server preface|write: (broken pipe|connection reset)`)
+
 // hint explains a server that hangs up at once, which is how it refuses a connection.
 func (c *Client) hint(message string) string {
 	switch {
-	case !strings.Contains(message, "server preface"):
+	case !hungUp.MatchString(message):
 		return ""
 	case c.tls == nil:
-		return "; it may need TLS, or have too many connections"
+		return "; if it is running, it may need TLS or have too many connections"
 	default:
-		return "; it may need a client certificate that it trusts"
+		return "; if it is running, it may need a client certificate that it trusts"
 	}
 }
