@@ -152,7 +152,8 @@ func TestEveryHTTPRouteChecksItsToken(t *testing.T) {
 	other := servertest.Token(t, tokens, "other", access.Admin, "other.")
 	s := startSite(t, "--tokens", tokens)
 	heavyBall(t, servertest.Connect(t, s.address, client.WithToken(team)), "team.run", 1)
-	paths := strings.NewReplacer("{$}", "", "{name}", "team.run", "/trace", "/trace?rule=heavy-ball&start=4,4&center=0,0&curvature=1,1&lr=1/2&momentum=1/2&steps=2")
+	paths := strings.NewReplacer("{$}", "", "{name}", "team.run", "/trace",
+		"/trace?rule=momentum&lr=1/2&momentum=1/2&steps=2"+strings.Repeat("&start=4&center=0&curvature=1&velocity=0", 2))
 	for route, needs := range table {
 		for token, reaches := range map[string]int{"": public, "optstate_wrong": public, other: anyToken, team: inScope, all: allSessions} {
 			want := http.StatusOK

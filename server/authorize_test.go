@@ -89,6 +89,7 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 	}{
 		ours + "GetSession":       {access.Read, &pb.GetSessionRequest{Session: run}},
 		ours + "ListSessions":     {access.Read, &pb.ListSessionsRequest{Prefix: run}},
+		ours + "LocateSession":    {access.Read, &pb.LocateSessionRequest{Session: run}},
 		ours + "DownloadState":    {access.Read, &pb.DownloadStateRequest{Session: run}},
 		ours + "GetDigest":        {access.Read, &pb.GetDigestRequest{Session: run}},
 		ours + "ListCheckpoints":  {access.Read, &pb.ListCheckpointsRequest{Session: run}},

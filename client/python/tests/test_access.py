@@ -129,6 +129,6 @@ def test_a_local_server_ignores_the_variables_of_a_shared_one(tmp_path, tokens, 
 
 
 def test_a_busy_server_is_waited_for(serve):
-    with optstate.connect(serve("--max-request-rate", "4")) as client:
+    with optstate.connect(serve("--max-request-rate", "4"), retry_for=5) as client:
         train(client)
         assert [len(client.sessions()) for _ in range(4)] == [1] * 4

@@ -162,9 +162,9 @@ class Connection:
 
     def _await_server(self, seconds: float) -> None:
         """Older releases of gRPC reconnect only while some call is waiting for that."""
-        probe = service_pb2.ListSessionsRequest(page_size=1).SerializeToString()
+        probe = "/grpc.health.v1.Health/Check"  # Any other call would use up the turn that a busy server gives.
         with suppress(grpc.RpcError, ValueError):  # The latter if another thread has closed the channel.
-            self._channel.unary_unary(_SERVICE + "ListSessions")(probe, timeout=seconds, wait_for_ready=True)
+            self._channel.unary_unary(probe)(b"", timeout=seconds, wait_for_ready=True)
 
 
 def _parse(method: str, reply: bytes) -> Any:
