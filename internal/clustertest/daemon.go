@@ -87,3 +87,10 @@ func StartEtcd(t testing.TB, host string) *Daemon {
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default=" + peer,
 	}}).launch()
 }
+
+// NewServer prepares "optstate serve" on a location in the store at an address.
+func NewServer(t testing.TB, store, location string, flags ...string) *servertest.Process {
+	p := servertest.NewProcess(t, flags...)
+	p.Data, p.Env = location, Env(store)
+	return p
+}
