@@ -1,9 +1,10 @@
 package client
 
 import (
-	"hash/crc32"
 	"maps"
 	"slices"
+
+	"github.com/zeebo/xxh3"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
@@ -42,15 +43,32 @@ type doubleBuffer struct {
 	live, spare []byte
 	// filled is how many bytes of spare the current try has written.
 	filled int
-	// liveSum and spareSum are checksums, by which a caller's writes to the live array are noticed.
-	liveSum, spareSum uint32
+	// liveSum and spareSum are how a caller's writes to the live array are noticed.
+	liveSum, spareSum checksum
 }
 
-func checksum(sum uint32, data []byte) uint32 { return crc32.Update(sum, crc32.IEEETable, data) }
+// checksum covers the beginning of an array, so that each block is hashed while it is in the cache.
+type checksum struct {
+	sum   uint64
+	bytes int
+}
+
+const checksumBlock = 32 << 10
+
+// extend goes on to the last whole block of what is filled, or to the end of an array that is full.
+func (c checksum) extend(array []byte, filled int) checksum {
+	for c.bytes < filled && (c.bytes+checksumBlock <= filled || filled == len(array)) {
+		end := min(c.bytes+checksumBlock, filled)
+		c = checksum{sum: 31*c.sum + xxh3.Hash(array[c.bytes:end]), bytes: end}
+	}
+	return c
+}
+
+func checksumOf(array []byte) checksum { return checksum{}.extend(array, len(array)) }
 
 // edited reports whether the caller has written to the parameters or the probe.
 func (e *entry) edited() bool {
-	return slices.ContainsFunc(e.slots[:velocitySlot], func(b doubleBuffer) bool { return checksum(0, b.live) != b.liveSum })
+	return slices.ContainsFunc(e.slots[:velocitySlot], func(b doubleBuffer) bool { return checksumOf(b.live) != b.liveSum })
 }
 
 func newMirror(d *download, velocity bool) *mirror {
@@ -64,7 +82,7 @@ func newMirror(d *download, velocity bool) *mirror {
 		e.slots[parametersSlot].live = d.Parameters[name].Data
 		e.slots[probeSlot].live, e.slots[velocitySlot].live = d.probe[name].Data, d.Velocity[name].Data
 		for i := range velocitySlot {
-			e.slots[i].liveSum = checksum(0, e.slots[i].live)
+			e.slots[i].liveSum = checksumOf(e.slots[i].live)
 		}
 		m.publish(e)
 	}
@@ -91,7 +109,7 @@ func (m *mirror) truncate(count int) {
 func (m *mirror) begin() {
 	for _, e := range m.entries {
 		for i := range e.slots {
-			e.slots[i].filled, e.slots[i].spareSum = 0, 0
+			e.slots[i].filled, e.slots[i].spareSum = 0, checksum{}
 		}
 	}
 }
@@ -105,10 +123,8 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 		return badReply("the %s of tensor %q was not asked for", tensor.SlotName(chunk.GetSlot()), e.name)
 	}
 	b := e.spare(slot)
-	start := b.filled
-	if b.filled, err = fill(b.spare, start, e.parameter.DType, chunk); err == nil {
-		b.spareSum = checksum(b.spareSum, b.spare[start:b.filled])
-	}
+	b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk)
+	b.spareSum = b.spareSum.extend(b.spare, b.filled)
 	return err
 }
 
@@ -134,7 +150,7 @@ func (m *mirror) echo(runs []wire.Run, encoding DType) {
 				tensor.Widen(b.spare, run.DType, half, encoding)
 			}
 		}
-		b.spareSum = checksum(0, b.spare)
+		b.spareSum = checksumOf(b.spare)
 	}
 }
 

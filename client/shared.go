@@ -47,7 +47,7 @@ func (t *stepStream) exchangeShared(r *stepRequest, take func(*pb.Chunk) error, 
 		}
 		return part, err
 	}
-	err := t.pack(r, nil, func() (extent *pb.Extent, err error) {
+	err := t.pack(r, func() (extent *pb.Extent, err error) {
 		for len(free) == 0 && err == nil {
 			_, err = receive()
 		}

@@ -66,22 +66,11 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 	}
 	// A failure to send ends the stream, and receiving reports why.
 	if r.size() <= inlineBytes {
-		r.delivered = t.pack(r, nil, nil) == nil
+		r.delivered = t.pack(r, nil) == nil
 		return t.receive(r, take, onWait)
 	}
 	delivered := make(chan bool, 1)
-	var pacing *pace
-	if r.header.GetWorker() == "" && t.format.GetEncoding() == r.header.GetReplyFormat().GetEncoding() { // Like is answered with like.
-		pacing = newPace()
-		store := take
-		take = func(chunk *pb.Chunk) error {
-			if chunk.GetSlot() == pb.Slot_SLOT_PARAMETERS {
-				pacing.answer(len(chunk.GetData()))
-			}
-			return store(chunk)
-		}
-	}
-	go func() { delivered <- t.pack(r, pacing, nil) == nil }()
+	go func() { delivered <- t.pack(r, nil) == nil }()
 	defer func() {
 		if commit == nil {
 			t.cancel()
@@ -99,15 +88,10 @@ func (r *stepRequest) size() (bytes int) {
 }
 
 // pack sends the request, in extents of shared memory if borrow is set.
-func (t *stepStream) pack(r *stepRequest, pacing *pace, borrow func() (*pb.Extent, error)) error {
+func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) error {
 	message := &pb.StepRequest{Header: r.header, More: true}
 	var packer *wire.Packer
 	send := func(chunks []*pb.Chunk) error {
-		for _, chunk := range chunks {
-			if chunk.GetSlot() == pb.Slot_SLOT_GRADIENT {
-				pacing.send(len(chunk.GetData()))
-			}
-		}
 		message.Chunks, message.Lend = chunks, packer.Extent()
 		err := t.stream.SendMsg(message)
 		message.Header = nil

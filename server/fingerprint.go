@@ -1,8 +1,6 @@
 package server
 
 import (
-	"hash/crc32"
-
 	"github.com/zeebo/xxh3"
 	"google.golang.org/protobuf/proto"
 
@@ -15,14 +13,14 @@ import (
 // depend on the size of the chunks or the order of the tensors, unless their chunks interleave.
 type fingerprint struct {
 	sum uint64
-	// run is the chunks since the tensor or slot last changed. A CRC resumes at any byte at full speed, which
-	// XXH3 does not.
-	run struct {
-		first *pb.Chunk
-		bytes uint64
-		crc   uint32
-	}
+	// The rest is about the run of chunks since the tensor or slot last changed. It is hashed in fixed blocks,
+	// which is several times faster than XXH3's own streaming.
+	first  *pb.Chunk
+	blocks uint64
+	rest   []byte
 }
+
+const fingerprintBlock = 8 << 10
 
 func (f *fingerprint) addMessage(message proto.Message) {
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(message) // It was unmarshalled, so it marshals.
@@ -30,9 +28,9 @@ func (f *fingerprint) addMessage(message proto.Message) {
 }
 
 func (f *fingerprint) addChunk(chunk *pb.Chunk) {
-	if first := f.run.first; first == nil || chunk.GetTensor() != first.GetTensor() || chunk.GetSlot() != first.GetSlot() {
+	if f.first == nil || chunk.GetTensor() != f.first.GetTensor() || chunk.GetSlot() != f.first.GetSlot() {
 		f.endRun()
-		f.run.first = chunk
+		f.first = chunk
 	}
 	_, _ = f.Write(chunk.GetData())
 	_, _ = f.Write(tensor.Bytes(chunk.GetValues()))
@@ -40,18 +38,29 @@ func (f *fingerprint) addChunk(chunk *pb.Chunk) {
 
 // Write adds bytes of a chunk or a file.
 func (f *fingerprint) Write(p []byte) (int, error) {
-	f.run.crc = crc32.Update(f.run.crc, crc32.IEEETable, p)
-	f.run.bytes += uint64(len(p))
+	for left := p; len(left) > 0; {
+		n := min(len(left), fingerprintBlock-len(f.rest))
+		block := left[:n]
+		if left = left[n:]; n < fingerprintBlock {
+			f.rest = append(f.rest, block...)
+			block = f.rest
+		}
+		if len(block) == fingerprintBlock {
+			f.blocks, f.rest = 31*f.blocks+xxh3.Hash(block), f.rest[:0]
+		}
+	}
 	return len(p), nil
 }
 
 func (f *fingerprint) endRun() {
-	if first := f.run.first; first != nil || f.run.bytes > 0 {
-		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.run.bytes, uint64(f.run.crc)}
+	if first := f.first; first != nil || f.blocks != 0 || len(f.rest) > 0 {
+		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.blocks, xxh3.Hash(f.rest)}
 		f.sum += xxh3.HashSeed(tensor.Bytes(fields[:]), xxh3.HashString(first.GetTensor()))
 	}
-	f.run = fingerprint{}.run
+	f.first, f.blocks, f.rest = nil, 0, f.rest[:0]
 }
+
+func (f *fingerprint) reset() { *f = fingerprint{rest: f.rest[:0]} }
 
 // request ends the fingerprint.
 func (f *fingerprint) request(id *pb.RequestId) *history.Request {

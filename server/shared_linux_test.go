@@ -78,14 +78,16 @@ func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
 	require.NoError(t, err)
 	defer region.Close()
 
+	gradient := tensor.View[float64](region.Bytes)[:size]
+	gradient[0] = 1
 	ctx, stop := context.WithCancel(h.ctx)
 	var scribbler sync.WaitGroup
 	scribbler.Go(func() {
-		for gradient := tensor.View[float64](region.Bytes)[:size]; ctx.Err() == nil; {
-			gradient[rand.IntN(size)] = rand.Float64()
+		for ctx.Err() == nil {
+			gradient[rand.IntN(size)] = 1 + rand.Float64()
 		}
 	})
-	for step := range uint64(20) {
+	for step := range uint64(60) {
 		require.NoError(t, stream.Send(&pb.StepRequest{
 			Header: &pb.StepHeader{Session: "run", Step: step}, Lend: &pb.Extent{Length: 1 << 20},
 			Chunks: []*pb.Chunk{{Tensor: "w", Shared: &pb.Extent{Length: 8 * size}}},
@@ -98,5 +100,5 @@ func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
 	live := h.digest("run", nil)
 	h.restart()
 	require.Equal(t, live, h.digest("run", nil))
-	require.NotEqual(t, make([]float64, size), h.w("run", nil))
+	require.NotZero(t, h.w("run", nil)[0])
 }

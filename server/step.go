@@ -75,7 +75,7 @@ func (in *stepStream) step() (err error) {
 		return err
 	}
 	in.shared.inUse = in.message.Message.GetLend() != nil
-	in.print = fingerprint{}
+	in.print.reset()
 	in.print.addMessage(content(in.header))
 	entry, err := in.sessions.AcquireUnconfirmed(in.ctx, in.header.GetSession())
 	if err != nil {
