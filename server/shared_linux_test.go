@@ -87,9 +87,9 @@ func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
 			gradient[rand.IntN(size)] = 1 + rand.Float64()
 		}
 	})
-	for step := range uint64(60) {
+	for step := range uint64(20) {
 		require.NoError(t, stream.Send(&pb.StepRequest{
-			Header: &pb.StepHeader{Session: "run", Step: step}, Lend: &pb.Extent{Length: 1 << 20},
+			Header: &pb.StepHeader{Session: "run", Step: step}, Lend: &pb.Extent{Offset: 1 << 20, Length: 1 << 20},
 			Chunks: []*pb.Chunk{{Tensor: "w", Shared: &pb.Extent{Length: 8 * size}}},
 		}))
 		require.NoError(t, second(readAnswer(stream)))
@@ -100,5 +100,5 @@ func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
 	live := h.digest("run", nil)
 	h.restart()
 	require.Equal(t, live, h.digest("run", nil))
-	require.NotZero(t, h.w("run", nil)[0])
+	require.Negative(t, h.w("run", nil)[0])
 }

@@ -149,10 +149,15 @@ func (s *Store) Open(name string) (store.Log, error) {
 // Names implements store.Store.
 func (s *Store) Names() ([]string, error) {
 	dirs, err := s.fs.List(s.sessions)
-	names := slices.DeleteFunc(dirs, func(dir string) bool { return !sessionDir.MatchString(dir) })
+	names := slices.DeleteFunc(dirs, func(dir string) bool { return strings.HasPrefix(dir, ".") })
 	for i, dir := range names {
-		names[i] = escaped.ReplaceAllStringFunc(dir, func(letter string) string { return strings.ToUpper(letter[1:]) })
+		if strings.Contains(dir, "!") {
+			names[i] = escaped.ReplaceAllStringFunc(dir, func(letter string) string { return strings.ToUpper(letter[1:]) })
+		} else if strings.ToLower(dir) != dir {
+			names[i] = "" // We made no such directory, and could not open it under that name.
+		}
 	}
+	names = slices.DeleteFunc(names, func(name string) bool { return name == "" })
 	slices.Sort(names)
 	return names, err
 }
