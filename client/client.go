@@ -84,7 +84,7 @@ func Connect(ctx context.Context, address string, options ...Option) (*Client, e
 func (c *Client) reach(ctx context.Context) error {
 	return c.retryFor(ctx, c.startupWait, &attempt{}, func() error {
 		_, err := c.fleet.locate(ctx, "")
-		if status.Code(err) == codes.Unauthenticated && c.token == "" { // The first call will say so.
+		if status.Code(err) == codes.Unauthenticated && c.token == "" || isBusy(err) { // It is there, and a call will say more.
 			return nil
 		}
 		return err

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -106,6 +107,15 @@ func (f *fleet) NewStream(ctx context.Context, kind *grpc.StreamDesc, method str
 	return stream, err
 }
 
+// isBusy reports whether a server is well, and asks for a pause. Asking it for the owner again would use up the
+// turn that it gives.
+func isBusy(err error) bool {
+	return slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool {
+		info, _ := detail.(*errdetails.ErrorInfo)
+		return info.GetReason() == "BUSY"
+	})
+}
+
 // checkSingle passes on an error, which may show that the server has come back as one of a fleet.
 func (f *fleet) checkSingle(err error) error {
 	if err != nil && wire.OwnerIn(err) != "" {
@@ -129,7 +139,7 @@ func (f *fleet) begin(ctx context.Context, session string) (*node, context.Conte
 		defer f.mu.Unlock()
 		if owner := wire.OwnerIn(err); owner != "" {
 			f.routes[session] = owner
-		} else if status.Code(err) == codes.Unavailable || n.present.Err() != nil {
+		} else if status.Code(err) == codes.Unavailable && !isBusy(err) || n.present.Err() != nil {
 			delete(f.routes, session)
 			f.demote(n.address)
 		}
