@@ -22,8 +22,10 @@ const (
 	// A try that lasts this long has the client ask whether its node is still in the fleet, and again as often.
 	// A machine that has vanished closes no connection, and gRPC's pings take much longer to tell.
 	watchInterval = time.Second
-	locateTimeout = 2 * time.Second
-	maxRoutes     = 1 << 14
+	// refreshInterval is how soon an idle client hears of new nodes.
+	refreshInterval = 5 * time.Second
+	locateTimeout   = 2 * time.Second
+	maxRoutes       = 1 << 14
 )
 
 // fleet sends each call to the node that serves its session. A single server is a fleet that lists no nodes.
@@ -34,14 +36,17 @@ type fleet struct {
 	// looking is set by the one watch that may ask for the nodes and use looked.
 	looking atomic.Bool
 	looked  time.Time
-	closing sync.WaitGroup
+	// living ends with close, which waits for background.
+	living     context.Context
+	end        context.CancelFunc
+	background sync.WaitGroup
+	refreshing sync.Once
 
 	mu sync.Mutex
 	// contacts are whom to ask, in order: the fleet's nodes, and the addresses that the user gave.
 	contacts, given []string
 	open            map[string]*node
 	routes          map[string]string
-	closed          bool
 }
 
 type node struct {
@@ -56,6 +61,7 @@ type node struct {
 
 func newFleet(addresses []string, dial func(string) (*grpc.ClientConn, error)) (*fleet, error) {
 	f := &fleet{dial: dial, given: addresses, contacts: slices.Clone(addresses), open: map[string]*node{}, routes: map[string]string{}}
+	f.living, f.end = context.WithCancel(context.Background())
 	for _, address := range addresses {
 		if _, err := f.node(address, false); err != nil {
 			return nil, errors.Join(err, f.close())
@@ -167,7 +173,7 @@ func (f *fleet) route(ctx context.Context, session string) (*node, error) {
 func (f *fleet) node(address string, listed bool) (*node, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.closed {
+	if f.living.Err() != nil {
 		return nil, status.Error(codes.Canceled, "the client is closed")
 	}
 	n := f.open[address]
@@ -231,12 +237,16 @@ func (f *fleet) locate(ctx context.Context, session string) (owner string, err e
 func (f *fleet) learn(nodes []string, session, owner string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if f.living.Err() != nil {
+		return
+	}
+	f.refreshing.Do(func() { f.background.Go(func() { f.watch(f.living, refreshInterval) }) })
 	gone := func(address string) bool { return !slices.Contains(nodes, address) }
 	for address, n := range f.open {
 		if n.listed = n.listed || !gone(address); n.listed && gone(address) {
 			delete(f.open, address)
 			n.leave()
-			f.closing.Go(func() { n.Close() }) // It waits some seconds for a peer that does not read.
+			f.background.Go(func() { n.Close() }) // It waits some seconds for a peer that does not read.
 		}
 	}
 	f.contacts = slices.DeleteFunc(f.contacts, gone)
@@ -267,18 +277,19 @@ func (f *fleet) watched(ctx context.Context, try func() error) error {
 	}
 	watching, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer time.AfterFunc(watchInterval, func() { f.watch(watching) }).Stop()
+	defer time.AfterFunc(watchInterval, func() { f.watch(watching, watchInterval) }).Stop()
 	err := try()
-	if status.Code(err) == codes.Canceled && ctx.Err() == nil && !f.isClosed() {
+	if status.Code(err) == codes.Canceled && ctx.Err() == nil && f.living.Err() == nil {
 		return status.Error(codes.Unavailable, "the session's node has left the fleet")
 	}
 	return err
 }
 
-func (f *fleet) watch(ctx context.Context) {
+// watch asks for the nodes again and again.
+func (f *fleet) watch(ctx context.Context, interval time.Duration) {
 	for f.single.Load() == nil {
 		if f.looking.CompareAndSwap(false, true) { // One look serves all the tries that wait.
-			if time.Since(f.looked) >= watchInterval/2 {
+			if time.Since(f.looked) >= interval/2 {
 				_, _ = f.locate(ctx, "") // While no node answers, there is nothing to do but wait.
 				f.looked = time.Now()
 			}
@@ -287,7 +298,7 @@ func (f *fleet) watch(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(watchInterval):
+		case <-time.After(interval):
 		}
 	}
 }
@@ -303,20 +314,15 @@ func (f *fleet) pause(ctx context.Context, duration time.Duration) {
 	}
 }
 
-func (f *fleet) isClosed() bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.closed
-}
-
 func (f *fleet) close() (err error) {
 	f.mu.Lock()
 	open := f.open
-	f.closed, f.open = true, nil
+	f.open = nil
+	f.end()
 	f.mu.Unlock()
 	for _, n := range open {
 		err = errors.Join(err, n.Close())
 	}
-	f.closing.Wait()
+	f.background.Wait()
 	return err
 }

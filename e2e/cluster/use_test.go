@@ -5,8 +5,6 @@ package cluster
 import (
 	"bytes"
 	"fmt"
-	"io"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -181,17 +179,4 @@ func TestMistakesAreNamed(t *testing.T) {
 			assert.Contains(t, output, want)
 		})
 	}
-}
-
-// get returns the status and the body of a page's answer.
-func get(t *testing.T, browser *http.Client, url, token string) (int, string) {
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
-	require.NoError(t, err)
-	request.Header.Set("Authorization", "Bearer "+token)
-	answer, err := browser.Do(request)
-	require.NoError(t, err)
-	defer answer.Body.Close()
-	body, err := io.ReadAll(answer.Body)
-	require.NoError(t, err)
-	return answer.StatusCode, string(body)
 }

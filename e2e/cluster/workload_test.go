@@ -24,6 +24,8 @@ const (
 	modelSize = 2000
 	// recovery is well short of the 50 s in which gRPC's own pings would find a silent node.
 	recovery = 30 * time.Second
+	// hearsay is ample time for an idle client to hear of new nodes.
+	hearsay = 8 * time.Second
 )
 
 // workload is clients that step throughout a test: some train a run each, and others compete for a counter.

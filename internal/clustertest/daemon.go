@@ -28,7 +28,8 @@ type Daemon struct {
 	cmd             *exec.Cmd
 }
 
-func freeAddress(t testing.TB, host string) string {
+// FreeAddress returns a port that nothing listens on, at an address of this machine.
+func FreeAddress(t testing.TB, host string) string {
 	listener, err := net.Listen("tcp", host+":0")
 	require.NoError(t, err)
 	defer listener.Close()
@@ -80,12 +81,20 @@ func (d *Daemon) Kill() {
 func (d *Daemon) Signal(signal os.Signal) { require.NoError(d.t, d.cmd.Process.Signal(signal)) }
 
 // StartEtcd starts a single etcd member on an address of this machine.
-func StartEtcd(t testing.TB, host string) *Daemon {
-	address, peer := freeAddress(t, host), "http://"+freeAddress(t, "127.0.0.1")
-	return (&Daemon{Address: address, t: t, program: "etcd", health: "http://" + address + "/health", args: []string{
-		"--data-dir", t.TempDir(), "--listen-client-urls", "http://" + address, "--advertise-client-urls", "http://" + address,
-		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default=" + peer,
-	}}).launch()
+func StartEtcd(t testing.TB, host string) *Daemon { return startEtcd(t, host, "") }
+
+// StartSecureEtcd starts a member that also serves mutual TLS, at the URL that it returns.
+func StartSecureEtcd(t testing.TB, authority, own servertest.Certificate) (*Daemon, string) {
+	url := "https://" + FreeAddress(t, "127.0.0.1")
+	return startEtcd(t, "127.0.0.1", ","+url, "--cert-file", own.Cert, "--key-file", own.Key, "--client-cert-auth", "--trusted-ca-file", authority.Cert), url
+}
+
+func startEtcd(t testing.TB, host, moreURLs string, flags ...string) *Daemon {
+	address, peer := FreeAddress(t, host), "http://"+FreeAddress(t, "127.0.0.1")
+	return (&Daemon{Address: address, t: t, program: "etcd", health: "http://" + address + "/health", args: append(flags,
+		"--data-dir", t.TempDir(), "--listen-client-urls", "http://"+address+moreURLs, "--advertise-client-urls", "http://"+address,
+		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer,
+	)}).launch()
 }
 
 // NewServer prepares "optstate serve" on a location in the store at an address.

@@ -36,7 +36,7 @@ type S3 struct {
 
 // StartS3 starts MinIO on an address of this machine, with its objects in dir.
 func StartS3(t testing.TB, host, dir string) *S3 {
-	address := freeAddress(t, host)
+	address := FreeAddress(t, host)
 	s := &S3{Daemon: (&Daemon{
 		Address: address, t: t, program: "minio", health: "http://" + address + "/minio/health/cluster",
 		args: []string{"server", "--quiet", "--address", address, dir},

@@ -31,7 +31,7 @@ def connect(
     timeout: float = 5.0,
     retry_for: float = 60.0,
 ) -> "Client":
-    """Connects to a server at HOST:PORT or unix:PATH.
+    """Connects to a server at HOST:PORT or unix:PATH. Any node of a fleet will do, or several with commas between.
 
     What is left out comes from OPTSTATE_SERVER (or is 127.0.0.1:7420), OPTSTATE_TOKEN or OPTSTATE_TOKEN_FILE,
     OPTSTATE_TLS, OPTSTATE_CA, OPTSTATE_CERT and OPTSTATE_KEY.
@@ -136,7 +136,7 @@ class Client:
             first = pb.CreateSessionRequest(
                 session=name, state=message, settings=settings, id=writer.next_id(), resume=resume, override=override
             ).SerializeToString()
-        reply = self._connection.upload("CreateSession", lambda: state_messages(first, runs))
+        reply = self._connection.upload("CreateSession", name, lambda: state_messages(first, runs))
         return self._open(name, writer, worker, wire, resumed=reply.resumed)
 
     def open(self, name: str, *, worker: str | None = None, wire: Wire = None) -> Session:
@@ -181,7 +181,7 @@ class Client:
                     offset += len(data)
 
             os.pread(file.fileno(), 1, 0)  # A pipe must fail here, not on the sending thread.
-            self._connection.upload("Import", messages)
+            self._connection.upload("Import", name, messages)
         return self._open(name, writer, None, None, resumed=False)
 
     def sessions(self, prefix: str = "") -> list[SessionInfo]:

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
 from optstate import errors
 from optstate._access import Access
+from optstate._fleet import Fleet, NodeLeft
 from optstate._local import LocalServer
 from optstate.v1 import service_pb2, session_pb2
 
@@ -30,6 +30,7 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 << 20),  # A session's description grows with its tensors.
 ]
+_MAX_HOPS = 4  # How often a try is sent on to another node before that counts as an outage.
 # How a dying server or a proxy ends a stream.
 _BROKEN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED}
 
@@ -77,7 +78,7 @@ class Connection:
         self._retry_for = retry_for
         self._pid = os.getpid()
         self._closed = False
-        self._channel: Any = parents_only(access.channel(address, _OPTIONS))
+        self._fleet = Fleet(address, lambda node: parents_only(access.channel(node, _OPTIONS)), single=bool(server))
 
     @property
     def usable(self) -> bool:
@@ -86,7 +87,7 @@ class Connection:
     def close(self) -> None:
         if self.usable:
             self._closed = True
-            self._channel.close()
+            self._fleet.close()
             if self.server:
                 self.server.release()
 
@@ -94,57 +95,63 @@ class Connection:
         """Makes a unary call with a request of these fields. `within` bounds each try and all retries, in seconds."""
         with errors.blame(f"an argument of {method}"):
             data = getattr(service_pb2, method + "Request")(**fields).SerializeToString()
+        session = fields.get("session") or ""
         reply = self.retry(
-            lambda: self._channel.unary_unary(_SERVICE + method)(data, timeout=within),
+            lambda: self._fleet.channel(session, within).unary_unary(_SERVICE + method)(data, timeout=within),
+            session,
             mutates=not method.startswith(("Get", "List", "Inspect", "Verify")),
             retry_for=within,
         )
         return _parse(method, reply)
 
-    def upload(self, method: str, messages: Callable[[], Iterator[bytes]]) -> Any:
+    def upload(self, method: str, session: str, messages: Callable[[], Iterator[bytes]]) -> Any:
         """Makes a client-streaming call. Each try takes its messages anew."""
 
         def attempt() -> bytes:
-            call = self._channel.stream_unary(_SERVICE + method).future(messages())
+            call = self._fleet.channel(session).stream_unary(_SERVICE + method).future(messages())
             try:
                 reply: bytes = call.result()
                 return reply
             finally:
                 call.cancel()
 
-        return _parse(method, self.retry(attempt, mutates=True))
+        return _parse(method, self.retry(attempt, session, mutates=True))
 
-    def download(self, method: str, request: Message, consume: Callable[[Iterator[Any]], T]) -> T:
+    def download(self, method: str, request: Any, consume: Callable[[Iterator[Any]], T]) -> T:
         """Makes a server-streaming call. Each try hands `consume` the replies from the first."""
 
         def attempt() -> T:
-            call = self._channel.unary_stream(_SERVICE + method)(request.SerializeToString())
+            call = self._fleet.channel(request.session).unary_stream(_SERVICE + method)(request.SerializeToString())
             try:
                 return consume(_parse(method, reply) for reply in call)
             finally:
                 call.cancel()
 
-        return self.retry(attempt, mutates=False)
+        return self.retry(attempt, request.session, mutates=False)
 
-    def open_steps(self, messages: Iterator[bytes]) -> Any:
-        return parents_only(self._channel.stream_stream(_SERVICE + "Step")(messages))
+    def open_steps(self, session: str, messages: Iterator[bytes]) -> Any:
+        return parents_only(self._fleet.channel(session).stream_stream(_SERVICE + "Step")(messages))
 
-    def retry(self, attempt: Callable[[], T], *, mutates: bool, retry_for: float | None = None) -> T:
+    def retry(self, attempt: Callable[[], T], session: str, *, mutates: bool, retry_for: float | None = None) -> T:
         """Repeats an attempt while the server is away, and turns what else goes wrong into an optstate.Error."""
         patience = self._retry_for if retry_for is None else retry_for
-        away_since, pause, unknown = None, 0.0, False
+        away_since, pause, unknown, hops = None, 0.0, False, 0
         while True:
             if not self.usable:
                 raise errors.Error(
                     "the client is closed" if self._closed else "a client does not survive fork; connect again"
                 )
             try:
-                return attempt()
-            except (grpc.RpcError, StreamEnded) as failure:
+                return self._fleet.watched(attempt)
+            except (grpc.RpcError, StreamEnded, NodeLeft) as failure:
                 error, again = _translate(failure)
             if not again:
                 raise error
-            unknown |= mutates and not isinstance(error, errors.Unavailable)
+            owner = error.metadata["node"] if error.reason == "NOT_OWNER" else None
+            self._fleet.failed(session, owner)
+            if owner and (hops := hops + 1) <= _MAX_HOPS:
+                continue
+            unknown |= mutates and not owner and not isinstance(error, errors.Unavailable)
             now = time.monotonic()
             if away_since is None or self.waited_at > away_since:
                 away_since, pause = now, 0.0
@@ -163,8 +170,8 @@ class Connection:
     def _await_server(self, seconds: float) -> None:
         """Older releases of gRPC reconnect only while some call is waiting for that."""
         probe = "/grpc.health.v1.Health/Check"  # Any other call would use up the turn that a busy server gives.
-        with suppress(grpc.RpcError, ValueError):  # The latter if another thread has closed the channel.
-            self._channel.unary_unary(probe)(b"", timeout=seconds, wait_for_ready=True)
+        with suppress(grpc.RpcError, ValueError, NodeLeft):  # The latter if another thread has closed the channel.
+            self._fleet.contact().unary_unary(probe)(b"", timeout=seconds, wait_for_ready=True)
 
 
 def _parse(method: str, reply: bytes) -> Any:
@@ -175,7 +182,7 @@ def _translate(failure: Any) -> tuple[errors.Error, bool]:
     """Returns a failed try's error, and whether to try again."""
     from google.rpc import error_details_pb2, status_pb2
 
-    if isinstance(failure, StreamEnded):
+    if isinstance(failure, StreamEnded | NodeLeft):
         return errors.Error("the stream ended early"), True
     code, message = failure.code(), failure.details() or ""
     for key, value in failure.trailing_metadata() or ():

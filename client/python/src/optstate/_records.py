@@ -126,6 +126,8 @@ class SessionInfo:
     durability: str
     workers: int | None
     parent: tuple[str, int] | None
+    node: str
+    """The node that serves the session, in a fleet."""
     damage: str
     timeline_cause: str
     groups: list[Hyperparameters]
@@ -150,6 +152,7 @@ class SessionInfo:
             "checkpoint" if session.settings.durability == session_pb2.DURABILITY_CHECKPOINT else "step",
             session.settings.rounds.workers or None,
             (session.parent.session, session.parent.step) if session.HasField("parent") else None,
+            session.node,
             session.damage,
             session.timeline_cause,
             [read_group(group) for group in session.groups],

@@ -181,7 +181,7 @@ class Session(History):
             first = service_pb2.UploadStateRequest(
                 session=self.name, state=message, id=self._writer.next_id(), if_different=if_different
             )
-            self._connection.upload("UploadState", lambda: state_messages(first.SerializeToString(), runs))
+            self._connection.upload("UploadState", self.name, lambda: state_messages(first.SerializeToString(), runs))
             self._load()
 
     def fork(

@@ -41,9 +41,9 @@ def _hang_up(call: Any, outbox: _Outbox, pid: int) -> None:
 class _Call:
     """One Step call, with its shared memory."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, session: str) -> None:
         self._outbox: _Outbox = SimpleQueue()
-        self._replies = connection.open_steps(_drain(self._outbox))
+        self._replies = connection.open_steps(session, _drain(self._outbox))
         self._may_share = connection.address.startswith("unix")
         self._region: memoryview | None = None
         self.close = weakref.finalize(self, _hang_up, self._replies, self._outbox, os.getpid())
@@ -116,7 +116,7 @@ class StepStream:
 
         def attempt() -> tuple[step_pb2.Commit, Assembler]:
             try:
-                call = self._call = self._call or _Call(self._connection)
+                call = self._call = self._call or _Call(self._connection, request.header.session)
                 answer = Assembler(tensors, self._spares)
                 replies = call.replies(header, runs, answer)
                 while not (reply := next(replies)).HasField("commit"):
@@ -129,7 +129,7 @@ class StepStream:
                 self.close()
                 raise
 
-        return self._connection.retry(attempt, mutates=True)
+        return self._connection.retry(attempt, request.header.session, mutates=True)
 
     def close(self) -> None:
         call, self._call = self._call, None
