@@ -106,7 +106,7 @@ func TestPlainWeightsStartASessionOnlyWhenAsked(t *testing.T) {
 	}
 	refused(t, second(h.tryImport(&pb.ImportRequest{Session: "run"}, file)), "INVALID", "zero velocity")
 	refused(t, second(h.tryImport(asked(), file)), "NOT_FINITE", "bn.running_var")
-	refused(t, second(h.tryImport(asked("*.runing_*"), file)), "INVALID", "matches no tensor")
+	refused(t, second(h.tryImport(asked("*.moving_*"), file)), "INVALID", "matches no tensor")
 	for words, file := range map[string][]byte{
 		"torch.save": []byte("PK\x03\x04 and so on"),
 		"git lfs":    []byte("version https://git-lfs.github.com/spec/v1"),

@@ -22,9 +22,9 @@ import (
 	"github.com/optstate/optstate/server/store/local"
 )
 
-// partial starts a step of "run", whose tensor has two elements, and returns once the server is in it.
-func (h *harness) partial(writer string) pb.OptimizerService_StepClient {
-	stream := h.open(h.ctx, &pb.StepRequest{Header: &pb.StepHeader{Session: "run", Id: id(writer, 1)}, Chunks: []*pb.Chunk{values("w", 1)}, More: true})
+// partial starts a step by writer "a" of "run", whose tensor has two elements, and returns once the server is in it.
+func (h *harness) partial() pb.OptimizerService_StepClient {
+	stream := h.open(h.ctx, &pb.StepRequest{Header: &pb.StepHeader{Session: "run", Id: id("a", 1)}, Chunks: []*pb.Chunk{values("w", 1)}, More: true})
 	response, err := stream.Recv()
 	require.NoError(h.t, err)
 	require.Len(h.t, response.GetChunks(), 1, "a chunk is answered before the next is sent")
@@ -37,7 +37,7 @@ func TestANewAttemptDisplacesTheOldOne(t *testing.T) {
 	for writer, reason := range map[string]string{"a": "INTERRUPTED", "b": "DISPLACED"} {
 		h := start(t, server.Config{})
 		h.create("run", vector("momentum", 1, 0, 0, 0))
-		old := h.partial("a")
+		old := h.partial()
 		require.Equal(t, []float64{-5, -5}, h.stepWith(&pb.StepHeader{Session: "run", Id: id(writer, 1)}, values("w", 5, 5)).parameters("w"))
 		refused(t, second(old.Recv()), reason)
 	}
@@ -46,7 +46,7 @@ func TestANewAttemptDisplacesTheOldOne(t *testing.T) {
 func TestReadersAndRefusedRequestsDisplaceNobody(t *testing.T) {
 	h := start(t, server.Config{})
 	h.create("run", vector("momentum", 1, 0, 0, 0))
-	stream := h.partial("a")
+	stream := h.partial()
 	require.Equal(t, []float64{0, 0}, h.w("run", nil), "provisional results are not visible")
 	refused(t, second(h.tryStep(&pb.StepHeader{Session: "run", Step: 7}, values("w", 1, 1))), "STALE_STEP")
 	refused(t, second(h.Rewind(h.ctx, &pb.RewindRequest{Session: "run", To: atStep(7)})), "STEP_NOT_KEPT")
@@ -60,7 +60,7 @@ func TestAStalledStepTimesOutButARestingStreamDoesNot(t *testing.T) {
 	h := start(t, server.Config{StallTimeout: 200 * time.Millisecond})
 	h.create("run", vector("momentum", 1, 0, 0, 0))
 	resting := h.open(h.ctx)
-	refused(t, second(h.partial("a").Recv()), "INTERRUPTED", "sent nothing")
+	refused(t, second(h.partial().Recv()), "INTERRUPTED", "sent nothing")
 	time.Sleep(100 * time.Millisecond)
 	require.NoError(t, resting.Send(&pb.StepRequest{Header: &pb.StepHeader{Session: "run"}, Chunks: []*pb.Chunk{values("w", 2, 2)}}))
 	require.NoError(t, second(readAnswer(resting)))
@@ -157,7 +157,7 @@ func TestOpenStreamsCannotBlockAStop(t *testing.T) {
 	health, err := watch.Recv()
 	require.NoError(t, err)
 	require.Equal(t, healthpb.HealthCheckResponse_SERVING, health.GetStatus())
-	inFlight := h.partial("a")
+	inFlight := h.partial()
 
 	stopped := make(chan error)
 	go func() { stopped <- h.server.Stop(h.ctx) }()

@@ -75,7 +75,7 @@ func (g *Registry) quickSummary(name string) (*pb.Session, error) {
 	g.mu.Unlock()
 	if run != nil && run.Confirm() == nil {
 		if summary := run.Summary(); summary != nil || run.Err() != nil {
-			return summary, nil
+			return summary, nil //nolint:nilerr // Loading reports why the run is out of service.
 		}
 	}
 	summary, err := history.StoredSummary(g.Store, name)

@@ -44,7 +44,8 @@ func (m *mean) of(t *session.Spec, dst []byte, read source) error {
 		data, err := read(i)
 		if err != nil {
 			return err
-		} else if i == 0 {
+		}
+		if i == 0 {
 			copy(dst, data)
 		} else {
 			integerMaxima[t.DType](dst, data)

@@ -171,7 +171,8 @@ func (f *File) Write(w io.Writer) error {
 	for _, p := range f.parts {
 		if err != nil {
 			break
-		} else if p.tensor == nil {
+		}
+		if p.tensor == nil {
 			err = write(p.bytes, 0)
 		} else {
 			err = p.tensor.Scan(p.slot, write)

@@ -210,7 +210,7 @@ func (w *recordWriter) prepare(note []byte) error {
 		// A small record syncs much faster into blocks that were written before, so write well ahead of those.
 		ahead := int64(headroom)
 		if end-start <= smallBuffer {
-			ahead = max(ahead, min(end, largeBuffer/4))
+			ahead = max(ahead, min(end, largeBuffer))
 		}
 		if _, err := a.file.WriteAt(zeros[:ahead], w.size); err != nil {
 			return err

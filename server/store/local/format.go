@@ -46,7 +46,7 @@ type seal struct {
 
 func (s seal) encode(block []byte) {
 	clear(block)
-	fields := append(block[:0], sealMagic...)
+	fields := block[:copy(block, sealMagic)]
 	for _, field := range [...]uint64{s.salt, s.first, s.last, uint64(s.end), s.chain, uint64(len(s.summary))} {
 		fields = le.AppendUint64(fields, field)
 	}
