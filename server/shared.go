@@ -78,14 +78,16 @@ func (s *sharedMemory) eachChunk(message *pb.StepRequest, visit func(*pb.Chunk) 
 
 // returnLoan gives back the extent of a message that was not the step's last, with the results so far if they fit.
 func (in *stepStream) returnLoan(out *reply) error {
-	if out == nil || !out.fits(in.shared.loan) {
-		return in.stream.SendMsg(&pb.StepResponse{Returned: in.shared.loan})
+	if out != nil && out.fits(in.shared.loan) {
+		out.share(in.shared.region, in.borrow)
+		if err := out.packQueued(); err != nil {
+			return err
+		}
 	}
-	out.share(in.shared.region, in.borrow)
-	if err := out.packQueued(); err != nil {
-		return err
+	if in.shared.loan == nil { // It holds results.
+		return out.packer.Flush()
 	}
-	return out.packer.Flush()
+	return in.stream.SendMsg(&pb.StepResponse{Returned: in.shared.loan})
 }
 
 // borrow returns an extent for the answer: the last message's, and after that those that the client lends alone.

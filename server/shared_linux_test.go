@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
@@ -101,4 +102,17 @@ func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
 	h.restart()
 	require.Equal(t, live, h.digest("run", nil))
 	require.Negative(t, h.w("run", nil)[0])
+}
+
+func TestAnExtentComesBackEvenIfTheAnswerHasNothingToPutInIt(t *testing.T) {
+	h := start(t, server.Config{StallTimeout: time.Second})
+	h.create("run", vector("momentum", 1, 0, 0, 0))
+	stream, _ := askToShare(t, h.overSocket())
+	loan := &pb.Extent{Offset: 4096, Length: 4096}
+	require.NoError(t, stream.Send(&pb.StepRequest{
+		Header: &pb.StepHeader{Session: "run", ReplySlots: []pb.Slot{pb.Slot_SLOT_PROBE}}, Lend: loan, Chunks: []*pb.Chunk{values("w", 1)}, More: true,
+	}))
+	response, err := stream.Recv()
+	require.NoError(t, err)
+	require.Equal(t, loan.GetOffset(), response.GetReturned().GetOffset())
 }
