@@ -21,6 +21,8 @@ type Memory struct {
 	charged, states int64
 	beside          [session.Uses]int64
 	closed          bool
+	// leaving says that another session waits to unload this one, which must then not wait for any in turn.
+	leaving bool
 }
 
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
@@ -58,7 +60,7 @@ func (m *Memory) grow(part *int64, to int64) error {
 			return fault.Limit("the session needs %s of memory, and this server has %s for all; raise --memory-budget",
 				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.MemoryBudget)))
 		}
-		if !g.unloadOldest(m) {
+		if m.leaving || !g.unloadOldest(m) {
 			refuse := fault.Limit
 			if m.stored { // A run that is under way waits for room, which others have only borrowed.
 				refuse = fault.Busy
@@ -99,6 +101,7 @@ func (g *Registry) unloadOldest(except *Memory) bool {
 			continue
 		}
 		g.seize(e)
+		e.memory.leaving = true
 		g.mu.Unlock()
 		// Unloading must not lose steps that exist only in memory.
 		err := e.Run.Save()
@@ -106,7 +109,7 @@ func (g *Registry) unloadOldest(except *Memory) bool {
 			g.unload(e)
 		}
 		g.mu.Lock()
-		if err != nil {
+		if e.memory.leaving = false; err != nil {
 			g.Logger.Warn("could not save an idle session, so it stays in memory", "session", e.name, "error", err)
 		} else {
 			g.unloaded++
