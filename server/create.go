@@ -140,12 +140,9 @@ func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSes
 	if in.ended {
 		return fault.Interrupted("another client created the session meanwhile")
 	}
-	state, err := in.load(run.Pool())
-	if err != nil {
-		return err
-	}
-	defer state.Release()
-	return run.Override(ctx, in.print.request(in.first.GetId()), state)
+	return run.Receive(ctx, in.load, func(state *session.State) error {
+		return run.Override(ctx, in.print.request(in.first.GetId()), state)
+	})
 }
 
 func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkResponse, error) {

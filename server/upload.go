@@ -113,12 +113,9 @@ func (s *service) UploadState(stream pb.OptimizerService_UploadStateServer) erro
 		return err
 	}
 	described, err := with(ctx, s, in.first, func(entry *registry.Entry) (*pb.Session, error) {
-		state, err := in.load(entry.Run.Pool())
-		if err != nil {
-			return nil, err
-		}
-		defer state.Release()
-		return describeChanged(ctx, entry, entry.Run.Upload(ctx, in.print.request(in.first.GetId()), state, in.first.GetIfDifferent()))
+		return describeChanged(ctx, entry, entry.Run.Receive(ctx, in.load, func(state *session.State) error {
+			return entry.Run.Upload(ctx, in.print.request(in.first.GetId()), state, in.first.GetIfDifferent())
+		}))
 	})
 	if err != nil {
 		return err

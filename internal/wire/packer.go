@@ -19,6 +19,8 @@ const (
 	// chunkOverhead is about what a chunk takes on the wire beside its name and values.
 	chunkOverhead = 40
 	cacheLine     = 64
+	// maxPlainBytes keeps a message within gRPC's default limit when a chunk turns out not to fit half precision.
+	maxPlainBytes = 2 * MaxChunkBytes
 )
 
 // Run is consecutive elements of one slot of a tensor.
@@ -68,7 +70,7 @@ func (p *Packer) Add(run Run) error {
 		if err != nil {
 			return err
 		}
-		count := run.Count - done
+		count := min(run.Count-done, maxPlainBytes/size)
 		if count*wireSize > room {
 			count = room / wireSize &^ (cacheLine - 1) // Whole cache lines keep the kernels aligned.
 		}

@@ -52,6 +52,12 @@ func enter(ledger *storagev1.Ledger, note *Note) {
 	ledger.UpdateTime = cmp.Or(note.GetSummary().GetTime(), ledger.GetUpdateTime()) // A takeover's note is empty.
 	if note.GetTimelineCause() != "" {
 		ledger.Timeline, ledger.TimelineCause = note.GetSummary().GetPosition().GetTimeline(), note.GetTimelineCause()
+		// A worker that counted in a step which is now undone would otherwise be late for every round before it.
+		for worker, member := range ledger.GetMembers() {
+			if member.GetCountedStep() > note.GetSummary().GetPosition().GetStep() {
+				ledger.Members[worker] = &storagev1.Member{Writer: member.GetWriter(), Left: member.GetLeft()}
+			}
+		}
 	}
 	ledger.Settings = cmp.Or(note.GetSettings(), ledger.GetSettings())
 	ledger.Origin = cmp.Or(note.GetOrigin(), ledger.GetOrigin())

@@ -117,12 +117,6 @@ func (m *mutation) replace(state *session.State, lineage []*storagev1.Span, kind
 			note.DeleteCheckpoints = append(note.DeleteCheckpoints, c.GetCheckpoint().GetName())
 		}
 	}
-	note.Members = map[string]*storagev1.Member{}
-	for worker, member := range r.ledger.GetMembers() {
-		if member.GetCountedStep() > state.Step {
-			note.Members[worker] = &storagev1.Member{Writer: member.GetWriter(), Left: member.GetLeft()}
-		}
-	}
 	r.mu.Unlock()
 	note.DeleteCheckpoints = note.DeleteCheckpoints[:max(0, len(note.DeleteCheckpoints)+1-keptAutomatic)]
 	b := r.prepareBase(state, note)

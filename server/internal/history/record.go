@@ -17,6 +17,9 @@ import (
 // Any other record is only a Note. A piece's label is its tensor's index, its slot and its offset.
 const pieceLabelSize = 16
 
+// maxEditBytes is what the stores take in one frame. Only the harness state of a large round comes near it.
+const maxEditBytes = 32 << 20
+
 var le = binary.LittleEndian
 
 func pieceLabel(label *[pieceLabelSize]byte, p session.Piece) []byte {

@@ -48,6 +48,8 @@ type Run struct {
 	options Options
 	pool    *session.Pool
 
+	// receiving admits one state on its way in, which takes a state's worth of memory.
+	receiving gate
 	// admin admits one mutation other than a step.
 	admin gate
 	// turn admits one mutation of any kind. Its holder reads the fields below mu without the lock, but for
@@ -84,7 +86,10 @@ type Run struct {
 
 func newRun(name string, log store.Log, pool *session.Pool, options Options) *Run {
 	options.Logger = options.Logger.With("session", name)
-	return &Run{name: name, log: log, pool: pool, options: options, admin: make(gate, 1), turn: make(gate, 1), replaying: make(gate, 1)}
+	return &Run{
+		name: name, log: log, pool: pool, options: options,
+		receiving: make(gate, 1), admin: make(gate, 1), turn: make(gate, 1), replaying: make(gate, 1),
+	}
 }
 
 // Open opens a stored session. Its state is recovered when first needed.
@@ -96,8 +101,22 @@ func Open(name string, pool *session.Pool, options Options) (*Run, error) {
 	return newRun(name, log, pool, options), nil
 }
 
-// Pool returns the memory in which to build a state for Upload.
+// Pool returns the run's memory.
 func (r *Run) Pool() *session.Pool { return r.pool }
+
+// Receive builds a state for Upload or Override, and retains it while use runs. Others wait meanwhile.
+func (r *Run) Receive(ctx context.Context, build func(*session.Pool) (*session.State, error), use func(*session.State) error) error {
+	if err := r.receiving.enter(ctx); err != nil {
+		return err
+	}
+	defer r.receiving.leave()
+	state, err := build(r.pool)
+	if err != nil {
+		return err
+	}
+	defer state.Release()
+	return use(state)
+}
 
 // Err returns why the run is out of service, if it is.
 func (r *Run) Err() error {

@@ -148,6 +148,10 @@ func (s *Step) start() (err error) {
 	if err != nil {
 		return err
 	}
+	if len(edit) > maxEditBytes {
+		return fault.Limit("the harness state of the round's workers takes %d bytes together, and the limit is %d; send less of it with each contribution",
+			len(edit), maxEditBytes)
+	}
 	if s.record, err = r.log.Append(false); err != nil {
 		return r.checked(err)
 	}

@@ -3,12 +3,19 @@
 package offheap
 
 import (
+	"sync/atomic"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/optstate/optstate/server/internal/fault"
 )
 
 const mappedBytes = 32 << 10
+
+var mapped atomic.Int64
+
+// Mapped returns the bytes that the process holds outside the heap, which no profile shows.
+func Mapped() int64 { return mapped.Load() }
 
 func Allocate(size int64) ([]byte, error) {
 	if size < mappedBytes {
@@ -19,6 +26,7 @@ func Allocate(size int64) ([]byte, error) {
 		return nil, fault.Limit("the server cannot get %d bytes of memory: %v", size, err)
 	}
 	_ = unix.Madvise(data, unix.MADV_HUGEPAGE) // Only a hint.
+	mapped.Add(size)
 	return data, nil
 }
 
@@ -26,5 +34,6 @@ func Allocate(size int64) ([]byte, error) {
 func Free(data []byte) {
 	if len(data) >= mappedBytes {
 		_ = unix.Munmap(data) // It fails only for memory that Mmap did not return.
+		mapped.Add(-int64(len(data)))
 	}
 }

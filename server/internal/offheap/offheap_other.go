@@ -6,3 +6,5 @@ package offheap
 func Allocate(size int64) ([]byte, error) { return make([]byte, size), nil }
 
 func Free([]byte) {}
+
+func Mapped() int64 { return 0 }

@@ -53,6 +53,9 @@ func (p *Pool) Load(description *pb.State, stored bool) (*Attempt, error) {
 }
 
 func (s *State) begin(edit *Edit, stored bool) (*Attempt, error) {
+	if s.Step >= maxCount && !edit.GetAmend() {
+		return nil, fault.Limit("the session is at step 2^53, which is the limit; upload its state with a lower step")
+	}
 	next := s.successor()
 	if err := next.edit(edit); err != nil {
 		next.Release()
@@ -129,6 +132,9 @@ func (a *Attempt) beginUpdate(index int) error {
 	t := &a.next.Tensors[index]
 	if a.edit.GetAmend() {
 		return fault.Invalid("tensor %q: only a step takes a gradient", t.Name)
+	}
+	if t.Updates >= maxCount {
+		return fault.Limit("tensor %q has had 2^53 updates, which is the limit; upload the state with a lower count", t.Name)
 	}
 	if err := a.completeUpTo(index, MaxSecondMoment); err != nil {
 		return err

@@ -29,7 +29,7 @@ const (
 	recordBytes = 1 << 10
 	// maxDescription lets a state's description, harness state and first chunks share a 4 MiB message.
 	maxDescription = 1536 << 10
-	// maxCount leaves counters room to grow, and keeps them exact in JSON.
+	// maxCount keeps counters exact in JSON.
 	maxCount = 1 << 53
 )
 
@@ -102,10 +102,6 @@ func (s *State) addTensors(added []*pb.Tensor) error {
 	if count, most := len(s.Tensors)+len(added), s.pool.MaxTensors; most > 0 && count > most {
 		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, or raise --max-tensors", count, most)
 	}
-	if size := proto.Size(&pb.State{Tensors: append(s.Describe().GetTensors(), added...)}); size > maxDescription {
-		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer tensors or shorter names",
-			len(s.Tensors)+len(added), size, maxDescription)
-	}
 	index := make(map[string]int, len(s.Tensors)+len(added))
 	maps.Copy(index, s.index)
 	s.index = index
@@ -115,6 +111,15 @@ func (s *State) addTensors(added []*pb.Tensor) error {
 			return err
 		}
 		s.index[t.Name], s.Tensors = len(s.Tensors), append(s.Tensors, t)
+	}
+	// Only what never changes is measured, or steps could make a state that is refused when it is loaded.
+	fixed := s.Describe().GetTensors()
+	for _, t := range fixed {
+		t.Updates, t.ProbeMomentum = 0, nil
+	}
+	if size := proto.Size(&pb.State{Tensors: fixed}); size > maxDescription {
+		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer tensors or shorter names",
+			len(s.Tensors), size, maxDescription)
 	}
 	return nil
 }
