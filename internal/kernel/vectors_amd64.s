@@ -2758,3 +2758,71 @@ loop188:
 	JB      loop188
 	VZEROUPPER
 	RET
+
+// func addWeightedFloat32(sums *byte, values *byte, count int, scalar float64)
+// Requires: AVX, AVX2, SSE2
+TEXT ·addWeightedFloat32(SB), NOSPLIT, $0-32
+	MOVQ         sums+0(FP), AX
+	MOVQ         values+8(FP), CX
+	MOVSD        scalar+24(FP), X0
+	VBROADCASTSD X0, Y0
+	MOVQ         count+16(FP), BX
+	XORQ         DX, DX
+
+again189:
+	VCVTPS2PD (CX)(DX*4), Y1
+	VMULPD    Y0, Y1, Y1
+	VADDPD    (AX)(DX*8), Y1, Y1
+	VMOVUPD   Y1, (AX)(DX*8)
+	ADDQ      $0x04, DX
+	CMPQ      DX, BX
+	JB        again189
+	VZEROUPPER
+	RET
+
+// func divideFloat32(sums *byte, values *byte, count int, scalar float64)
+// Requires: AVX, AVX2, SSE2
+TEXT ·divideFloat32(SB), NOSPLIT, $0-32
+	MOVQ         sums+0(FP), AX
+	MOVQ         values+8(FP), CX
+	MOVSD        scalar+24(FP), X0
+	VBROADCASTSD X0, Y0
+	MOVQ         count+16(FP), BX
+	XORQ         DX, DX
+
+again190:
+	VMOVUPD    (AX)(DX*8), Y1
+	VDIVPD     Y0, Y1, Y1
+	VCVTPD2PSY Y1, X1
+	VMOVUPS    X1, (CX)(DX*4)
+	ADDQ       $0x04, DX
+	CMPQ       DX, BX
+	JB         again190
+	VZEROUPPER
+	RET
+
+// func carriesAVX2(words *byte, count int, mask uint64, addend uint64, lanes *byte)
+// Requires: AVX, AVX2
+TEXT ·carriesAVX2(SB), NOSPLIT, $0-40
+	MOVQ         words+0(FP), AX
+	MOVQ         mask+16(FP), CX
+	VMOVQ        CX, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         addend+24(FP), CX
+	VMOVQ        CX, X1
+	VPBROADCASTQ X1, Y1
+	VPXOR        Y2, Y2, Y2
+	MOVQ         count+8(FP), DX
+	XORQ         CX, CX
+
+again191:
+	VPAND   (AX)(CX*8), Y0, Y3
+	VPADDQ  Y1, Y3, Y3
+	VPOR    Y3, Y2, Y2
+	ADDQ    $0x04, CX
+	CMPQ    CX, DX
+	JB      again191
+	MOVQ    lanes+32(FP), AX
+	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET

@@ -5,3 +5,9 @@ package kernel
 func runVectors[T Float](*Step, *Slots[T], *Slots[T], []T) (sums Sums, done int) { return Sums{}, 0 }
 
 func probeVectors[T Float](_, _, _ []T, _ T) (done int) { return 0 }
+
+func addWeightedVectors[T Float]([]float64, []T, float64) (done int) { return 0 }
+
+func divideVectors[T Float]([]T, []float64, float64) (done int) { return 0 }
+
+func carriesVectors([]uint64, uint64, uint64) (all uint64, done int) { return 0, 0 }

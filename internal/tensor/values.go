@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/kernel"
 )
 
 type number interface {
@@ -110,18 +111,19 @@ func FirstNotFinite(data []byte, dtype pb.DType) (int, float64) {
 	if dtype == Float32 {
 		exponents, lowest, signs = 0xff<<55|0xff<<23, 1<<55|1<<23, 1<<63|1<<31
 	}
+	const block = 4 << 10
 	clean := 0
-	for words := View[uint64](data); len(words) >= 4; words, clean = words[4:], clean+32 {
-		carries := (words[0]&exponents + lowest) | (words[1]&exponents + lowest) |
-			(words[2]&exponents + lowest) | (words[3]&exponents + lowest)
-		if carries&signs != 0 {
+	for clean+8 <= len(data) {
+		words := View[uint64](data[clean:min(clean+block, len(data))])
+		if kernel.Carries(words, exponents, lowest)&signs != 0 {
 			break
 		}
+		clean += 8 * len(words)
 	}
-	var suspects [8]float64
-	rest := data[clean:min(clean+32, len(data))]
-	ToValues(suspects[:], rest, dtype)
-	for i, value := range suspects[:len(rest)/Size(dtype)] {
+	if clean == len(data) {
+		return -1, 0
+	}
+	for i, value := range Values(data[clean:min(clean+block, len(data))], dtype) {
 		if math.IsNaN(value) || math.IsInf(value, 0) {
 			return clean/Size(dtype) + i, value
 		}

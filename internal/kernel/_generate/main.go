@@ -31,6 +31,7 @@ func main() {
 			probeFunction(p)
 		}
 	}
+	roundFunctions()
 	config := flags.Config()
 	config.Passes = slices.Insert(config.Passes, 0, pass.Interface(pass.Func(func(file *ir.File) error {
 		file.Includes = append(file.Includes, "go_asm.h")
@@ -40,9 +41,7 @@ func main() {
 }
 
 func begin(name string, p precision, signature string) {
-	asm.Function(fmt.Sprintf("%s%dx%d", name, 8*p.size, vectorBytes/p.size))
-	asm.Attributes(build.NOSPLIT)
-	asm.SignatureExpr(signature)
+	declare(fmt.Sprintf("%s%dx%d", name, 8*p.size, vectorBytes/p.size), signature)
 }
 
 // stepFunction holds two loops for each Kind, which differ in their stores.

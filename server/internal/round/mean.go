@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/session"
 )
@@ -60,20 +61,10 @@ func meanGradient[T float32 | float64](m *mean, dst []T, read source) error {
 		if err != nil {
 			return err
 		}
-		addWeighted(m.sums, tensor.View[T](data), weight)
+		kernel.AddWeighted(m.sums, tensor.View[T](data), weight)
 	}
-	for i, sum := range m.sums[:len(dst)] {
-		dst[i] = T(sum / m.total)
-	}
+	kernel.Divide(dst, m.sums, m.total)
 	return nil
-}
-
-// addWeighted converts each product, so that no CPU fuses it with the sum.
-func addWeighted[T float32 | float64](sums []float64, values []T, weight float64) {
-	sums = sums[:len(values)]
-	for i, value := range values {
-		sums[i] += float64(weight * float64(value))
-	}
 }
 
 // ofFloatBuffer lets an element on which all agree pass unchanged, infinities included.
@@ -86,7 +77,7 @@ func (m *mean) ofFloatBuffer(t *session.Spec, dst []byte, read source) error {
 			return err
 		}
 		values := tensor.Values(data, t.DType)
-		if addWeighted(m.sums, values, weight); i == 0 {
+		if kernel.AddWeighted(m.sums, values, weight); i == 0 {
 			first = values
 		}
 		for j, value := range values {

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// The functions of rounds.go in package kernel. AVX2 is as fast as the memory that they read.
+func roundFunctions() {
+	fourAtATime("addWeightedFloat32", func(wide, narrow operand.Mem, scalar, value reg.VecVirtual) {
+		asm.VCVTPS2PD(narrow, value)
+		asm.VMULPD(scalar, value, value)
+		asm.VADDPD(wide, value, value)
+		asm.VMOVUPD(value, wide)
+	})
+	fourAtATime("divideFloat32", func(wide, narrow operand.Mem, scalar, value reg.VecVirtual) {
+		asm.VMOVUPD(wide, value)
+		asm.VDIVPD(scalar, value, value)
+		asm.VCVTPD2PSY(value, value.AsX())
+		asm.VMOVUPS(value.AsX(), narrow)
+	})
+	carriesFunction()
+}
+
+func declare(name, signature string) {
+	asm.Function(name)
+	asm.Attributes(build.NOSPLIT)
+	asm.SignatureExpr(signature)
+}
+
+// countUp repeats body for index = 0, stride, … below the argument "count", which is positive.
+func countUp(stride uint8, body func(index reg.Register)) {
+	index, count, again := asm.GP64(), argument("count"), newLabel("again")
+	asm.XORQ(index, index)
+	asm.Label(again)
+	body(index)
+	asm.ADDQ(operand.U8(stride), index)
+	asm.CMPQ(index, count)
+	asm.JB(operand.LabelRef(again))
+}
+
+func fourAtATime(name string, body func(wide, narrow operand.Mem, scalar, value reg.VecVirtual)) {
+	declare(name, "func(sums, values *byte, count int, scalar float64)")
+	sums, values, scalar := argument("sums"), argument("values"), asm.YMM()
+	asm.VBROADCASTSD(asm.Load(asm.Param("scalar"), asm.XMM()), scalar)
+	countUp(4, func(index reg.Register) {
+		body(operand.Mem{Base: sums, Index: index, Scale: 8}, operand.Mem{Base: values, Index: index, Scale: 4}, scalar, asm.YMM())
+	})
+	asm.VZEROUPPER()
+	asm.RET()
+}
+
+func carriesFunction() {
+	declare("carriesAVX2", "func(words *byte, count int, mask, addend uint64, lanes *byte)")
+	broadcast := func(name string) reg.VecVirtual {
+		all := asm.YMM()
+		asm.VMOVQ(argument(name), all.AsX())
+		asm.VPBROADCASTQ(all.AsX(), all)
+		return all
+	}
+	words, mask, addend, all := argument("words"), broadcast("mask"), broadcast("addend"), asm.YMM()
+	asm.VPXOR(all, all, all)
+	countUp(4, func(index reg.Register) {
+		value := asm.YMM()
+		asm.VPAND(operand.Mem{Base: words, Index: index, Scale: 8}, mask, value)
+		asm.VPADDQ(addend, value, value)
+		asm.VPOR(value, all, all)
+	})
+	asm.VMOVDQU(all, operand.Mem{Base: argument("lanes")})
+	asm.VZEROUPPER()
+	asm.RET()
+}

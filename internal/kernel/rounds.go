@@ -1,0 +1,28 @@
+package kernel
+
+// What a round does to every element of every contribution: check it, add it in, and divide the sum.
+
+// AddWeighted adds weight × values to sums, rounding after each operation.
+func AddWeighted[T Float](sums []float64, values []T, weight float64) {
+	sums = sums[:len(values)]
+	for i := addWeightedVectors(sums, values, weight); i < len(values); i++ {
+		sums[i] += float64(weight * float64(values[i]))
+	}
+}
+
+// Divide sets dst to sums ÷ divisor, rounded to float64 and then to T.
+func Divide[T Float](dst []T, sums []float64, divisor float64) {
+	sums = sums[:len(dst)]
+	for i := divideVectors(dst, sums, divisor); i < len(dst); i++ {
+		dst[i] = T(sums[i] / divisor)
+	}
+}
+
+// Carries returns the OR of word&mask + addend over all words.
+func Carries(words []uint64, mask, addend uint64) uint64 {
+	all, done := carriesVectors(words, mask, addend)
+	for _, word := range words[done:] {
+		all |= word&mask + addend
+	}
+	return all
+}

@@ -1,0 +1,45 @@
+//go:build !purego
+
+package kernel
+
+import "unsafe"
+
+// fours returns how many leading elements the assembly takes, which is none unless they are float32.
+func fours[T Float](values []T) int {
+	if vectorBytes == 0 || unsafe.Sizeof(values[0]) != 4 {
+		return 0
+	}
+	return len(values) &^ 3
+}
+
+func addWeightedVectors[T Float](sums []float64, values []T, weight float64) (done int) {
+	if done = fours(values); done > 0 {
+		addWeightedFloat32(start(sums), start(values), done, weight)
+	}
+	return done
+}
+
+func divideVectors[T Float](dst []T, sums []float64, divisor float64) (done int) {
+	if done = fours(dst); done > 0 {
+		divideFloat32(start(sums), start(dst), done, divisor)
+	}
+	return done
+}
+
+func carriesVectors(words []uint64, mask, addend uint64) (all uint64, done int) {
+	if vectorBytes == 0 || len(words) < 4 {
+		return 0, 0
+	}
+	var lanes [4]uint64
+	carriesAVX2(unsafe.Pointer(&words[0]), len(words)&^3, mask, addend, unsafe.Pointer(&lanes))
+	return lanes[0] | lanes[1] | lanes[2] | lanes[3], len(words) &^ 3
+}
+
+//go:noescape
+func addWeightedFloat32(sums, values unsafe.Pointer, count int, scalar float64)
+
+//go:noescape
+func divideFloat32(sums, values unsafe.Pointer, count int, scalar float64)
+
+//go:noescape
+func carriesAVX2(words unsafe.Pointer, count int, mask, addend uint64, lanes unsafe.Pointer)
