@@ -22,6 +22,7 @@ type listedSession struct {
 	Workers    uint32 `json:"workers,omitempty"`
 	Parent     string `json:"parent,omitempty"`
 	ParentStep uint64 `json:"parentStep,omitempty"`
+	Node       string `json:"node,omitempty"`
 	Damaged    bool   `json:"damaged,omitempty"`
 }
 
@@ -41,7 +42,7 @@ func (p *page) listSessions(r *http.Request) (any, error) {
 		result.Sessions[i] = listedSession{
 			Name: s.GetName(), Rule: s.GetRule(), Step: s.GetPosition().GetStep(), Updated: s.GetUpdateTime().AsTime().UnixMilli(),
 			Workers: s.GetSettings().GetRounds().GetWorkers(), Parent: s.GetParent().GetSession(), ParentStep: s.GetParent().GetStep(),
-			Damaged: s.GetDamage() != "",
+			Node: s.GetNode(), Damaged: s.GetDamage() != "",
 		}
 	}
 	return result, nil

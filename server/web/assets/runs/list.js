@@ -85,13 +85,13 @@ export class SessionList {
   }
 
   #row(session) {
-    const { name, rule, step, updated, workers, parent } = session;
+    const { name, rule, step, updated, workers, parent, node } = session;
     const state = activity(session);
     return h("li", {}, h("a", { href: sessionLink(name), "aria-current": name === this.#chosen && "true" },
       h("span", { class: `dot ${state}` }),
       h("span", { class: "name", title: name }, name),
       h("span", { class: "step" }, rule && [h("small", {}, "step "), whole(step)]),
-      h("span", { class: "about" }, [rule, workers && plural(workers, "worker"), parent && `fork of ${parent}`].filter(Boolean).join(" · ")),
+      h("span", { class: "about" }, [rule, workers && plural(workers, "worker"), parent && `fork of ${parent}`, node].filter(Boolean).join(" · ")),
       h("span", { class: `when ${state}` }, state === "idle" ? ago(now() - updated) : state)));
   }
 }

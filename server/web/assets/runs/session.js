@@ -7,11 +7,12 @@ import { activity, sessionLink } from "./list.js";
 import { checkpointsPanel, figures, forksPanel, settingsPanel, tensorsPanel } from "./panels.js";
 import { roundPanel } from "./round.js";
 
-function badges({ rule, parent }, row) {
+function badges({ rule, parent, node }, row) {
   const state = activity(row);
   return [
     rule !== "" && h("span", { class: "pill rule" }, rule),
     h("span", { class: `pill ${state}` }, state === "idle" ? `changed ${ago(now() - row.updated)}` : state),
+    node !== "" && h("span", { class: "muted" }, `on ${node}`),
     parent && h("span", { class: "muted" }, "forked from ", h("a", { href: sessionLink(parent.session) }, parent.session), ` at step ${whole(parent.step)}`),
   ];
 }
