@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	"gonum.org/v1/gonum/stat"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
@@ -156,8 +157,8 @@ func TestSoakBesideRudeClients(t *testing.T) {
 	}
 	running.Wait()
 	third := len(resident) / 3
-	middle, last := slices.Max(resident[third:2*third]), slices.Max(resident[2*third:])
-	t.Logf("most resident MiB in each third: %.0f, %.0f, %.0f; steps: %v", slices.Max(resident[:third]), middle, last, acknowledged)
+	middle, last := stat.Mean(resident[third:2*third], nil), stat.Mean(resident[2*third:], nil)
+	t.Logf("resident MiB: %.0f in the middle third, %.0f in the last, %.0f at most; steps: %v", middle, last, slices.Max(resident), acknowledged)
 	assert.Less(t, last, 1.3*middle, "memory levels off")
 
 	for name, want := range map[string]string{

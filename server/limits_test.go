@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -214,4 +216,18 @@ func TestMetricsFollowWhatHappens(t *testing.T) {
 	assert.InDelta(t, 3*8000, h.metric("optstate_sent_bytes_total"), 2000)
 	assert.Greater(t, h.metric("optstate_data_bytes"), 4*8000.0)
 	assert.Positive(t, h.metric("optstate_disk_free_bytes"))
+}
+
+func TestReadinessEndsBeforeHealth(t *testing.T) {
+	h := start(t, server.Config{})
+	routes := h.server.Monitoring()
+	ready, healthy := routes["GET /readyz"].ServeHTTP, routes["GET /healthz"].ServeHTTP
+	assert.HTTPSuccess(t, ready, "GET", "/readyz", nil)
+	require.NoError(t, os.Rename(h.config.Data, h.config.Data+".away"))
+	assert.HTTPStatusCode(t, ready, "GET", "/readyz", nil, http.StatusServiceUnavailable)
+	require.NoError(t, os.Rename(h.config.Data+".away", h.config.Data))
+	assert.HTTPSuccess(t, ready, "GET", "/readyz", nil)
+	h.stop()
+	assert.HTTPStatusCode(t, ready, "GET", "/readyz", nil, http.StatusServiceUnavailable)
+	assert.HTTPSuccess(t, healthy, "GET", "/healthz", nil)
 }
