@@ -141,7 +141,7 @@ func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
 		if isSnapshot {
 			return last < floor && !slices.Contains(keep, last)
 		}
-		return max(first, last) <= floor
+		return max(first, last) <= floor && last < l.last // An urgent record goes to the segment of the last entry.
 	}) {
 		if oversized[path] || !l.keepAsSpare(path) {
 			errs = append(errs, l.store.fs.RemoveAll(path))
