@@ -18,6 +18,7 @@ import (
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -59,6 +60,7 @@ func vouch(run *history.Run, err error) error {
 
 // peers calls the other nodes, always with a client's own token, so that its rights stay the same.
 type peers struct {
+	fleet       placement.Placement
 	credentials credentials.TransportCredentials
 
 	mu    sync.Mutex
@@ -66,7 +68,7 @@ type peers struct {
 }
 
 func newPeers(config Config) *peers {
-	p := &peers{credentials: insecure.NewCredentials(), conns: map[string]*grpc.ClientConn{}}
+	p := &peers{fleet: config.Placement, credentials: insecure.NewCredentials(), conns: map[string]*grpc.ClientConn{}}
 	if config.PeerTLS != nil {
 		p.credentials = credentials.NewTLS(config.PeerTLS)
 	} else if config.TLS.Cert != "" {
@@ -100,13 +102,23 @@ func (p *peers) close() {
 	}
 }
 
-// forward is an interceptor that repeats a call at the node that owns its session.
+// forward is an interceptor that makes a call at the node that owns its session.
 func (p *peers) forward(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	err := invoke(ctx, method, request, response, conn, options...)
-	if node := wire.OwnerIn(err); node != "" {
+	named, isNamed := request.(interface{ GetSession() string })
+	if p.fleet == nil || !isNamed {
+		return invoke(ctx, method, request, response, conn, options...)
+	}
+	callAt := func(node string) error {
+		if node == "" || node == p.fleet.Address() {
+			return invoke(ctx, method, request, response, conn, options...)
+		}
 		ctx, cancel := context.WithTimeout(ctx, forwardPatience)
 		defer cancel()
 		return p.invoke(ctx, node, method, request, response, options...)
+	}
+	err := callAt(p.fleet.Owner(named.GetSession()))
+	if node := wire.OwnerIn(err); node != "" {
+		return callAt(node)
 	}
 	return err
 }

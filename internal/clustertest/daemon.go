@@ -55,7 +55,7 @@ func (d *Daemon) Start() {
 	require.NoError(d.t, err)
 	defer log.Close()
 	d.cmd = exec.Command(d.program, d.args...)
-	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = append(d.env, "HOME="+dir), log, log
+	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = append([]string{"HOME=" + dir}, d.env...), log, log
 	d.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	require.NoError(d.t, d.cmd.Start())
 	prober := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Second}

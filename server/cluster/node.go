@@ -144,6 +144,9 @@ func (n *Node) current() (*term, error) {
 	return nil, fmt.Errorf("%w: it has lost touch with etcd", placement.ErrApart)
 }
 
+// Address implements placement.Placement.
+func (n *Node) Address() string { return n.config.Address }
+
 // Nodes implements placement.Placement.
 func (n *Node) Nodes() ([]string, error) {
 	t, err := n.current()

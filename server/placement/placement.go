@@ -21,6 +21,8 @@ func (e *ElsewhereError) Error() string {
 
 // Placement is one node's part in a fleet. Nodes go by the addresses at which clients reach them.
 type Placement interface {
+	// Address returns this node's.
+	Address() string
 	// Nodes lists the living nodes.
 	Nodes() ([]string, error)
 	// Owner returns the node that a session was last known to have, if any.
