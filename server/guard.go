@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/limit"
 	"github.com/optstate/optstate/server/internal/registry"
 )
 
@@ -143,6 +144,9 @@ func (g *guard) ousting() error {
 }
 
 func (g *guard) RecvMsg(message any) error {
+	link, _ := g.ctx.Value(linkKey{}).(*limit.Link)
+	link.Want(1)
+	defer link.Want(-1)
 	return g.watch(&g.receiving, message, func() error { return g.ServerStream.RecvMsg(message) })
 }
 

@@ -3,6 +3,7 @@ package limit
 import (
 	"fmt"
 	"net"
+	"runtime"
 	"runtime/metrics"
 	"sync"
 	"sync/atomic"
@@ -15,8 +16,10 @@ import (
 //
 // gRPC queues a whole window for each stream, whatever the connection's window is, and keeps the queue of a
 // finished stream for as long as its client does not read the status. Only closing the connection frees that.
-// So each connection counts what it reads, less what handlers take, and past the budget the one that has held
-// the most for the longest is closed. A client that is merely fast drains its backlog with every step.
+// So each connection counts what it reads, less what handlers take. From a quarter of the budget on, one whose
+// handlers are busy stops reading, which slows its client. Past the budget the one that has held the most for
+// the longest is closed.
+// A client that is merely fast drains its backlog with every step.
 type Links struct {
 	most   int
 	budget int64
@@ -51,13 +54,20 @@ func Host(address net.Addr) string {
 	}
 }
 
-const drained = 128 << 10
+const (
+	drained = 128 << 10
+	// longestPause keeps pings, and the requests of other calls, coming through a connection that is held up.
+	longestPause = 500 * time.Millisecond
+)
 
 // Link is a connection that counts until it is closed.
 type Link struct {
 	net.Conn
 	links *Links
 	host  string
+	// wanting counts the handlers that wait for a message, and wanted wakes a Read that has paused.
+	wanting atomic.Int32
+	wanted  chan struct{}
 
 	mu      sync.Mutex
 	backlog int64
@@ -76,7 +86,7 @@ func (l *Links) Admit(conn net.Conn) (link *Link, err error) {
 	case len(l.open) >= l.most:
 		err = fmt.Errorf("the server has %d connections, which is --max-connections", len(l.open))
 	default:
-		link = &Link{Conn: conn, links: l, host: host}
+		link = &Link{Conn: conn, links: l, host: host, wanted: make(chan struct{}, 1)}
 		l.open[link] = true
 		l.byHost[host]++
 	}
@@ -87,7 +97,36 @@ func (l *Links) Admit(conn net.Conn) (link *Link, err error) {
 	return link, err
 }
 
+// Want says that a handler begins, with 1, or ends, with -1, to wait for a message. The link may be nil.
+func (k *Link) Want(change int32) {
+	if k != nil && k.wanting.Add(change) > 0 {
+		select {
+		case k.wanted <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (k *Link) isAhead() bool {
+	if k.links.backlog.Load() < k.links.budget/4 {
+		return false
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.backlog >= drained
+}
+
 func (k *Link) Read(p []byte) (int, error) {
+	for began := time.Now(); k.isAhead() && time.Since(began) < longestPause; {
+		runtime.Gosched() // A handler whose message has come still counts as waiting until it has run.
+		if k.wanting.Load() > 0 {
+			break
+		}
+		select {
+		case <-k.wanted:
+		case <-time.After(longestPause / 10):
+		}
+	}
 	n, err := k.Conn.Read(p)
 	k.Hold(int64(n))
 	return n, err
