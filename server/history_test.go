@@ -237,3 +237,17 @@ func TestADamagedSessionIsOutOfServiceUntilRecovered(t *testing.T) {
 	require.Equal(t, []float64{4}, h.step("run", 3, -1))
 	require.Empty(t, h.verify("run").GetProblems())
 }
+
+func TestALogOfNotesAloneIsPrunedToo(t *testing.T) {
+	h := start(t, server.Config{SnapshotRecords: 4})
+	h.createWith("run", counter(), &pb.Settings{Retention: &pb.Retention{Bytes: new(uint64(0))}})
+	h.count("run", 0, 1)
+	for range 10 {
+		for range 10 {
+			require.NoError(t, second(h.CreateCheckpoint(h.ctx, &pb.CreateCheckpointRequest{Session: "run", Name: "last", Replace: true})))
+		}
+		h.restart()
+	}
+	require.Less(t, h.show("run").GetStoredBytes(), uint64(50*4096))
+	require.Equal(t, []float64{1}, h.w("run", atCheckpoint("last")))
+}

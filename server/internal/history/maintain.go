@@ -57,7 +57,7 @@ func (r *Run) snapshotIfDue() {
 	if !due || r.backlog.snapshotting {
 		return
 	}
-	r.backlog = backlog{snapshotting: true}
+	r.backlog, r.stateSeq = backlog{snapshotting: true}, r.seq
 	r.log.Split()
 	state, ledger, seq := r.state.Retain(), proto.CloneOf(r.ledger), r.seq
 	r.background.Go(func() {

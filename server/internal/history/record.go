@@ -85,7 +85,9 @@ func (r *Run) appendNote(note *Note, urgent bool) error {
 	defer r.mu.Unlock()
 	enter(r.ledger, note)
 	r.seq++
-	r.backlog.records++
+	if r.backlog.records++; r.logsSteps() && !urgent {
+		r.snapshotIfDue()
+	}
 	return nil
 }
 
