@@ -6,10 +6,11 @@ BUF := go tool -modfile=tools/go.mod buf
 GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 GENERATED := gen internal/storagev1 internal/kernel client/python/src/optstate/v1
 DIGEST_TESTS := -run 'Digest|FMA' ./optimizer ./internal/kernel
+CLUSTER_BENCH := go test ./bench/cluster -tags cluster -run '^$$' -bench
 FUZZ_TIME ?= 1m
 
 .PHONY: build test test-go test-python test-race test-portable test-models test-browser test-cluster test-long \
-	fuzz lint generate check-generated bench bench-go
+	fuzz lint generate check-generated bench bench-cluster bench-go
 
 build:
 	go build -o bin/optstate ./cmd/optstate
@@ -43,6 +44,11 @@ test-models:
 test-browser:
 	go test -tags browser ./server/web/...
 
+# Needs Linux and micromamba, with which it installs etcd and MinIO.
+test-cluster:
+	tools/install-cluster.sh
+	go test -tags cluster -p 1 ./server/store/s3 ./e2e/cluster
+
 test-long:
 	OPTSTATE_LONG=1 go test -timeout 3h ./...
 
@@ -72,6 +78,12 @@ check-generated: generate
 # Needs Linux, iproute2 and util-linux. Rewrites the tables in docs/performance.md.
 bench:
 	$(PYTHON_TASK) bench
+
+# Needs what test-cluster and bench need.
+bench-cluster:
+	tools/install-cluster.sh
+	$(CLUSTER_BENCH) 'Scaling|Failover' -benchtime 1x
+	$(CLUSTER_BENCH) 'Step|Round' -benchtime 10s
 
 bench-go:
 	go test -run '^$$' -bench . ./optimizer ./bench

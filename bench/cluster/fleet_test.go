@@ -148,19 +148,20 @@ func BenchmarkFailover(b *testing.B) {
 	}{{small, 510}, {medium, 66}, {large, 7}} {
 		for _, end := range ends {
 			b.Run(run.name+"/"+end.name, func(b *testing.B) {
-				nodes := startFleet(b, 3, "")
-				s, gradient := run.create(b, servertest.Connect(b, nodes[0].Address), "run"), run.tensors()
-				for range run.steps {
+				for b.Loop() {
+					b.StopTimer()
+					nodes := startFleet(b, 3, "")
+					s, gradient := run.create(b, servertest.Connect(b, nodes[0].Address), "run"), run.tensors()
+					for range run.steps {
+						step(b, s, gradient)
+					}
+					info, err := s.Info(b.Context())
+					require.NoError(b, err)
+					owner := nodes[slices.IndexFunc(nodes, func(p *servertest.Process) bool { return p.Address == info.GetNode() })]
+					b.StartTimer()
+					end.end(owner)
 					step(b, s, gradient)
 				}
-				info, err := s.Info(b.Context())
-				require.NoError(b, err)
-				owner := nodes[slices.IndexFunc(nodes, func(p *servertest.Process) bool { return p.Address == info.GetNode() })]
-				began := time.Now()
-				end.end(owner)
-				step(b, s, gradient)
-				b.ReportMetric(float64(time.Since(began)), "ns/op")
-				time.Sleep(time.Until(began.Add(time.Second))) // Or the framework would ask for more rounds.
 			})
 		}
 	}
