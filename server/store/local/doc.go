@@ -26,5 +26,6 @@
 //
 // A bad record at or before the seal is damage. After the seal, a whole record counts and a bad one is a
 // torn write. Files appear under their names only when whole: temporary name, sync, rename, sync the
-// directory. So do sessions.
+// directory. So do sessions. A new file may be written over a pruned one; a segment's fresh salt keeps the old
+// records in it from counting.
 package local
