@@ -56,8 +56,9 @@ func Host(address net.Addr) string {
 
 const (
 	drained = 128 << 10
-	// longestPause keeps pings, and the requests of other calls, coming through a connection that is held up.
-	longestPause = 500 * time.Millisecond
+	// After longestPause a link's handlers are taken to be stuck, not busy. It reads on, so that pings and other
+	// calls get through, until one of them asks for a message again.
+	longestPause = 2 * time.Second
 )
 
 // Link is a connection that counts until it is closed.
@@ -68,6 +69,7 @@ type Link struct {
 	// wanting counts the handlers that wait for a message, and wanted wakes a Read that has paused.
 	wanting atomic.Int32
 	wanted  chan struct{}
+	stuck   atomic.Bool
 
 	mu      sync.Mutex
 	backlog int64
@@ -100,6 +102,7 @@ func (l *Links) Admit(conn net.Conn) (link *Link, err error) {
 // Want says that a handler begins, with 1, or ends, with -1, to wait for a message. The link may be nil.
 func (k *Link) Want(change int32) {
 	if k != nil && k.wanting.Add(change) > 0 {
+		k.stuck.Store(false)
 		select {
 		case k.wanted <- struct{}{}:
 		default:
@@ -108,7 +111,7 @@ func (k *Link) Want(change int32) {
 }
 
 func (k *Link) isAhead() bool {
-	if k.links.backlog.Load() < k.links.budget/4 {
+	if k.links.backlog.Load() < k.links.budget/4 || k.stuck.Load() {
 		return false
 	}
 	k.mu.Lock()
@@ -117,14 +120,15 @@ func (k *Link) isAhead() bool {
 }
 
 func (k *Link) Read(p []byte) (int, error) {
-	for began := time.Now(); k.isAhead() && time.Since(began) < longestPause; {
+	for began := time.Now(); k.isAhead(); {
 		runtime.Gosched() // A handler whose message has come still counts as waiting until it has run.
 		if k.wanting.Load() > 0 {
 			break
 		}
 		select {
 		case <-k.wanted:
-		case <-time.After(longestPause / 10):
+		case <-time.After(longestPause / 40):
+			k.stuck.Store(time.Since(began) >= longestPause)
 		}
 	}
 	n, err := k.Conn.Read(p)

@@ -28,10 +28,14 @@ func TestALinkThatIsAheadReadsOnlyForAWaitingHandler(t *testing.T) {
 			return time.Since(began) > 0
 		}
 		require.Equal(t, []bool{false, false, true}, []bool{waited(), waited(), waited()}, "it pauses from a quarter of the budget")
+		require.False(t, waited(), "a link whose handlers are stuck reads on")
 		link.Want(1)
 		require.False(t, waited())
 		link.Want(-1)
-		link.Hold(-4 * piece)
+		require.True(t, waited())
+		link.Want(1)
+		link.Want(-1)
+		link.Hold(-6 * piece)
 		require.False(t, waited())
 	})
 }
