@@ -159,7 +159,8 @@ func TestSoakBesideRudeClients(t *testing.T) {
 	third := len(resident) / 3
 	middle, last := stat.Mean(resident[third:2*third], nil), stat.Mean(resident[2*third:], nil)
 	t.Logf("resident MiB: %.0f in the middle third, %.0f in the last, %.0f at most; steps: %v", middle, last, slices.Max(resident), acknowledged)
-	assert.Less(t, last, 1.3*middle, "memory levels off")
+	// A third of the short run is about one flood, which fills the transfer memory and leaves as much garbage.
+	assert.Less(t, last, middle+float64(servertest.Scale(64, 24)), "memory levels off")
 
 	for name, want := range map[string]string{
 		"stalled": "sent nothing", "trickling": "bytes a second", "deaf": "read nothing",
