@@ -56,6 +56,20 @@ func (e *NotFiniteError) Error() string {
 // Up to 1 MiB a slot, Apply neither allocates nor starts goroutines. Longer
 // slices use all cores.
 func Apply[T Float](u Update, dst, src Slots[T], gradient []T) (SquaredNorms, error) {
+	return apply(u, dst, src, gradient, nil)
+}
+
+// Exchange is [Apply] for a gradient in memory that another process can write. In
+// one pass it moves the gradient from shared to kept, and leaves the new parameters
+// in shared. Whatever is written to shared meanwhile, kept is what was applied.
+func Exchange[T Float](u Update, dst, src Slots[T], kept, shared []T) (SquaredNorms, error) {
+	if len(kept) != len(shared) {
+		return SquaredNorms{}, fmt.Errorf("the gradient has length %d, but there is room to keep %d elements", len(shared), len(kept))
+	}
+	return apply(u, dst, src, kept, shared)
+}
+
+func apply[T Float](u Update, dst, src Slots[T], gradient, shared []T) (SquaredNorms, error) {
 	if u.step.Kind == 0 {
 		return SquaredNorms{}, errors.New("the update was not planned by a known rule")
 	}
@@ -66,7 +80,7 @@ func Apply[T Float](u Update, dst, src Slots[T], gradient []T) (SquaredNorms, er
 		return SquaredNorms{}, err
 	}
 	u = u.ForModelSize(int64(len(gradient)) * int64(unsafe.Sizeof(T(0))))
-	sums := kernel.Run(&u.step, (*kernel.Slots[T])(&dst), (*kernel.Slots[T])(&src), gradient)
+	sums := kernel.Run(&u.step, (*kernel.Slots[T])(&dst), (*kernel.Slots[T])(&src), gradient, shared)
 	// Squares of finite float64 values can overflow, so only a scan can be sure.
 	if !isFinite(sums.Gradient + sums.Velocity + sums.Displacement + sums.Check) {
 		if err := dst.findNotFinite(&u, gradient); err != nil {

@@ -38,7 +38,8 @@ func (in *stepStream) submit(table *round.Table) (*round.Contribution, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := in.consume(contribution.Add, nil); err != nil {
+	add := func(chunk *pb.Chunk, _ sharedChunk) error { return contribution.Add(chunk) }
+	if err := in.consume(add, nil); err != nil {
 		contribution.Discard()
 		return nil, err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/session"
 )
@@ -102,7 +103,7 @@ func (r *reply) share(region *shm.Region, borrow func() (*pb.Extent, error)) {
 
 // fits reports whether all that is queued can be sent in one message, with one extent.
 func (r *reply) fits(extent *pb.Extent) bool {
-	budget := wire.NewBudget(r.format, extent)
+	budget := r.packer.Budget(extent)
 	for _, s := range r.queue {
 		t := &r.state.Tensors[s.tensor]
 		for _, slot := range r.slots {
@@ -112,6 +113,22 @@ func (r *reply) fits(extent *pb.Extent) bool {
 		}
 	}
 	return len(r.queue) > 0 && !r.format.GetValues()
+}
+
+// answersInPlace reports whether the answer to a chunk in shared memory is just the new parameters, in the same form.
+func (r *reply) answersInPlace(chunk *pb.Chunk) bool {
+	isExtra := func(slot pb.Slot) bool {
+		return slot != session.Parameters && (slot != session.Probe || r.state.Rule == optimizer.Nesterov)
+	}
+	return chunk.GetSlot() == session.Gradient && chunk.GetEncoding() == pb.DType_D_TYPE_UNSPECIFIED && len(chunk.GetValues()) == 0 &&
+		slices.Contains(r.slots, session.Parameters) && !slices.ContainsFunc(r.slots, isExtra) &&
+		r.format.GetEncoding() == pb.DType_D_TYPE_UNSPECIFIED && !r.format.GetValues() &&
+		len(r.queue) == 0 && r.packer.CanPlace(int(chunk.GetShared().GetLength()))
+}
+
+// addInPlace notes that the new parameters of a piece lie where its gradient did.
+func (r *reply) addInPlace(p session.Piece, place *pb.Extent) error {
+	return r.packer.Place(&pb.Chunk{Tensor: r.state.Tensors[p.Tensor].Name, Slot: session.Parameters, Offset: uint64(p.Offset), Shared: place})
 }
 
 func (r *reply) add(s stretch) {

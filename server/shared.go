@@ -48,17 +48,26 @@ func (s *sharedMemory) accept(loan *pb.Extent) error {
 	return nil
 }
 
-// eachChunk visits a message's chunks. One in shared memory is copied out first, and is read only that once, so
-// whatever the client writes there meanwhile, the log and the state get the same bytes.
-func (s *sharedMemory) eachChunk(message *pb.StepRequest, visit func(*pb.Chunk) error) error {
+// sharedChunk is where a chunk's values lie, while they have yet to be moved to its Data.
+type sharedChunk struct {
+	bytes []byte
+	place *pb.Extent
+}
+
+// eachChunk visits a message's chunks. One in shared memory is read only once, into private memory, so whatever the
+// client writes there meanwhile, the log and the state get the same bytes. If the reply, which may be nil, can answer
+// it in place, that reading is left to the update.
+func (s *sharedMemory) eachChunk(message *pb.StepRequest, out *reply, visit func(*pb.Chunk, sharedChunk) error) error {
 	if s.inUse || message.GetLend() != nil {
 		if err := s.accept(message.GetLend()); err != nil {
 			return err
 		}
 	}
+	mayOverwrite := s.inUse && out != nil && lieInOrder(message)
 	var private *[]byte
 	defer func() { bufpool.Put(private) }()
 	for _, chunk := range message.GetChunks() {
+		var unread sharedChunk
 		if extent := chunk.GetShared(); extent != nil && s.inUse {
 			data, inside := s.region.Slice(extent.GetOffset(), extent.GetLength())
 			if !inside || len(data) > wire.MaxChunkBytes || len(chunk.GetData()) > 0 {
@@ -66,20 +75,39 @@ func (s *sharedMemory) eachChunk(message *pb.StepRequest, visit func(*pb.Chunk) 
 			}
 			bufpool.Put(private)
 			private = bufpool.Get(len(data))
-			copy(*private, data)
+			if mayOverwrite && len(data) > 0 && out.answersInPlace(chunk) {
+				unread = sharedChunk{data, extent}
+			} else {
+				copy(*private, data)
+			}
 			chunk.Data, chunk.Shared = *private, nil
 		}
-		if err := visit(chunk); err != nil {
+		if err := visit(chunk, unread); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+// lieInOrder reports whether a message's chunks follow one another in its loan, so that the answer to one cannot
+// overwrite another.
+func lieInOrder(message *pb.StepRequest) bool {
+	loan := message.GetLend()
+	end := uint64(loan.GetOffset())
+	for _, chunk := range message.GetChunks() {
+		if place := chunk.GetShared(); place.GetLength() > 0 {
+			if uint64(place.GetOffset()) < end {
+				return false
+			}
+			end = uint64(place.GetOffset()) + uint64(place.GetLength())
+		}
+	}
+	return end <= uint64(loan.GetOffset())+uint64(loan.GetLength())
+}
+
 // returnLoan gives back the extent of a message that was not the step's last, with the results so far if they fit.
 func (in *stepStream) returnLoan(out *reply) error {
 	if out != nil && out.fits(in.shared.loan) {
-		out.share(in.shared.region, in.borrow)
 		if err := out.packQueued(); err != nil {
 			return err
 		}

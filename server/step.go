@@ -119,16 +119,17 @@ func content(h *pb.StepHeader) *pb.StepHeader {
 
 // consume hands the step's remaining chunks to take. After each message of a step that has several, it sends
 // what is ready of the reply. Both may be nil.
-func (in *stepStream) consume(take func(*pb.Chunk) error, out *reply) error {
+func (in *stepStream) consume(take func(*pb.Chunk, sharedChunk) error, out *reply) error {
 	for several := false; ; {
 		message := in.message.Message
 		if several = several || message.GetMore(); in.unread {
 			in.unread = false
-			if err := in.shared.eachChunk(message, func(chunk *pb.Chunk) error {
-				if in.print.addChunk(chunk); take == nil {
-					return nil
+			if err := in.shared.eachChunk(message, out, func(chunk *pb.Chunk, unread sharedChunk) (err error) {
+				if take != nil {
+					err = take(chunk, unread)
 				}
-				return take(chunk)
+				in.print.addChunk(chunk)
+				return err
 			}); err != nil {
 				return err
 			}
@@ -164,7 +165,7 @@ func (in *stepStream) keepUp(out *reply, several bool) error {
 	return nil
 }
 
-// stepAlone is the pipeline: each chunk is logged, applied and sent back while the next arrives.
+// stepAlone is the pipeline: each chunk is applied, logged and sent back while the next arrives.
 func (in *stepStream) stepAlone(entry *registry.Entry) error {
 	h := in.header
 	hasWorkers := false
@@ -186,17 +187,23 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 		return err
 	}
 	defer step.Abort()
-	out := newReply(in.stream, h, step.Next())
+	out := in.newReply(step.Next())
 	defer out.close()
 
-	apply := func(p session.Piece) error {
-		if err := step.Apply(p); err != nil || p.Slot != session.Gradient {
-			return err
-		}
-		out.addUpdated(p)
-		return nil
+	apply := func(chunk *pb.Chunk, unread sharedChunk) error {
+		return step.Decode(chunk, func(p session.Piece) error {
+			p.Shared = unread.bytes
+			if err := step.Apply(p); err != nil || p.Slot != session.Gradient {
+				return err
+			}
+			if p.Shared != nil {
+				return out.addInPlace(p, unread.place)
+			}
+			out.addUpdated(p)
+			return nil
+		})
 	}
-	if err := in.consume(func(chunk *pb.Chunk) error { return step.Decode(chunk, apply) }, out); err != nil {
+	if err := in.consume(apply, out); err != nil {
 		step.Abort()
 		if out.started() {
 			// The error queues behind chunks that the client may not read until it has sent all of its own.
@@ -236,17 +243,22 @@ func (in *stepStream) repeat(entry *registry.Entry) error {
 }
 
 func (in *stepStream) replyWithAll(state *session.State, commit *pb.Commit) error {
-	out := newReply(in.stream, in.header, state)
+	out := in.newReply(state)
 	defer out.close()
 	out.addAll()
 	return in.answer(out, commit)
 }
 
-func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
-	in.guard.answering()
+func (in *stepStream) newReply(state *session.State) *reply {
+	out := newReply(in.stream, in.header, state)
 	if in.shared.inUse {
 		out.share(in.shared.region, in.borrow)
-		out.wantsMore = true
 	}
+	return out
+}
+
+func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
+	in.guard.answering()
+	out.wantsMore = in.shared.inUse
 	return out.commit(commit)
 }

@@ -89,26 +89,32 @@ func (s *Slots[T]) cut(step *Step, from, to int) Slots[T] {
 
 // Run applies step to src and writes the result to dst. Every slot that step
 // uses must be as long as the gradient.
-func Run[T Float](step *Step, dst, src *Slots[T], gradient []T) Sums {
+//
+// If shared is not nil, the gradient comes from there and the new parameters take
+// its place, all in one pass. Each element is read once, and kept in gradient.
+func Run[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) Sums {
 	if isLarge(gradient) {
-		return runOnAllCores(*step, *dst, *src, gradient)
+		return runOnAllCores(*step, *dst, *src, gradient, shared)
 	}
-	return runRange(step, dst, src, gradient, 0, len(gradient))
+	return runRange(step, dst, src, gradient, shared, 0, len(gradient))
 }
 
-func runOnAllCores[T Float](step Step, dst, src Slots[T], gradient []T) Sums {
+func runOnAllCores[T Float](step Step, dst, src Slots[T], gradient, shared []T) Sums {
 	return inParallel(len(gradient), func(from, to int) Sums {
-		return runRange(&step, &dst, &src, gradient, from, to)
+		return runRange(&step, &dst, &src, gradient, shared, from, to)
 	})
 }
 
 // runRange gives whole vectors to the assembly and the rest to the plain loop.
-func runRange[T Float](step *Step, dst, src *Slots[T], gradient []T, from, to int) Sums {
+func runRange[T Float](step *Step, dst, src *Slots[T], gradient, shared []T, from, to int) Sums {
+	if shared != nil {
+		shared = shared[from:to]
+	}
 	d, s := dst.cut(step, from, to), src.cut(step, from, to)
-	sums, done := runVectors(step, &d, &s, gradient[from:to])
+	sums, done := runVectors(step, &d, &s, gradient[from:to], shared)
 	if from += done; from < to {
 		d, s = dst.cut(step, from, to), src.cut(step, from, to)
-		sums.add(runLoop(step, &d, &s, gradient[from:to]))
+		sums.add(runLoop(step, &d, &s, gradient[from:to], shared[min(done, len(shared)):]))
 	}
 	return sums
 }

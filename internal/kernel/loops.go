@@ -7,7 +7,9 @@ import "math"
 // unless the product is converted, so every product that is added to something
 // is written T(a*b), and every fusion that is meant is a call of fma.
 
-func runLoop[T Float](step *Step, dst, src *Slots[T], gradient []T) Sums {
+func runLoop[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) Sums {
+	copy(gradient, shared)
+	defer copy(shared, dst.Parameters)
 	switch step.Kind {
 	case Momentum:
 		return momentum(step, dst, src, gradient)

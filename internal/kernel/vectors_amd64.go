@@ -23,24 +23,24 @@ func widestVector() int {
 }
 
 // runVectors updates the leading elements that fill whole vectors, and counts them.
-func runVectors[T Float](step *Step, dst, src *Slots[T], gradient []T) (sums Sums, done int) {
+func runVectors[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) (sums Sums, done int) {
 	if step.Streams && !canStream(dst, src) {
 		cached := *step
 		cached.Streams = false
-		return runVectors(&cached, dst, src, gradient)
+		return runVectors(&cached, dst, src, gradient, shared)
 	}
 	size, done := wholeVectors(gradient)
-	d, s, g := unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient)
+	d, s, g, e := unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient), start(shared)
 	switch single := size == 4*done; {
 	case done == 0:
 	case single && vectorBytes == 64:
-		stepFloat32x16(step, d, s, g, size, &sums)
+		stepFloat32x16(step, d, s, g, e, size, &sums)
 	case single:
-		stepFloat32x8(step, d, s, g, size, &sums)
+		stepFloat32x8(step, d, s, g, e, size, &sums)
 	case vectorBytes == 64:
-		stepFloat64x8(step, d, s, g, size, &sums)
+		stepFloat64x8(step, d, s, g, e, size, &sums)
 	default:
-		stepFloat64x4(step, d, s, g, size, &sums)
+		stepFloat64x4(step, d, s, g, e, size, &sums)
 	}
 	return sums, done
 }
@@ -70,6 +70,14 @@ func probeVectors[T Float](dst, x, v []T, beta T) (done int) {
 	return done
 }
 
+func streamLines(dst, src []byte) (done int) {
+	if done = len(dst) &^ (cacheLine - 1); done == 0 || vectorBytes == 0 {
+		return 0
+	}
+	streamAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
+	return done
+}
+
 // wholeVectors measures the part of s that the assembly can take.
 func wholeVectors[T Float](s []T) (bytes, elements int) {
 	width := int(unsafe.Sizeof(s[0]))
@@ -80,19 +88,19 @@ func wholeVectors[T Float](s []T) (bytes, elements int) {
 func start[T Float](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
 
 // The assembly takes sizes in bytes, which must be positive multiples of its
-// width. A step's dst and src point at Slots.
+// width. A step's dst and src point at Slots, and its shared may be nil.
 
 //go:noescape
-func stepFloat32x8(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+func stepFloat32x8(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat32x16(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+func stepFloat32x16(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat64x4(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+func stepFloat64x4(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat64x8(step *Step, dst, src, gradient unsafe.Pointer, size int, sums *Sums)
+func stepFloat64x8(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
 func probeFloat32x8(dst, x, v unsafe.Pointer, size int, beta float64)
@@ -105,3 +113,6 @@ func probeFloat64x4(dst, x, v unsafe.Pointer, size int, beta float64)
 
 //go:noescape
 func probeFloat64x8(dst, x, v unsafe.Pointer, size int, beta float64)
+
+//go:noescape
+func streamAVX2(dst, src unsafe.Pointer, count int)

@@ -5,22 +5,23 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func stepFloat32x8(step *byte, dst *byte, src *byte, gradient *byte, size int, sums *byte)
+// func stepFloat32x8(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
 // Requires: AVX, FMA3, MMX+
-TEXT ·stepFloat32x8(SB), NOSPLIT, $48-48
-	MOVQ      size+32(FP), CX
+TEXT ·stepFloat32x8(SB), NOSPLIT, $48-56
+	MOVQ      size+40(FP), CX
 	MOVQ      step+0(FP), DX
 	MOVQ      gradient+24(FP), BX
+	MOVQ      shared+32(FP), SI
 	MOVQ      dst+8(FP), AX
-	MOVQ      (AX), SI
-	MOVQ      24(AX), DI
-	MOVQ      48(AX), R8
-	MOVQ      72(AX), R9
+	MOVQ      (AX), DI
+	MOVQ      24(AX), R8
+	MOVQ      48(AX), R9
+	MOVQ      72(AX), R10
 	MOVQ      src+16(FP), AX
-	MOVQ      (AX), R10
-	MOVQ      24(AX), R11
-	MOVQ      48(AX), R12
-	MOVQ      72(AX), R13
+	MOVQ      (AX), R11
+	MOVQ      24(AX), R12
+	MOVQ      48(AX), R13
+	MOVQ      72(AX), R14
 	VXORPS    Y0, Y0, Y0
 	VCVTSD2SS Step_Rate+0(DX), X0, X0
 	VMOVSS    X0, (SP)
@@ -72,18 +73,33 @@ TEXT ·stepFloat32x8(SB), NOSPLIT, $48-48
 	XORQ      AX, AX
 
 loop3:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private4
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared5
+
+private4:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared5:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VADDPS       Y9, Y10, Y9
-	VMOVUPS      Y9, (DI)(AX*1)
+	VMOVUPS      Y9, (R8)(AX*1)
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -92,7 +108,12 @@ loop3:
 	VBROADCASTSS (SP), Y10
 	VMULPS       Y9, Y10, Y9
 	VSUBPS       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private6
 	VMOVUPS      Y9, (SI)(AX*1)
+
+private6:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -105,22 +126,37 @@ loop3:
 
 afterStreams2:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams4
+	JEQ  afterStreams8
 	XORQ AX, AX
 
-loop5:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+loop9:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private10
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared11
+
+private10:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared11:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VADDPS       Y9, Y10, Y9
-	VMOVNTPS     Y9, (DI)(AX*1)
+	VMOVNTPS     Y9, (R8)(AX*1)
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -129,7 +165,12 @@ loop5:
 	VBROADCASTSS (SP), Y10
 	VMULPS       Y9, Y10, Y9
 	VSUBPS       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private12
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private12:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -138,535 +179,399 @@ loop5:
 	VFMADD231PD  Y9, Y9, Y5
 	ADDQ         $0x20, AX
 	CMPQ         AX, CX
-	JB           loop5
+	JB           loop9
 	SFENCE
 
-afterStreams4:
+afterStreams8:
 notMomentum1:
 	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall6
+	JNE  notHeavyBall14
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams7
+	JNE  afterStreams15
 	XORQ AX, AX
 
-loop8:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+loop16:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private17
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared18
+
+private17:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared18:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y9, Y11, Y9
-	VSUBPS       Y9, Y10, Y9
-	VADDPS       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes9
-	VBROADCASTSS 44(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y11
-	VFMADD231PS  Y7, Y11, Y6
-
-afterProbes9:
-	VMOVUPS      Y9, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y9, X11
-	VCVTPS2PD    X9, Y9
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y9, Y9, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVUPS      Y10, (SI)(AX*1)
-	VSUBPS       Y8, Y10, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop8
-
-afterStreams7:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams10
-	XORQ AX, AX
-
-loop11:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y9, Y11, Y9
-	VSUBPS       Y9, Y10, Y9
-	VADDPS       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes12
-	VBROADCASTSS 44(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y11
-	VFMADD231PS  Y7, Y11, Y6
-
-afterProbes12:
-	VMOVNTPS     Y9, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y9, X11
-	VCVTPS2PD    X9, Y9
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y9, Y9, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVNTPS     Y10, (SI)(AX*1)
-	VSUBPS       Y8, Y10, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop11
-	SFENCE
-
-afterStreams10:
-notHeavyBall6:
-	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD13
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams14
-	XORQ AX, AX
-
-loop15:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VBROADCASTSS 4(SP), Y10
-	VMULPS       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays16
-	VBROADCASTSS 8(SP), Y10
-	VFMADD213PS  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays16:
-	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity17
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds18
-	VBROADCASTSS 20(SP), Y10
-	VMOVUPS      (R11)(AX*1), Y11
-	VBROADCASTSS 16(SP), Y12
-	VMULPS       Y11, Y12, Y11
-	VFMADD213PS  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds18:
-	VMOVUPS      Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead19
-	VBROADCASTSS 16(SP), Y11
-	VFMADD213PS  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead19:
-afterVelocity17:
-	VBROADCASTSS (SP), Y9
-	VFNMADD213PS Y8, Y10, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop15
-
-afterStreams14:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams20
-	XORQ AX, AX
-
-loop21:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VBROADCASTSS 4(SP), Y10
-	VMULPS       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays22
-	VBROADCASTSS 8(SP), Y10
-	VFMADD213PS  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays22:
-	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity23
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds24
-	VBROADCASTSS 20(SP), Y10
-	VMOVUPS      (R11)(AX*1), Y11
-	VBROADCASTSS 16(SP), Y12
-	VMULPS       Y11, Y12, Y11
-	VFMADD213PS  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds24:
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead25
-	VBROADCASTSS 16(SP), Y11
-	VFMADD213PS  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead25:
-afterVelocity23:
-	VBROADCASTSS (SP), Y9
-	VFNMADD213PS Y8, Y10, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop21
-	SFENCE
-
-afterStreams20:
-notSGD13:
-	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam26
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams27
-	XORQ AX, AX
-
-loop28:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VBROADCASTSS 4(SP), Y10
-	VMULPS       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays29
-	VBROADCASTSS 8(SP), Y10
-	VFMADD213PS  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays29:
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 20(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y10
-	VMOVUPS      Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVUPS      (R12)(AX*1), Y11
-	VBROADCASTSS 24(SP), Y12
-	VMULPS       Y11, Y12, Y11
-	VBROADCASTSS 28(SP), Y12
-	VMULPS       Y9, Y12, Y12
-	VMULPS       Y9, Y12, Y9
-	VADDPS       Y9, Y11, Y9
-	VMOVUPS      Y9, (R8)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment30
-	VMOVUPS      (R13)(AX*1), Y11
-	VMAXPS       Y9, Y11, Y9
-	VMOVAPS      Y9, Y9
-	VMOVUPS      Y9, (R9)(AX*1)
-
-afterMaxSecondMoment30:
-	VFMADD231PS  Y7, Y9, Y6
-	VBROADCASTSS 12(SP), Y11
-	VMULPS       Y8, Y11, Y11
-	VSQRTPS      Y9, Y9
-	VBROADCASTSS 32(SP), Y12
-	VMULPS       Y9, Y12, Y9
-	VBROADCASTSS (SP), Y12
-	VMULPS       Y10, Y12, Y10
-	VBROADCASTSS 36(SP), Y12
-	VADDPS       Y12, Y9, Y9
-	VDIVPS       Y9, Y10, Y9
-	VSUBPS       Y9, Y11, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop28
-
-afterStreams27:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams31
-	XORQ AX, AX
-
-loop32:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VBROADCASTSS 4(SP), Y10
-	VMULPS       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays33
-	VBROADCASTSS 8(SP), Y10
-	VFMADD213PS  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays33:
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 20(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y10
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVUPS      (R12)(AX*1), Y11
-	VBROADCASTSS 24(SP), Y12
-	VMULPS       Y11, Y12, Y11
-	VBROADCASTSS 28(SP), Y12
-	VMULPS       Y9, Y12, Y12
-	VMULPS       Y9, Y12, Y9
-	VADDPS       Y9, Y11, Y9
-	VMOVNTPS     Y9, (R8)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment34
-	VMOVUPS      (R13)(AX*1), Y11
-	VMAXPS       Y9, Y11, Y9
-	VMOVAPS      Y9, Y9
-	VMOVNTPS     Y9, (R9)(AX*1)
-
-afterMaxSecondMoment34:
-	VFMADD231PS  Y7, Y9, Y6
-	VBROADCASTSS 12(SP), Y11
-	VMULPS       Y8, Y11, Y11
-	VSQRTPS      Y9, Y9
-	VBROADCASTSS 32(SP), Y12
-	VMULPS       Y9, Y12, Y9
-	VBROADCASTSS (SP), Y12
-	VMULPS       Y10, Y12, Y10
-	VBROADCASTSS 36(SP), Y12
-	VADDPS       Y12, Y9, Y9
-	VDIVPS       Y9, Y10, Y9
-	VSUBPS       Y9, Y11, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop32
-	SFENCE
-
-afterStreams31:
-notAdam26:
-	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi35
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams36
-	XORQ AX, AX
-
-loop37:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 20(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y10
-	VMOVUPS      Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVUPS      (R12)(AX*1), Y11
-	VMULPS       Y9, Y9, Y9
-	VBROADCASTSS 28(SP), Y12
-	VMULPS       Y9, Y12, Y12
-	VADDPS       Y12, Y11, Y13
-	VSUBPS       Y12, Y11, Y12
-	VCMPPS       $0x11, Y11, Y9, Y14
-	VBLENDVPS    Y14, Y12, Y11, Y12
-	VCMPPS       $0x11, Y9, Y11, Y9
-	VBLENDVPS    Y9, Y13, Y12, Y9
-	VMOVUPS      Y9, (R8)(AX*1)
-	VFMADD231PS  Y7, Y9, Y6
-	VSQRTPS      Y9, Y9
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 36(SP), Y11
-	VADDPS       Y11, Y9, Y9
-	VDIVPS       Y9, Y10, Y9
-	VSUBPS       Y9, Y8, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop37
-
-afterStreams36:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams38
-	XORQ AX, AX
-
-loop39:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSS 16(SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 20(SP), Y11
-	VMULPS       Y9, Y11, Y11
-	VADDPS       Y11, Y10, Y10
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VEXTRACTF128 $0x01, Y10, X11
-	VCVTPS2PD    X10, Y12
-	VCVTPS2PD    X11, Y11
-	VFMADD231PD  Y12, Y12, Y2
-	VFMADD231PD  Y11, Y11, Y3
-	VMOVUPS      (R12)(AX*1), Y11
-	VMULPS       Y9, Y9, Y9
-	VBROADCASTSS 28(SP), Y12
-	VMULPS       Y9, Y12, Y12
-	VADDPS       Y12, Y11, Y13
-	VSUBPS       Y12, Y11, Y12
-	VCMPPS       $0x11, Y11, Y9, Y14
-	VBLENDVPS    Y14, Y12, Y11, Y12
-	VCMPPS       $0x11, Y9, Y11, Y9
-	VBLENDVPS    Y9, Y13, Y12, Y9
-	VMOVNTPS     Y9, (R8)(AX*1)
-	VFMADD231PS  Y7, Y9, Y6
-	VSQRTPS      Y9, Y9
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y10, Y11, Y10
-	VBROADCASTSS 36(SP), Y11
-	VADDPS       Y11, Y9, Y9
-	VDIVPS       Y9, Y10, Y9
-	VSUBPS       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPS       Y8, Y9, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPS2PD    X8, Y8
-	VCVTPS2PD    X9, Y9
-	VFMADD231PD  Y8, Y8, Y4
-	VFMADD231PD  Y9, Y9, Y5
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop39
-	SFENCE
-
-afterStreams38:
-notYogi35:
-	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad40
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams41
-	XORQ AX, AX
-
-loop42:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPS2PD    X9, Y11
-	VCVTPS2PD    X10, Y10
-	VFMADD231PD  Y11, Y11, Y0
-	VFMADD231PD  Y10, Y10, Y1
-	VBROADCASTSS 4(SP), Y10
-	VMULPS       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays43
-	VBROADCASTSS 8(SP), Y10
-	VFMADD213PS  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays43:
+	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
-	VBROADCASTSS 40(SP), Y11
-	VADDPS       Y11, Y10, Y10
-	VMULPS       Y9, Y9, Y11
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y9, Y11, Y9
+	VSUBPS       Y9, Y10, Y9
+	VADDPS       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes19
+	VBROADCASTSS 44(SP), Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y10, Y11
+	VFMADD231PS  Y7, Y11, Y6
+
+afterProbes19:
+	VMOVUPS      Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X11
+	VCVTPS2PD    X9, Y9
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y9, Y9, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	VMOVUPS      Y10, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private20
+	VMOVUPS      Y10, (SI)(AX*1)
+
+private20:
+	VSUBPS       Y8, Y10, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop16
+
+afterStreams15:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams22
+	XORQ AX, AX
+
+loop23:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private24
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared25
+
+private24:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared25:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y9, Y11, Y9
+	VSUBPS       Y9, Y10, Y9
+	VADDPS       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes26
+	VBROADCASTSS 44(SP), Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y10, Y11
+	VFMADD231PS  Y7, Y11, Y6
+
+afterProbes26:
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X11
+	VCVTPS2PD    X9, Y9
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y9, Y9, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	VMOVNTPS     Y10, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private27
+	VMOVUPS      Y10, (SI)(AX*1)
+
+private27:
+	VSUBPS       Y8, Y10, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop23
+	SFENCE
+
+afterStreams22:
+notHeavyBall14:
+	CMPB Step_Kind+0(DX), $0x03
+	JNE  notSGD29
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams30
+	XORQ AX, AX
+
+loop31:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private32
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared33
+
+private32:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared33:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays34
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays34:
+	VMOVAPS      Y9, Y10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity35
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds36
+	VBROADCASTSS 20(SP), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
+	VBROADCASTSS 16(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VFMADD213PS  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds36:
+	VMOVUPS      Y10, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead37
+	VBROADCASTSS 16(SP), Y11
+	VFMADD213PS  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead37:
+afterVelocity35:
+	VBROADCASTSS (SP), Y9
+	VFNMADD213PS Y8, Y10, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private38
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private38:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop31
+
+afterStreams30:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams40
+	XORQ AX, AX
+
+loop41:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private42
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared43
+
+private42:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared43:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays44
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays44:
+	VMOVAPS      Y9, Y10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity45
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds46
+	VBROADCASTSS 20(SP), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
+	VBROADCASTSS 16(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VFMADD213PS  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds46:
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead47
+	VBROADCASTSS 16(SP), Y11
+	VFMADD213PS  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead47:
+afterVelocity45:
+	VBROADCASTSS (SP), Y9
+	VFNMADD213PS Y8, Y10, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private48
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private48:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop41
+	SFENCE
+
+afterStreams40:
+notSGD29:
+	CMPB Step_Kind+0(DX), $0x04
+	JNE  notAdam50
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams51
+	XORQ AX, AX
+
+loop52:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private53
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared54
+
+private53:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared54:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays55
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays55:
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 20(SP), Y11
+	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y10, Y10
 	VMOVUPS      Y10, (R8)(AX*1)
-	VFMADD231PS  Y7, Y10, Y6
-	VSQRTPS      Y10, Y10
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y9, Y11, Y9
-	VBROADCASTSS 36(SP), Y11
-	VADDPS       Y11, Y10, Y10
-	VDIVPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y8, Y9
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VMULPS       Y9, Y12, Y9
+	VADDPS       Y9, Y11, Y9
+	VMOVUPS      Y9, (R9)(AX*1)
+	CMPB         Step_MaxSecondMoment+0(DX), $0x00
+	JEQ          afterMaxSecondMoment56
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y11
+	VMAXPS       Y9, Y11, Y9
+	VMOVAPS      Y9, Y9
+	VMOVUPS      Y9, (R10)(AX*1)
+
+afterMaxSecondMoment56:
+	VFMADD231PS  Y7, Y9, Y6
+	VBROADCASTSS 12(SP), Y11
+	VMULPS       Y8, Y11, Y11
+	VSQRTPS      Y9, Y9
+	VBROADCASTSS 32(SP), Y12
+	VMULPS       Y9, Y12, Y9
+	VBROADCASTSS (SP), Y12
+	VMULPS       Y10, Y12, Y10
+	VBROADCASTSS 36(SP), Y12
+	VADDPS       Y12, Y9, Y9
+	VDIVPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y11, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private57
 	VMOVUPS      Y9, (SI)(AX*1)
+
+private57:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -675,16 +580,30 @@ afterDecays43:
 	VFMADD231PD  Y9, Y9, Y5
 	ADDQ         $0x20, AX
 	CMPQ         AX, CX
-	JB           loop42
+	JB           loop52
 
-afterStreams41:
+afterStreams51:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams44
+	JEQ  afterStreams59
 	XORQ AX, AX
 
-loop45:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+loop60:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private61
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared62
+
+private61:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared62:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -693,27 +612,61 @@ loop45:
 	VBROADCASTSS 4(SP), Y10
 	VMULPS       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays46
+	JEQ          afterDecays63
 	VBROADCASTSS 8(SP), Y10
 	VFMADD213PS  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays46:
+afterDecays63:
+	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
-	VBROADCASTSS 40(SP), Y11
-	VADDPS       Y11, Y10, Y10
-	VMULPS       Y9, Y9, Y11
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 20(SP), Y11
+	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y10, Y10
 	VMOVNTPS     Y10, (R8)(AX*1)
-	VFMADD231PS  Y7, Y10, Y6
-	VSQRTPS      Y10, Y10
-	VBROADCASTSS (SP), Y11
-	VMULPS       Y9, Y11, Y9
-	VBROADCASTSS 36(SP), Y11
-	VADDPS       Y11, Y10, Y10
-	VDIVPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VMULPS       Y9, Y12, Y9
+	VADDPS       Y9, Y11, Y9
+	VMOVNTPS     Y9, (R9)(AX*1)
+	CMPB         Step_MaxSecondMoment+0(DX), $0x00
+	JEQ          afterMaxSecondMoment64
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y11
+	VMAXPS       Y9, Y11, Y9
+	VMOVAPS      Y9, Y9
+	VMOVNTPS     Y9, (R10)(AX*1)
+
+afterMaxSecondMoment64:
+	VFMADD231PS  Y7, Y9, Y6
+	VBROADCASTSS 12(SP), Y11
+	VMULPS       Y8, Y11, Y11
+	VSQRTPS      Y9, Y9
+	VBROADCASTSS 32(SP), Y12
+	VMULPS       Y9, Y12, Y9
+	VBROADCASTSS (SP), Y12
+	VMULPS       Y10, Y12, Y10
+	VBROADCASTSS 36(SP), Y12
+	VADDPS       Y12, Y9, Y9
+	VDIVPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y11, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private65
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private65:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -722,12 +675,306 @@ afterDecays46:
 	VFMADD231PD  Y9, Y9, Y5
 	ADDQ         $0x20, AX
 	CMPQ         AX, CX
-	JB           loop45
+	JB           loop60
 	SFENCE
 
-afterStreams44:
-notAdagrad40:
-	MOVQ         sums+40(FP), AX
+afterStreams59:
+notAdam50:
+	CMPB Step_Kind+0(DX), $0x05
+	JNE  notYogi67
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams68
+	XORQ AX, AX
+
+loop69:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private70
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared71
+
+private70:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared71:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 20(SP), Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y10, Y10
+	VMOVUPS      Y10, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VMULPS       Y9, Y9, Y9
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y13
+	VSUBPS       Y12, Y11, Y12
+	VCMPPS       $0x11, Y11, Y9, Y14
+	VBLENDVPS    Y14, Y12, Y11, Y12
+	VCMPPS       $0x11, Y9, Y11, Y9
+	VBLENDVPS    Y9, Y13, Y12, Y9
+	VMOVUPS      Y9, (R9)(AX*1)
+	VFMADD231PS  Y7, Y9, Y6
+	VSQRTPS      Y9, Y9
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y9, Y9
+	VDIVPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private72
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private72:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop69
+
+afterStreams68:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams74
+	XORQ AX, AX
+
+loop75:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private76
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared77
+
+private76:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared77:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 20(SP), Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y10, Y10
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPS2PD    X10, Y12
+	VCVTPS2PD    X11, Y11
+	VFMADD231PD  Y12, Y12, Y2
+	VFMADD231PD  Y11, Y11, Y3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VMULPS       Y9, Y9, Y9
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y13
+	VSUBPS       Y12, Y11, Y12
+	VCMPPS       $0x11, Y11, Y9, Y14
+	VBLENDVPS    Y14, Y12, Y11, Y12
+	VCMPPS       $0x11, Y9, Y11, Y9
+	VBLENDVPS    Y9, Y13, Y12, Y9
+	VMOVNTPS     Y9, (R9)(AX*1)
+	VFMADD231PS  Y7, Y9, Y6
+	VSQRTPS      Y9, Y9
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y9, Y9
+	VDIVPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private78
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private78:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop75
+	SFENCE
+
+afterStreams74:
+notYogi67:
+	CMPB Step_Kind+0(DX), $0x06
+	JNE  notAdagrad80
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams81
+	XORQ AX, AX
+
+loop82:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private83
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared84
+
+private83:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared84:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays85
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays85:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y10
+	VBROADCASTSS 40(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VMULPS       Y9, Y9, Y11
+	VADDPS       Y11, Y10, Y10
+	VMOVUPS      Y10, (R9)(AX*1)
+	VFMADD231PS  Y7, Y10, Y6
+	VSQRTPS      Y10, Y10
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y9, Y11, Y9
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VDIVPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private86
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private86:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop82
+
+afterStreams81:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams88
+	XORQ AX, AX
+
+loop89:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private90
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared91
+
+private90:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared91:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays92
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays92:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y10
+	VBROADCASTSS 40(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VMULPS       Y9, Y9, Y11
+	VADDPS       Y11, Y10, Y10
+	VMOVNTPS     Y10, (R9)(AX*1)
+	VFMADD231PS  Y7, Y10, Y6
+	VSQRTPS      Y10, Y10
+	VBROADCASTSS (SP), Y11
+	VMULPS       Y9, Y11, Y9
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VDIVPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private93
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private93:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop89
+	SFENCE
+
+afterStreams88:
+notAdagrad80:
+	MOVQ         sums+48(FP), AX
 	VADDPD       Y1, Y0, Y0
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X0, X1, X1
@@ -755,7 +1002,7 @@ notAdagrad40:
 	RET
 
 // func probeFloat32x8(dst *byte, x *byte, v *byte, size int, beta float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2, MMX+, SSE2
 TEXT ·probeFloat32x8(SB), NOSPLIT, $0-40
 	MOVQ         size+24(FP), CX
 	MOVQ         dst+0(FP), DX
@@ -766,34 +1013,37 @@ TEXT ·probeFloat32x8(SB), NOSPLIT, $0-40
 	VBROADCASTSS X0, Y0
 	XORQ         AX, AX
 
-loop47:
-	VMOVUPS (BX)(AX*1), Y1
-	VMOVUPS (SI)(AX*1), Y2
-	VMULPS  Y2, Y0, Y2
-	VADDPS  Y2, Y1, Y1
-	VMOVUPS Y1, (DX)(AX*1)
-	ADDQ    $0x20, AX
-	CMPQ    AX, CX
-	JB      loop47
+loop95:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y1
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y2
+	VMULPS     Y2, Y0, Y2
+	VADDPS     Y2, Y1, Y1
+	VMOVUPS    Y1, (DX)(AX*1)
+	ADDQ       $0x20, AX
+	CMPQ       AX, CX
+	JB         loop95
 	VZEROUPPER
 	RET
 
-// func stepFloat64x4(step *byte, dst *byte, src *byte, gradient *byte, size int, sums *byte)
+// func stepFloat64x4(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
 // Requires: AVX, FMA3, MMX+
-TEXT ·stepFloat64x4(SB), NOSPLIT, $0-48
-	MOVQ   size+32(FP), CX
+TEXT ·stepFloat64x4(SB), NOSPLIT, $0-56
+	MOVQ   size+40(FP), CX
 	MOVQ   step+0(FP), DX
 	MOVQ   gradient+24(FP), BX
+	MOVQ   shared+32(FP), SI
 	MOVQ   dst+8(FP), AX
-	MOVQ   (AX), SI
-	MOVQ   24(AX), DI
-	MOVQ   48(AX), R8
-	MOVQ   72(AX), R9
+	MOVQ   (AX), DI
+	MOVQ   24(AX), R8
+	MOVQ   48(AX), R9
+	MOVQ   72(AX), R10
 	MOVQ   src+16(FP), AX
-	MOVQ   (AX), R10
-	MOVQ   24(AX), R11
-	MOVQ   48(AX), R12
-	MOVQ   72(AX), R13
+	MOVQ   (AX), R11
+	MOVQ   24(AX), R12
+	MOVQ   48(AX), R13
+	MOVQ   72(AX), R14
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -803,513 +1053,695 @@ TEXT ·stepFloat64x4(SB), NOSPLIT, $0-48
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPB   Step_Kind+0(DX), $0x01
-	JNE    notMomentum48
+	JNE    notMomentum96
 	CMPB   Step_Streams+0(DX), $0x00
-	JNE    afterStreams49
+	JNE    afterStreams97
 	XORQ   AX, AX
 
-loop50:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+loop98:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private99
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared100
+
+private99:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared100:
 	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VADDPD       Y9, Y10, Y9
-	VMOVUPS      Y9, (DI)(AX*1)
-	VFMADD231PD  Y9, Y9, Y2
-	VBROADCASTSD Step_Rate+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop50
-
-afterStreams49:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams51
-	XORQ AX, AX
-
-loop52:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VADDPD       Y9, Y10, Y9
-	VMOVNTPS     Y9, (DI)(AX*1)
-	VFMADD231PD  Y9, Y9, Y2
-	VBROADCASTSD Step_Rate+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop52
-	SFENCE
-
-afterStreams51:
-notMomentum48:
-	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall53
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams54
-	XORQ AX, AX
-
-loop55:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y9, Y11, Y9
-	VSUBPD       Y9, Y10, Y9
-	VADDPD       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes56
-	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y11
-	VFMADD231PD  Y7, Y11, Y6
-
-afterProbes56:
-	VMOVUPS     Y9, (DI)(AX*1)
-	VFMADD231PD Y9, Y9, Y2
-	VMOVUPS     Y10, (SI)(AX*1)
-	VSUBPD      Y8, Y10, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop55
-
-afterStreams54:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams57
-	XORQ AX, AX
-
-loop58:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y9, Y11, Y9
-	VSUBPD       Y9, Y10, Y9
-	VADDPD       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes59
-	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y11
-	VFMADD231PD  Y7, Y11, Y6
-
-afterProbes59:
-	VMOVNTPS    Y9, (DI)(AX*1)
-	VFMADD231PD Y9, Y9, Y2
-	VMOVNTPS    Y10, (SI)(AX*1)
-	VSUBPD      Y8, Y10, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop58
-	SFENCE
-
-afterStreams57:
-notHeavyBall53:
-	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD60
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams61
-	XORQ AX, AX
-
-loop62:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays63
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays63:
-	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity64
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds65
-	VBROADCASTSD Step_Gain1+0(DX), Y10
-	VMOVUPS      (R11)(AX*1), Y11
-	VBROADCASTSD Step_Beta1+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VFMADD213PD  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds65:
-	VMOVUPS      Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead66
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VFMADD213PD  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead66:
-afterVelocity64:
-	VBROADCASTSD Step_Rate+0(DX), Y9
-	VFNMADD213PD Y8, Y10, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop62
-
-afterStreams61:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams67
-	XORQ AX, AX
-
-loop68:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays69
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays69:
-	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity70
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds71
-	VBROADCASTSD Step_Gain1+0(DX), Y10
-	VMOVUPS      (R11)(AX*1), Y11
-	VBROADCASTSD Step_Beta1+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VFMADD213PD  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds71:
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead72
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VFMADD213PD  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead72:
-afterVelocity70:
-	VBROADCASTSD Step_Rate+0(DX), Y9
-	VFNMADD213PD Y8, Y10, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop68
-	SFENCE
-
-afterStreams67:
-notSGD60:
-	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam73
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams74
-	XORQ AX, AX
-
-loop75:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays76
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays76:
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Gain1+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y10
-	VMOVUPS      Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	VMOVUPS      (R12)(AX*1), Y11
-	VBROADCASTSD Step_Beta2+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VBROADCASTSD Step_Gain2+0(DX), Y12
-	VMULPD       Y9, Y12, Y12
-	VMULPD       Y9, Y12, Y9
-	VADDPD       Y9, Y11, Y9
-	VMOVUPS      Y9, (R8)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment77
-	VMOVUPS      (R13)(AX*1), Y11
-	VMAXPD       Y9, Y11, Y9
-	VMOVAPS      Y9, Y9
-	VMOVUPS      Y9, (R9)(AX*1)
-
-afterMaxSecondMoment77:
-	VFMADD231PD  Y7, Y9, Y6
-	VBROADCASTSD Step_Shrink+0(DX), Y11
-	VMULPD       Y8, Y11, Y11
-	VSQRTPD      Y9, Y9
-	VBROADCASTSD Step_RootScale+0(DX), Y12
-	VMULPD       Y9, Y12, Y9
-	VBROADCASTSD Step_Rate+0(DX), Y12
-	VMULPD       Y10, Y12, Y10
-	VBROADCASTSD Step_Eps+0(DX), Y12
-	VADDPD       Y12, Y9, Y9
-	VDIVPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y11, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop75
-
-afterStreams74:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams78
-	XORQ AX, AX
-
-loop79:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays80
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays80:
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Gain1+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y10
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	VMOVUPS      (R12)(AX*1), Y11
-	VBROADCASTSD Step_Beta2+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VBROADCASTSD Step_Gain2+0(DX), Y12
-	VMULPD       Y9, Y12, Y12
-	VMULPD       Y9, Y12, Y9
-	VADDPD       Y9, Y11, Y9
-	VMOVNTPS     Y9, (R8)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment81
-	VMOVUPS      (R13)(AX*1), Y11
-	VMAXPD       Y9, Y11, Y9
-	VMOVAPS      Y9, Y9
-	VMOVNTPS     Y9, (R9)(AX*1)
-
-afterMaxSecondMoment81:
-	VFMADD231PD  Y7, Y9, Y6
-	VBROADCASTSD Step_Shrink+0(DX), Y11
-	VMULPD       Y8, Y11, Y11
-	VSQRTPD      Y9, Y9
-	VBROADCASTSD Step_RootScale+0(DX), Y12
-	VMULPD       Y9, Y12, Y9
-	VBROADCASTSD Step_Rate+0(DX), Y12
-	VMULPD       Y10, Y12, Y10
-	VBROADCASTSD Step_Eps+0(DX), Y12
-	VADDPD       Y12, Y9, Y9
-	VDIVPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y11, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop79
-	SFENCE
-
-afterStreams78:
-notAdam73:
-	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi82
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams83
-	XORQ AX, AX
-
-loop84:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Gain1+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y10
-	VMOVUPS      Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	VMOVUPS      (R12)(AX*1), Y11
-	VMULPD       Y9, Y9, Y9
-	VBROADCASTSD Step_Gain2+0(DX), Y12
-	VMULPD       Y9, Y12, Y12
-	VADDPD       Y12, Y11, Y13
-	VSUBPD       Y12, Y11, Y12
-	VCMPPD       $0x11, Y11, Y9, Y14
-	VBLENDVPS    Y14, Y12, Y11, Y12
-	VCMPPD       $0x11, Y9, Y11, Y9
-	VBLENDVPS    Y9, Y13, Y12, Y9
-	VMOVUPS      Y9, (R8)(AX*1)
-	VFMADD231PD  Y7, Y9, Y6
-	VSQRTPD      Y9, Y9
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Eps+0(DX), Y11
-	VADDPD       Y11, Y9, Y9
-	VDIVPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop84
-
-afterStreams83:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams85
-	XORQ AX, AX
-
-loop86:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VMOVUPS      (R11)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Gain1+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y10
-	VMOVNTPS     Y10, (DI)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	VMOVUPS      (R12)(AX*1), Y11
-	VMULPD       Y9, Y9, Y9
-	VBROADCASTSD Step_Gain2+0(DX), Y12
-	VMULPD       Y9, Y12, Y12
-	VADDPD       Y12, Y11, Y13
-	VSUBPD       Y12, Y11, Y12
-	VCMPPD       $0x11, Y11, Y9, Y14
-	VBLENDVPS    Y14, Y12, Y11, Y12
-	VCMPPD       $0x11, Y9, Y11, Y9
-	VBLENDVPS    Y9, Y13, Y12, Y9
-	VMOVNTPS     Y9, (R8)(AX*1)
-	VFMADD231PD  Y7, Y9, Y6
-	VSQRTPD      Y9, Y9
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Eps+0(DX), Y11
-	VADDPD       Y11, Y9, Y9
-	VDIVPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop86
-	SFENCE
-
-afterStreams85:
-notYogi82:
-	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad87
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams88
-	XORQ AX, AX
-
-loop89:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays90
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays90:
+	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
-	VBROADCASTSD Step_Initial+0(DX), Y11
-	VADDPD       Y11, Y10, Y10
-	VMULPD       Y9, Y9, Y11
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VADDPD       Y9, Y10, Y9
+	VMOVUPS      Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private101
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private101:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop98
+
+afterStreams97:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams103
+	XORQ AX, AX
+
+loop104:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private105
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared106
+
+private105:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared106:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VADDPD       Y9, Y10, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private107
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private107:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop104
+	SFENCE
+
+afterStreams103:
+notMomentum96:
+	CMPB Step_Kind+0(DX), $0x02
+	JNE  notHeavyBall109
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams110
+	XORQ AX, AX
+
+loop111:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private112
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared113
+
+private112:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared113:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y9, Y11, Y9
+	VSUBPD       Y9, Y10, Y9
+	VADDPD       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes114
+	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y11
+	VFMADD231PD  Y7, Y11, Y6
+
+afterProbes114:
+	VMOVUPS     Y9, (R8)(AX*1)
+	VFMADD231PD Y9, Y9, Y2
+	VMOVUPS     Y10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         private115
+	VMOVUPS     Y10, (SI)(AX*1)
+
+private115:
+	VSUBPD      Y8, Y10, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop111
+
+afterStreams110:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams117
+	XORQ AX, AX
+
+loop118:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private119
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared120
+
+private119:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared120:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y9, Y11, Y9
+	VSUBPD       Y9, Y10, Y9
+	VADDPD       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes121
+	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y11
+	VFMADD231PD  Y7, Y11, Y6
+
+afterProbes121:
+	VMOVNTPS    Y9, (R8)(AX*1)
+	VFMADD231PD Y9, Y9, Y2
+	VMOVNTPS    Y10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         private122
+	VMOVUPS     Y10, (SI)(AX*1)
+
+private122:
+	VSUBPD      Y8, Y10, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop118
+	SFENCE
+
+afterStreams117:
+notHeavyBall109:
+	CMPB Step_Kind+0(DX), $0x03
+	JNE  notSGD124
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams125
+	XORQ AX, AX
+
+loop126:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private127
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared128
+
+private127:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared128:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays129
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays129:
+	VMOVAPS      Y9, Y10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity130
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds131
+	VBROADCASTSD Step_Gain1+0(DX), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
+	VBROADCASTSD Step_Beta1+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VFMADD213PD  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds131:
+	VMOVUPS      Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead132
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VFMADD213PD  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead132:
+afterVelocity130:
+	VBROADCASTSD Step_Rate+0(DX), Y9
+	VFNMADD213PD Y8, Y10, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private133
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private133:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop126
+
+afterStreams125:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams135
+	XORQ AX, AX
+
+loop136:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private137
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared138
+
+private137:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared138:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays139
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays139:
+	VMOVAPS      Y9, Y10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity140
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds141
+	VBROADCASTSD Step_Gain1+0(DX), Y10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
+	VBROADCASTSD Step_Beta1+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VFMADD213PD  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds141:
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead142
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VFMADD213PD  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead142:
+afterVelocity140:
+	VBROADCASTSD Step_Rate+0(DX), Y9
+	VFNMADD213PD Y8, Y10, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private143
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private143:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop136
+	SFENCE
+
+afterStreams135:
+notSGD124:
+	CMPB Step_Kind+0(DX), $0x04
+	JNE  notAdam145
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams146
+	XORQ AX, AX
+
+loop147:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private148
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared149
+
+private148:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared149:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays150
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays150:
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Gain1+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
 	VADDPD       Y11, Y10, Y10
 	VMOVUPS      Y10, (R8)(AX*1)
-	VFMADD231PD  Y7, Y10, Y6
-	VSQRTPD      Y10, Y10
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y9, Y11, Y9
-	VBROADCASTSD Step_Eps+0(DX), Y11
-	VADDPD       Y11, Y10, Y10
-	VDIVPD       Y10, Y9, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVUPS      Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop89
+	VFMADD231PD  Y10, Y10, Y2
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VMULPD       Y9, Y12, Y9
+	VADDPD       Y9, Y11, Y9
+	VMOVUPS      Y9, (R9)(AX*1)
+	CMPB         Step_MaxSecondMoment+0(DX), $0x00
+	JEQ          afterMaxSecondMoment151
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y11
+	VMAXPD       Y9, Y11, Y9
+	VMOVAPS      Y9, Y9
+	VMOVUPS      Y9, (R10)(AX*1)
 
-afterStreams88:
+afterMaxSecondMoment151:
+	VFMADD231PD  Y7, Y9, Y6
+	VBROADCASTSD Step_Shrink+0(DX), Y11
+	VMULPD       Y8, Y11, Y11
+	VSQRTPD      Y9, Y9
+	VBROADCASTSD Step_RootScale+0(DX), Y12
+	VMULPD       Y9, Y12, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y12
+	VMULPD       Y10, Y12, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y12
+	VADDPD       Y12, Y9, Y9
+	VDIVPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y11, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private152
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private152:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop147
+
+afterStreams146:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams91
+	JEQ  afterStreams154
 	XORQ AX, AX
 
-loop92:
-	VMOVUPS      (R10)(AX*1), Y8
-	VMOVUPS      (BX)(AX*1), Y9
+loop155:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private156
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared157
+
+private156:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared157:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays93
+	JEQ          afterDecays158
 	VBROADCASTSD Step_WeightDecay+0(DX), Y10
 	VFMADD213PD  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays93:
+afterDecays158:
+	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Gain1+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y10
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VMULPD       Y9, Y12, Y9
+	VADDPD       Y9, Y11, Y9
+	VMOVNTPS     Y9, (R9)(AX*1)
+	CMPB         Step_MaxSecondMoment+0(DX), $0x00
+	JEQ          afterMaxSecondMoment159
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y11
+	VMAXPD       Y9, Y11, Y9
+	VMOVAPS      Y9, Y9
+	VMOVNTPS     Y9, (R10)(AX*1)
+
+afterMaxSecondMoment159:
+	VFMADD231PD  Y7, Y9, Y6
+	VBROADCASTSD Step_Shrink+0(DX), Y11
+	VMULPD       Y8, Y11, Y11
+	VSQRTPD      Y9, Y9
+	VBROADCASTSD Step_RootScale+0(DX), Y12
+	VMULPD       Y9, Y12, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y12
+	VMULPD       Y10, Y12, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y12
+	VADDPD       Y12, Y9, Y9
+	VDIVPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y11, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private160
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private160:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop155
+	SFENCE
+
+afterStreams154:
+notAdam145:
+	CMPB Step_Kind+0(DX), $0x05
+	JNE  notYogi162
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams163
+	XORQ AX, AX
+
+loop164:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private165
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared166
+
+private165:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared166:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Gain1+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y10
+	VMOVUPS      Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VMULPD       Y9, Y9, Y9
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VADDPD       Y12, Y11, Y13
+	VSUBPD       Y12, Y11, Y12
+	VCMPPD       $0x11, Y11, Y9, Y14
+	VBLENDVPS    Y14, Y12, Y11, Y12
+	VCMPPD       $0x11, Y9, Y11, Y9
+	VBLENDVPS    Y9, Y13, Y12, Y9
+	VMOVUPS      Y9, (R9)(AX*1)
+	VFMADD231PD  Y7, Y9, Y6
+	VSQRTPD      Y9, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y11
+	VADDPD       Y11, Y9, Y9
+	VDIVPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private167
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private167:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop164
+
+afterStreams163:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams169
+	XORQ AX, AX
+
+loop170:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private171
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared172
+
+private171:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared172:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Gain1+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y10
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VMULPD       Y9, Y9, Y9
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VADDPD       Y12, Y11, Y13
+	VSUBPD       Y12, Y11, Y12
+	VCMPPD       $0x11, Y11, Y9, Y14
+	VBLENDVPS    Y14, Y12, Y11, Y12
+	VCMPPD       $0x11, Y9, Y11, Y9
+	VBLENDVPS    Y9, Y13, Y12, Y9
+	VMOVNTPS     Y9, (R9)(AX*1)
+	VFMADD231PD  Y7, Y9, Y6
+	VSQRTPD      Y9, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y11
+	VADDPD       Y11, Y9, Y9
+	VDIVPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private173
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private173:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop170
+	SFENCE
+
+afterStreams169:
+notYogi162:
+	CMPB Step_Kind+0(DX), $0x06
+	JNE  notAdagrad175
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams176
+	XORQ AX, AX
+
+loop177:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private178
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared179
+
+private178:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared179:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays180
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays180:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y10
 	VBROADCASTSD Step_Initial+0(DX), Y11
 	VADDPD       Y11, Y10, Y10
 	VMULPD       Y9, Y9, Y11
 	VADDPD       Y11, Y10, Y10
-	VMOVNTPS     Y10, (R8)(AX*1)
+	VMOVUPS      Y10, (R9)(AX*1)
 	VFMADD231PD  Y7, Y10, Y6
 	VSQRTPD      Y10, Y10
 	VBROADCASTSD Step_Rate+0(DX), Y11
@@ -1318,17 +1750,81 @@ afterDecays93:
 	VADDPD       Y11, Y10, Y10
 	VDIVPD       Y10, Y9, Y9
 	VSUBPD       Y9, Y8, Y9
-	VMOVNTPS     Y9, (SI)(AX*1)
-	VSUBPD       Y8, Y9, Y8
-	VFMADD231PD  Y8, Y8, Y4
-	ADDQ         $0x20, AX
-	CMPQ         AX, CX
-	JB           loop92
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private181
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private181:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop177
+
+afterStreams176:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams183
+	XORQ AX, AX
+
+loop184:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        private185
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterShared186
+
+private185:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterShared186:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays187
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays187:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y10
+	VBROADCASTSD Step_Initial+0(DX), Y11
+	VADDPD       Y11, Y10, Y10
+	VMULPD       Y9, Y9, Y11
+	VADDPD       Y11, Y10, Y10
+	VMOVNTPS     Y10, (R9)(AX*1)
+	VFMADD231PD  Y7, Y10, Y6
+	VSQRTPD      Y10, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y9, Y11, Y9
+	VBROADCASTSD Step_Eps+0(DX), Y11
+	VADDPD       Y11, Y10, Y10
+	VDIVPD       Y10, Y9, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private188
+	VMOVUPS      Y9, (SI)(AX*1)
+
+private188:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop184
 	SFENCE
 
-afterStreams91:
-notAdagrad87:
-	MOVQ         sums+40(FP), AX
+afterStreams183:
+notAdagrad175:
+	MOVQ         sums+48(FP), AX
 	VADDPD       Y1, Y0, Y0
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X0, X1, X1
@@ -1352,7 +1848,7 @@ notAdagrad87:
 	RET
 
 // func probeFloat64x4(dst *byte, x *byte, v *byte, size int, beta float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2, MMX+, SSE2
 TEXT ·probeFloat64x4(SB), NOSPLIT, $0-40
 	MOVQ         size+24(FP), CX
 	MOVQ         dst+0(FP), DX
@@ -1362,34 +1858,37 @@ TEXT ·probeFloat64x4(SB), NOSPLIT, $0-40
 	VBROADCASTSD X0, Y0
 	XORQ         AX, AX
 
-loop94:
-	VMOVUPS (BX)(AX*1), Y1
-	VMOVUPS (SI)(AX*1), Y2
-	VMULPD  Y2, Y0, Y2
-	VADDPD  Y2, Y1, Y1
-	VMOVUPS Y1, (DX)(AX*1)
-	ADDQ    $0x20, AX
-	CMPQ    AX, CX
-	JB      loop94
+loop190:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y1
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y2
+	VMULPD     Y2, Y0, Y2
+	VADDPD     Y2, Y1, Y1
+	VMOVUPS    Y1, (DX)(AX*1)
+	ADDQ       $0x20, AX
+	CMPQ       AX, CX
+	JB         loop190
 	VZEROUPPER
 	RET
 
-// func stepFloat32x16(step *byte, dst *byte, src *byte, gradient *byte, size int, sums *byte)
+// func stepFloat32x16(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·stepFloat32x16(SB), NOSPLIT, $48-48
-	MOVQ      size+32(FP), CX
+TEXT ·stepFloat32x16(SB), NOSPLIT, $48-56
+	MOVQ      size+40(FP), CX
 	MOVQ      step+0(FP), DX
 	MOVQ      gradient+24(FP), BX
+	MOVQ      shared+32(FP), SI
 	MOVQ      dst+8(FP), AX
-	MOVQ      (AX), SI
-	MOVQ      24(AX), DI
-	MOVQ      48(AX), R8
-	MOVQ      72(AX), R9
+	MOVQ      (AX), DI
+	MOVQ      24(AX), R8
+	MOVQ      48(AX), R9
+	MOVQ      72(AX), R10
 	MOVQ      src+16(FP), AX
-	MOVQ      (AX), R10
-	MOVQ      24(AX), R11
-	MOVQ      48(AX), R12
-	MOVQ      72(AX), R13
+	MOVQ      (AX), R11
+	MOVQ      24(AX), R12
+	MOVQ      48(AX), R13
+	MOVQ      72(AX), R14
 	VXORPS    Z0, Z0, Z0
 	VCVTSD2SS Step_Rate+0(DX), X0, X0
 	VMOVSS    X0, (SP)
@@ -1435,369 +1934,53 @@ TEXT ·stepFloat32x16(SB), NOSPLIT, $48-48
 	VXORPS    Z10, Z10, Z10
 	VXORPS    Z11, Z11, Z11
 	CMPB      Step_Kind+0(DX), $0x01
-	JNE       notMomentum95
+	JNE       notMomentum191
 	CMPB      Step_Streams+0(DX), $0x00
-	JNE       afterStreams96
+	JNE       afterStreams192
 	XORQ      AX, AX
 
-loop97:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
+loop193:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private194
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared195
+
+private194:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared195:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	VMOVUPS       (R11)(AX*1), Z14
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VADDPS        Z13, Z14, Z13
-	VMOVUPS       Z13, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z6
-	VFMADD231PD   Z14, Z14, Z7
-	VBROADCASTSS  (SP), Z14
-	VMULPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z12, Z13
-	VMOVUPS       Z13, (SI)(AX*1)
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop97
-
-afterStreams96:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams98
-	XORQ AX, AX
-
-loop99:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VADDPS        Z13, Z14, Z13
-	VMOVNTPS      Z13, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z6
-	VFMADD231PD   Z14, Z14, Z7
-	VBROADCASTSS  (SP), Z14
-	VMULPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z12, Z13
-	VMOVNTPS      Z13, (SI)(AX*1)
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop99
-	SFENCE
-
-afterStreams98:
-notMomentum95:
-	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall100
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams101
-	XORQ AX, AX
-
-loop102:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  (SP), Z15
-	VMULPS        Z13, Z15, Z13
-	VSUBPS        Z13, Z14, Z13
-	VADDPS        Z13, Z12, Z14
-	CMPB          Step_Probes+0(DX), $0x00
-	JEQ           afterProbes103
-	VBROADCASTSS  44(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z15
-	VFMADD231PS   Z11, Z15, Z10
-
-afterProbes103:
-	VMOVUPS       Z13, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y15
-	VCVTPS2PD     Y13, Z13
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z13, Z13, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	VMOVUPS       Z14, (SI)(AX*1)
-	VSUBPS        Z12, Z14, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop102
-
-afterStreams101:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams104
-	XORQ AX, AX
-
-loop105:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  (SP), Z15
-	VMULPS        Z13, Z15, Z13
-	VSUBPS        Z13, Z14, Z13
-	VADDPS        Z13, Z12, Z14
-	CMPB          Step_Probes+0(DX), $0x00
-	JEQ           afterProbes106
-	VBROADCASTSS  44(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z15
-	VFMADD231PS   Z11, Z15, Z10
-
-afterProbes106:
-	VMOVNTPS      Z13, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y15
-	VCVTPS2PD     Y13, Z13
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z13, Z13, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	VMOVNTPS      Z14, (SI)(AX*1)
-	VSUBPS        Z12, Z14, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop105
-	SFENCE
-
-afterStreams104:
-notHeavyBall100:
-	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD107
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams108
-	XORQ AX, AX
-
-loop109:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
-	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays110
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
-
-afterDecays110:
-	VMOVAPS      Z13, Z14
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity111
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds112
-	VBROADCASTSS 20(SP), Z14
-	VMOVUPS      (R11)(AX*1), Z15
-	VBROADCASTSS 16(SP), Z16
-	VMULPS       Z15, Z16, Z15
-	VFMADD213PS  Z15, Z13, Z14
-	VMOVAPS      Z14, Z14
-
-afterSeeds112:
-	VMOVUPS       Z14, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	CMPB          Step_LookAhead+0(DX), $0x00
-	JEQ           afterLookAhead113
-	VBROADCASTSS  16(SP), Z15
-	VFMADD213PS   Z13, Z14, Z15
-	VMOVAPS       Z15, Z14
-
-afterLookAhead113:
-afterVelocity111:
-	VBROADCASTSS  (SP), Z13
-	VFNMADD213PS  Z12, Z14, Z13
-	VMOVUPS       Z13, (SI)(AX*1)
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop109
-
-afterStreams108:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams114
-	XORQ AX, AX
-
-loop115:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
-	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays116
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
-
-afterDecays116:
-	VMOVAPS      Z13, Z14
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity117
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds118
-	VBROADCASTSS 20(SP), Z14
-	VMOVUPS      (R11)(AX*1), Z15
-	VBROADCASTSS 16(SP), Z16
-	VMULPS       Z15, Z16, Z15
-	VFMADD213PS  Z15, Z13, Z14
-	VMOVAPS      Z14, Z14
-
-afterSeeds118:
-	VMOVNTPS      Z14, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	CMPB          Step_LookAhead+0(DX), $0x00
-	JEQ           afterLookAhead119
-	VBROADCASTSS  16(SP), Z15
-	VFMADD213PS   Z13, Z14, Z15
-	VMOVAPS       Z15, Z14
-
-afterLookAhead119:
-afterVelocity117:
-	VBROADCASTSS  (SP), Z13
-	VFNMADD213PS  Z12, Z14, Z13
-	VMOVNTPS      Z13, (SI)(AX*1)
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop115
-	SFENCE
-
-afterStreams114:
-notSGD107:
-	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam120
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams121
-	XORQ AX, AX
-
-loop122:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
-	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays123
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
-
-afterDecays123:
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVUPS       Z14, (DI)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	VMOVUPS       (R12)(AX*1), Z15
-	VBROADCASTSS  24(SP), Z16
-	VMULPS        Z15, Z16, Z15
-	VBROADCASTSS  28(SP), Z16
-	VMULPS        Z13, Z16, Z16
-	VMULPS        Z13, Z16, Z13
-	VADDPS        Z13, Z15, Z13
 	VMOVUPS       Z13, (R8)(AX*1)
-	CMPB          Step_MaxSecondMoment+0(DX), $0x00
-	JEQ           afterMaxSecondMoment124
-	VMOVUPS       (R13)(AX*1), Z15
-	VMAXPS        Z13, Z15, Z13
-	VMOVAPS       Z13, Z13
-	VMOVUPS       Z13, (R9)(AX*1)
-
-afterMaxSecondMoment124:
-	VFMADD231PS   Z11, Z13, Z10
-	VBROADCASTSS  12(SP), Z15
-	VMULPS        Z12, Z15, Z15
-	VSQRTPS       Z13, Z13
-	VBROADCASTSS  32(SP), Z16
-	VMULPS        Z13, Z16, Z13
-	VBROADCASTSS  (SP), Z16
-	VMULPS        Z14, Z16, Z14
-	VBROADCASTSS  36(SP), Z16
-	VADDPS        Z16, Z13, Z13
-	VDIVPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z15, Z13
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z6
+	VFMADD231PD   Z14, Z14, Z7
+	VBROADCASTSS  (SP), Z14
+	VMULPS        Z13, Z14, Z13
+	VSUBPS        Z13, Z12, Z13
+	VMOVUPS       Z13, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private196
 	VMOVUPS       Z13, (SI)(AX*1)
+
+private196:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -1806,16 +1989,225 @@ afterMaxSecondMoment124:
 	VFMADD231PD   Z13, Z13, Z9
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop122
+	JB            loop193
 
-afterStreams121:
+afterStreams192:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams125
+	JEQ  afterStreams198
 	XORQ AX, AX
 
-loop126:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
+loop199:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private200
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared201
+
+private200:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared201:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VADDPS        Z13, Z14, Z13
+	VMOVNTPS      Z13, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z6
+	VFMADD231PD   Z14, Z14, Z7
+	VBROADCASTSS  (SP), Z14
+	VMULPS        Z13, Z14, Z13
+	VSUBPS        Z13, Z12, Z13
+	VMOVNTPS      Z13, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private202
+	VMOVUPS       Z13, (SI)(AX*1)
+
+private202:
+	VSUBPS        Z12, Z13, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop199
+	SFENCE
+
+afterStreams198:
+notMomentum191:
+	CMPB Step_Kind+0(DX), $0x02
+	JNE  notHeavyBall204
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams205
+	XORQ AX, AX
+
+loop206:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private207
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared208
+
+private207:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared208:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VBROADCASTSS  (SP), Z15
+	VMULPS        Z13, Z15, Z13
+	VSUBPS        Z13, Z14, Z13
+	VADDPS        Z13, Z12, Z14
+	CMPB          Step_Probes+0(DX), $0x00
+	JEQ           afterProbes209
+	VBROADCASTSS  44(SP), Z15
+	VMULPS        Z13, Z15, Z15
+	VADDPS        Z15, Z14, Z15
+	VFMADD231PS   Z11, Z15, Z10
+
+afterProbes209:
+	VMOVUPS       Z13, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z13, Y15
+	VCVTPS2PD     Y13, Z13
+	VCVTPS2PD     Y15, Z15
+	VFMADD231PD   Z13, Z13, Z6
+	VFMADD231PD   Z15, Z15, Z7
+	VMOVUPS       Z14, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private210
+	VMOVUPS       Z14, (SI)(AX*1)
+
+private210:
+	VSUBPS        Z12, Z14, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop206
+
+afterStreams205:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams212
+	XORQ AX, AX
+
+loop213:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private214
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared215
+
+private214:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared215:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VBROADCASTSS  (SP), Z15
+	VMULPS        Z13, Z15, Z13
+	VSUBPS        Z13, Z14, Z13
+	VADDPS        Z13, Z12, Z14
+	CMPB          Step_Probes+0(DX), $0x00
+	JEQ           afterProbes216
+	VBROADCASTSS  44(SP), Z15
+	VMULPS        Z13, Z15, Z15
+	VADDPS        Z15, Z14, Z15
+	VFMADD231PS   Z11, Z15, Z10
+
+afterProbes216:
+	VMOVNTPS      Z13, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z13, Y15
+	VCVTPS2PD     Y13, Z13
+	VCVTPS2PD     Y15, Z15
+	VFMADD231PD   Z13, Z13, Z6
+	VFMADD231PD   Z15, Z15, Z7
+	VMOVNTPS      Z14, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private217
+	VMOVUPS       Z14, (SI)(AX*1)
+
+private217:
+	VSUBPS        Z12, Z14, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop213
+	SFENCE
+
+afterStreams212:
+notHeavyBall204:
+	CMPB Step_Kind+0(DX), $0x03
+	JNE  notSGD219
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams220
+	XORQ AX, AX
+
+loop221:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private222
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared223
+
+private222:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared223:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
@@ -1824,53 +2216,48 @@ loop126:
 	VBROADCASTSS  4(SP), Z14
 	VMULPS        Z13, Z14, Z13
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays127
+	JEQ           afterDecays224
 	VBROADCASTSS  8(SP), Z14
 	VFMADD213PS   Z13, Z12, Z14
 	VMOVAPS       Z14, Z13
 
-afterDecays127:
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVNTPS      Z14, (DI)(AX*1)
+afterDecays224:
+	VMOVAPS      Z13, Z14
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity225
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds226
+	VBROADCASTSS 20(SP), Z14
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z15
+	VBROADCASTSS 16(SP), Z16
+	VMULPS       Z15, Z16, Z15
+	VFMADD213PS  Z15, Z13, Z14
+	VMOVAPS      Z14, Z14
+
+afterSeeds226:
+	VMOVUPS       Z14, (R8)(AX*1)
 	VEXTRACTF64X4 $0x01, Z14, Y15
 	VCVTPS2PD     Y14, Z16
 	VCVTPS2PD     Y15, Z15
 	VFMADD231PD   Z16, Z16, Z6
 	VFMADD231PD   Z15, Z15, Z7
-	VMOVUPS       (R12)(AX*1), Z15
-	VBROADCASTSS  24(SP), Z16
-	VMULPS        Z15, Z16, Z15
-	VBROADCASTSS  28(SP), Z16
-	VMULPS        Z13, Z16, Z16
-	VMULPS        Z13, Z16, Z13
-	VADDPS        Z13, Z15, Z13
-	VMOVNTPS      Z13, (R8)(AX*1)
-	CMPB          Step_MaxSecondMoment+0(DX), $0x00
-	JEQ           afterMaxSecondMoment128
-	VMOVUPS       (R13)(AX*1), Z15
-	VMAXPS        Z13, Z15, Z13
-	VMOVAPS       Z13, Z13
-	VMOVNTPS      Z13, (R9)(AX*1)
+	CMPB          Step_LookAhead+0(DX), $0x00
+	JEQ           afterLookAhead227
+	VBROADCASTSS  16(SP), Z15
+	VFMADD213PS   Z13, Z14, Z15
+	VMOVAPS       Z15, Z14
 
-afterMaxSecondMoment128:
-	VFMADD231PS   Z11, Z13, Z10
-	VBROADCASTSS  12(SP), Z15
-	VMULPS        Z12, Z15, Z15
-	VSQRTPS       Z13, Z13
-	VBROADCASTSS  32(SP), Z16
-	VMULPS        Z13, Z16, Z13
-	VBROADCASTSS  (SP), Z16
-	VMULPS        Z14, Z16, Z14
-	VBROADCASTSS  36(SP), Z16
-	VADDPS        Z16, Z13, Z13
-	VDIVPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z15, Z13
-	VMOVNTPS      Z13, (SI)(AX*1)
+afterLookAhead227:
+afterVelocity225:
+	VBROADCASTSS (SP), Z13
+	VFNMADD213PS Z12, Z14, Z13
+	VMOVUPS      Z13, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private228
+	VMOVUPS      Z13, (SI)(AX*1)
+
+private228:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -1879,38 +2266,330 @@ afterMaxSecondMoment128:
 	VFMADD231PD   Z13, Z13, Z9
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop126
-	SFENCE
+	JB            loop221
 
-afterStreams125:
-notAdam120:
-	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi129
+afterStreams220:
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams130
+	JEQ  afterStreams230
 	XORQ AX, AX
 
-loop131:
-	VMOVUPS       (R10)(AX*1), Z12
-	VMOVUPS       (BX)(AX*1), Z13
+loop231:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private232
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared233
+
+private232:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared233:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVUPS       Z14, (DI)(AX*1)
+	VBROADCASTSS  4(SP), Z14
+	VMULPS        Z13, Z14, Z13
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays234
+	VBROADCASTSS  8(SP), Z14
+	VFMADD213PS   Z13, Z12, Z14
+	VMOVAPS       Z14, Z13
+
+afterDecays234:
+	VMOVAPS      Z13, Z14
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity235
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds236
+	VBROADCASTSS 20(SP), Z14
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z15
+	VBROADCASTSS 16(SP), Z16
+	VMULPS       Z15, Z16, Z15
+	VFMADD213PS  Z15, Z13, Z14
+	VMOVAPS      Z14, Z14
+
+afterSeeds236:
+	VMOVNTPS      Z14, (R8)(AX*1)
 	VEXTRACTF64X4 $0x01, Z14, Y15
 	VCVTPS2PD     Y14, Z16
 	VCVTPS2PD     Y15, Z15
 	VFMADD231PD   Z16, Z16, Z6
 	VFMADD231PD   Z15, Z15, Z7
-	VMOVUPS       (R12)(AX*1), Z15
+	CMPB          Step_LookAhead+0(DX), $0x00
+	JEQ           afterLookAhead237
+	VBROADCASTSS  16(SP), Z15
+	VFMADD213PS   Z13, Z14, Z15
+	VMOVAPS       Z15, Z14
+
+afterLookAhead237:
+afterVelocity235:
+	VBROADCASTSS (SP), Z13
+	VFNMADD213PS Z12, Z14, Z13
+	VMOVNTPS     Z13, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private238
+	VMOVUPS      Z13, (SI)(AX*1)
+
+private238:
+	VSUBPS        Z12, Z13, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop231
+	SFENCE
+
+afterStreams230:
+notSGD219:
+	CMPB Step_Kind+0(DX), $0x04
+	JNE  notAdam240
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams241
+	XORQ AX, AX
+
+loop242:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private243
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared244
+
+private243:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared244:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	VBROADCASTSS  4(SP), Z14
+	VMULPS        Z13, Z14, Z13
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays245
+	VBROADCASTSS  8(SP), Z14
+	VFMADD213PS   Z13, Z12, Z14
+	VMOVAPS       Z14, Z13
+
+afterDecays245:
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VBROADCASTSS  20(SP), Z15
+	VMULPS        Z13, Z15, Z15
+	VADDPS        Z15, Z14, Z14
+	VMOVUPS       Z14, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z14, Y15
+	VCVTPS2PD     Y14, Z16
+	VCVTPS2PD     Y15, Z15
+	VFMADD231PD   Z16, Z16, Z6
+	VFMADD231PD   Z15, Z15, Z7
+	PREFETCHT0    2048(R13)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z15
+	VBROADCASTSS  24(SP), Z16
+	VMULPS        Z15, Z16, Z15
+	VBROADCASTSS  28(SP), Z16
+	VMULPS        Z13, Z16, Z16
+	VMULPS        Z13, Z16, Z13
+	VADDPS        Z13, Z15, Z13
+	VMOVUPS       Z13, (R9)(AX*1)
+	CMPB          Step_MaxSecondMoment+0(DX), $0x00
+	JEQ           afterMaxSecondMoment246
+	PREFETCHT0    2048(R14)(AX*1)
+	VMOVUPS       (R14)(AX*1), Z15
+	VMAXPS        Z13, Z15, Z13
+	VMOVAPS       Z13, Z13
+	VMOVUPS       Z13, (R10)(AX*1)
+
+afterMaxSecondMoment246:
+	VFMADD231PS  Z11, Z13, Z10
+	VBROADCASTSS 12(SP), Z15
+	VMULPS       Z12, Z15, Z15
+	VSQRTPS      Z13, Z13
+	VBROADCASTSS 32(SP), Z16
+	VMULPS       Z13, Z16, Z13
+	VBROADCASTSS (SP), Z16
+	VMULPS       Z14, Z16, Z14
+	VBROADCASTSS 36(SP), Z16
+	VADDPS       Z16, Z13, Z13
+	VDIVPS       Z13, Z14, Z13
+	VSUBPS       Z13, Z15, Z13
+	VMOVUPS      Z13, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private247
+	VMOVUPS      Z13, (SI)(AX*1)
+
+private247:
+	VSUBPS        Z12, Z13, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop242
+
+afterStreams241:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams249
+	XORQ AX, AX
+
+loop250:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private251
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared252
+
+private251:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared252:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	VBROADCASTSS  4(SP), Z14
+	VMULPS        Z13, Z14, Z13
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays253
+	VBROADCASTSS  8(SP), Z14
+	VFMADD213PS   Z13, Z12, Z14
+	VMOVAPS       Z14, Z13
+
+afterDecays253:
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VBROADCASTSS  20(SP), Z15
+	VMULPS        Z13, Z15, Z15
+	VADDPS        Z15, Z14, Z14
+	VMOVNTPS      Z14, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z14, Y15
+	VCVTPS2PD     Y14, Z16
+	VCVTPS2PD     Y15, Z15
+	VFMADD231PD   Z16, Z16, Z6
+	VFMADD231PD   Z15, Z15, Z7
+	PREFETCHT0    2048(R13)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z15
+	VBROADCASTSS  24(SP), Z16
+	VMULPS        Z15, Z16, Z15
+	VBROADCASTSS  28(SP), Z16
+	VMULPS        Z13, Z16, Z16
+	VMULPS        Z13, Z16, Z13
+	VADDPS        Z13, Z15, Z13
+	VMOVNTPS      Z13, (R9)(AX*1)
+	CMPB          Step_MaxSecondMoment+0(DX), $0x00
+	JEQ           afterMaxSecondMoment254
+	PREFETCHT0    2048(R14)(AX*1)
+	VMOVUPS       (R14)(AX*1), Z15
+	VMAXPS        Z13, Z15, Z13
+	VMOVAPS       Z13, Z13
+	VMOVNTPS      Z13, (R10)(AX*1)
+
+afterMaxSecondMoment254:
+	VFMADD231PS  Z11, Z13, Z10
+	VBROADCASTSS 12(SP), Z15
+	VMULPS       Z12, Z15, Z15
+	VSQRTPS      Z13, Z13
+	VBROADCASTSS 32(SP), Z16
+	VMULPS       Z13, Z16, Z13
+	VBROADCASTSS (SP), Z16
+	VMULPS       Z14, Z16, Z14
+	VBROADCASTSS 36(SP), Z16
+	VADDPS       Z16, Z13, Z13
+	VDIVPS       Z13, Z14, Z13
+	VSUBPS       Z13, Z15, Z13
+	VMOVNTPS     Z13, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private255
+	VMOVUPS      Z13, (SI)(AX*1)
+
+private255:
+	VSUBPS        Z12, Z13, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPS2PD     Y12, Z12
+	VCVTPS2PD     Y13, Z13
+	VFMADD231PD   Z12, Z12, Z8
+	VFMADD231PD   Z13, Z13, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop250
+	SFENCE
+
+afterStreams249:
+notAdam240:
+	CMPB Step_Kind+0(DX), $0x05
+	JNE  notYogi257
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams258
+	XORQ AX, AX
+
+loop259:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z12
+	TESTQ      SI, SI
+	JEQ        private260
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+	VMOVUPS    Z13, (BX)(AX*1)
+	JMP        afterShared261
+
+private260:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z13
+	VMOVAPS    Z13, Z13
+
+afterShared261:
+	VEXTRACTF64X4 $0x01, Z13, Y14
+	VCVTPS2PD     Y13, Z15
+	VCVTPS2PD     Y14, Z14
+	VFMADD231PD   Z15, Z15, Z0
+	VFMADD231PD   Z14, Z14, Z5
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z14
+	VBROADCASTSS  16(SP), Z15
+	VMULPS        Z14, Z15, Z14
+	VBROADCASTSS  20(SP), Z15
+	VMULPS        Z13, Z15, Z15
+	VADDPS        Z15, Z14, Z14
+	VMOVUPS       Z14, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z14, Y15
+	VCVTPS2PD     Y14, Z16
+	VCVTPS2PD     Y15, Z15
+	VFMADD231PD   Z16, Z16, Z6
+	VFMADD231PD   Z15, Z15, Z7
+	PREFETCHT0    2048(R13)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z15
 	VMULPS        Z13, Z13, Z13
 	VBROADCASTSS  28(SP), Z16
 	VMULPS        Z13, Z16, Z16
@@ -1920,7 +2599,7 @@ loop131:
 	VBLENDMPS     Z16, Z15, K1, Z1
 	VCMPPS        $0x11, Z13, Z15, K1
 	VBLENDMPS     Z17, Z1, K1, Z2
-	VMOVUPS       Z2, (R8)(AX*1)
+	VMOVUPS       Z2, (R9)(AX*1)
 	VFMADD231PS   Z11, Z2, Z10
 	VSQRTPS       Z2, Z13
 	VBROADCASTSS  (SP), Z15
@@ -1929,7 +2608,12 @@ loop131:
 	VADDPS        Z15, Z13, Z13
 	VDIVPS        Z13, Z14, Z13
 	VSUBPS        Z13, Z12, Z13
+	VMOVUPS       Z13, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private262
 	VMOVUPS       Z13, (SI)(AX*1)
+
+private262:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -1938,34 +2622,50 @@ loop131:
 	VFMADD231PD   Z13, Z13, Z9
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop131
+	JB            loop259
 
-afterStreams130:
+afterStreams258:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams132
+	JEQ  afterStreams264
 	XORQ AX, AX
 
-loop133:
-	VMOVUPS       (R10)(AX*1), Z1
-	VMOVUPS       (BX)(AX*1), Z2
+loop265:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        private266
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterShared267
+
+private266:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterShared267:
 	VEXTRACTF64X4 $0x01, Z2, Y12
 	VCVTPS2PD     Y2, Z13
 	VCVTPS2PD     Y12, Z12
 	VFMADD231PD   Z13, Z13, Z0
 	VFMADD231PD   Z12, Z12, Z5
-	VMOVUPS       (R11)(AX*1), Z12
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z12
 	VBROADCASTSS  16(SP), Z13
 	VMULPS        Z12, Z13, Z12
 	VBROADCASTSS  20(SP), Z13
 	VMULPS        Z2, Z13, Z13
 	VADDPS        Z13, Z12, Z12
-	VMOVNTPS      Z12, (DI)(AX*1)
+	VMOVNTPS      Z12, (R8)(AX*1)
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z14
 	VCVTPS2PD     Y13, Z13
 	VFMADD231PD   Z14, Z14, Z6
 	VFMADD231PD   Z13, Z13, Z7
-	VMOVUPS       (R12)(AX*1), Z13
+	PREFETCHT0    2048(R13)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z13
 	VMULPS        Z2, Z2, Z2
 	VBROADCASTSS  28(SP), Z14
 	VMULPS        Z2, Z14, Z14
@@ -1975,7 +2675,7 @@ loop133:
 	VBLENDMPS     Z14, Z13, K1, Z3
 	VCMPPS        $0x11, Z2, Z13, K1
 	VBLENDMPS     Z15, Z3, K1, Z4
-	VMOVNTPS      Z4, (R8)(AX*1)
+	VMOVNTPS      Z4, (R9)(AX*1)
 	VFMADD231PS   Z11, Z4, Z10
 	VSQRTPS       Z4, Z2
 	VBROADCASTSS  (SP), Z13
@@ -1984,58 +2684,12 @@ loop133:
 	VADDPS        Z13, Z2, Z2
 	VDIVPS        Z2, Z12, Z2
 	VSUBPS        Z2, Z1, Z2
-	VMOVNTPS      Z2, (SI)(AX*1)
-	VSUBPS        Z1, Z2, Z1
-	VEXTRACTF64X4 $0x01, Z1, Y2
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y2, Z2
-	VFMADD231PD   Z1, Z1, Z8
-	VFMADD231PD   Z2, Z2, Z9
-	ADDQ          $0x40, AX
-	CMPQ          AX, CX
-	JB            loop133
-	SFENCE
-
-afterStreams132:
-notYogi129:
-	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad134
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams135
-	XORQ AX, AX
-
-loop136:
-	VMOVUPS       (R10)(AX*1), Z1
-	VMOVUPS       (BX)(AX*1), Z2
-	VEXTRACTF64X4 $0x01, Z2, Y3
-	VCVTPS2PD     Y2, Z4
-	VCVTPS2PD     Y3, Z3
-	VFMADD231PD   Z4, Z4, Z0
-	VFMADD231PD   Z3, Z3, Z5
-	VBROADCASTSS  4(SP), Z3
-	VMULPS        Z2, Z3, Z2
-	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays137
-	VBROADCASTSS  8(SP), Z3
-	VFMADD213PS   Z2, Z1, Z3
-	VMOVAPS       Z3, Z2
-
-afterDecays137:
-	VMOVUPS       (R12)(AX*1), Z3
-	VBROADCASTSS  40(SP), Z4
-	VADDPS        Z4, Z3, Z3
-	VMULPS        Z2, Z2, Z4
-	VADDPS        Z4, Z3, Z3
-	VMOVUPS       Z3, (R8)(AX*1)
-	VFMADD231PS   Z11, Z3, Z10
-	VSQRTPS       Z3, Z3
-	VBROADCASTSS  (SP), Z4
-	VMULPS        Z2, Z4, Z2
-	VBROADCASTSS  36(SP), Z4
-	VADDPS        Z4, Z3, Z3
-	VDIVPS        Z3, Z2, Z2
-	VSUBPS        Z2, Z1, Z2
+	VMOVNTPS      Z2, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           private268
 	VMOVUPS       Z2, (SI)(AX*1)
+
+private268:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
@@ -2044,16 +2698,34 @@ afterDecays137:
 	VFMADD231PD   Z2, Z2, Z9
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop136
+	JB            loop265
+	SFENCE
 
-afterStreams135:
+afterStreams264:
+notYogi257:
+	CMPB Step_Kind+0(DX), $0x06
+	JNE  notAdagrad270
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams138
+	JNE  afterStreams271
 	XORQ AX, AX
 
-loop139:
-	VMOVUPS       (R10)(AX*1), Z1
-	VMOVUPS       (BX)(AX*1), Z2
+loop272:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        private273
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterShared274
+
+private273:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterShared274:
 	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z4
 	VCVTPS2PD     Y3, Z3
@@ -2062,27 +2734,33 @@ loop139:
 	VBROADCASTSS  4(SP), Z3
 	VMULPS        Z2, Z3, Z2
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays140
+	JEQ           afterDecays275
 	VBROADCASTSS  8(SP), Z3
 	VFMADD213PS   Z2, Z1, Z3
 	VMOVAPS       Z3, Z2
 
-afterDecays140:
-	VMOVUPS       (R12)(AX*1), Z3
-	VBROADCASTSS  40(SP), Z4
-	VADDPS        Z4, Z3, Z3
-	VMULPS        Z2, Z2, Z4
-	VADDPS        Z4, Z3, Z3
-	VMOVNTPS      Z3, (R8)(AX*1)
-	VFMADD231PS   Z11, Z3, Z10
-	VSQRTPS       Z3, Z3
-	VBROADCASTSS  (SP), Z4
-	VMULPS        Z2, Z4, Z2
-	VBROADCASTSS  36(SP), Z4
-	VADDPS        Z4, Z3, Z3
-	VDIVPS        Z3, Z2, Z2
-	VSUBPS        Z2, Z1, Z2
-	VMOVNTPS      Z2, (SI)(AX*1)
+afterDecays275:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z3
+	VBROADCASTSS 40(SP), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z2, Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVUPS      Z3, (R9)(AX*1)
+	VFMADD231PS  Z11, Z3, Z10
+	VSQRTPS      Z3, Z3
+	VBROADCASTSS (SP), Z4
+	VMULPS       Z2, Z4, Z2
+	VBROADCASTSS 36(SP), Z4
+	VADDPS       Z4, Z3, Z3
+	VDIVPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z1, Z2
+	VMOVUPS      Z2, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private276
+	VMOVUPS      Z2, (SI)(AX*1)
+
+private276:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
@@ -2091,12 +2769,79 @@ afterDecays140:
 	VFMADD231PD   Z2, Z2, Z9
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop139
+	JB            loop272
+
+afterStreams271:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams278
+	XORQ AX, AX
+
+loop279:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        private280
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterShared281
+
+private280:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterShared281:
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z0
+	VFMADD231PD   Z3, Z3, Z5
+	VBROADCASTSS  4(SP), Z3
+	VMULPS        Z2, Z3, Z2
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays282
+	VBROADCASTSS  8(SP), Z3
+	VFMADD213PS   Z2, Z1, Z3
+	VMOVAPS       Z3, Z2
+
+afterDecays282:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z3
+	VBROADCASTSS 40(SP), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z2, Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVNTPS     Z3, (R9)(AX*1)
+	VFMADD231PS  Z11, Z3, Z10
+	VSQRTPS      Z3, Z3
+	VBROADCASTSS (SP), Z4
+	VMULPS       Z2, Z4, Z2
+	VBROADCASTSS 36(SP), Z4
+	VADDPS       Z4, Z3, Z3
+	VDIVPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z1, Z2
+	VMOVNTPS     Z2, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private283
+	VMOVUPS      Z2, (SI)(AX*1)
+
+private283:
+	VSUBPS        Z1, Z2, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VFMADD231PD   Z1, Z1, Z8
+	VFMADD231PD   Z2, Z2, Z9
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop279
 	SFENCE
 
-afterStreams138:
-notAdagrad134:
-	MOVQ          sums+40(FP), AX
+afterStreams278:
+notAdagrad270:
+	MOVQ          sums+48(FP), AX
 	VADDPD        Z5, Z0, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y0, Y1, Y1
@@ -2132,7 +2877,7 @@ notAdagrad134:
 	RET
 
 // func probeFloat32x16(dst *byte, x *byte, v *byte, size int, beta float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512F, MMX+, SSE2
 TEXT ·probeFloat32x16(SB), NOSPLIT, $0-40
 	MOVQ         size+24(FP), CX
 	MOVQ         dst+0(FP), DX
@@ -2143,34 +2888,37 @@ TEXT ·probeFloat32x16(SB), NOSPLIT, $0-40
 	VBROADCASTSS X0, Z0
 	XORQ         AX, AX
 
-loop141:
-	VMOVUPS (BX)(AX*1), Z1
-	VMOVUPS (SI)(AX*1), Z2
-	VMULPS  Z2, Z0, Z2
-	VADDPS  Z2, Z1, Z1
-	VMOVUPS Z1, (DX)(AX*1)
-	ADDQ    $0x40, AX
-	CMPQ    AX, CX
-	JB      loop141
+loop285:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z1
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMULPS     Z2, Z0, Z2
+	VADDPS     Z2, Z1, Z1
+	VMOVUPS    Z1, (DX)(AX*1)
+	ADDQ       $0x40, AX
+	CMPQ       AX, CX
+	JB         loop285
 	VZEROUPPER
 	RET
 
-// func stepFloat64x8(step *byte, dst *byte, src *byte, gradient *byte, size int, sums *byte)
+// func stepFloat64x8(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·stepFloat64x8(SB), NOSPLIT, $0-48
-	MOVQ   size+32(FP), CX
+TEXT ·stepFloat64x8(SB), NOSPLIT, $0-56
+	MOVQ   size+40(FP), CX
 	MOVQ   step+0(FP), DX
 	MOVQ   gradient+24(FP), BX
+	MOVQ   shared+32(FP), SI
 	MOVQ   dst+8(FP), AX
-	MOVQ   (AX), SI
-	MOVQ   24(AX), DI
-	MOVQ   48(AX), R8
-	MOVQ   72(AX), R9
+	MOVQ   (AX), DI
+	MOVQ   24(AX), R8
+	MOVQ   48(AX), R9
+	MOVQ   72(AX), R10
 	MOVQ   src+16(FP), AX
-	MOVQ   (AX), R10
-	MOVQ   24(AX), R11
-	MOVQ   48(AX), R12
-	MOVQ   72(AX), R13
+	MOVQ   (AX), R11
+	MOVQ   24(AX), R12
+	MOVQ   48(AX), R13
+	MOVQ   72(AX), R14
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -2180,337 +2928,413 @@ TEXT ·stepFloat64x8(SB), NOSPLIT, $0-48
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
 	CMPB   Step_Kind+0(DX), $0x01
-	JNE    notMomentum142
+	JNE    notMomentum286
 	CMPB   Step_Streams+0(DX), $0x00
-	JNE    afterStreams143
+	JNE    afterStreams287
 	XORQ   AX, AX
 
-loop144:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
+loop288:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private289
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared290
+
+private289:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared290:
 	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VADDPD       Z9, Z10, Z9
-	VMOVUPS      Z9, (DI)(AX*1)
-	VFMADD231PD  Z9, Z9, Z2
-	VBROADCASTSD Step_Rate+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	VSUBPD       Z9, Z8, Z9
-	VMOVUPS      Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop144
-
-afterStreams143:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams145
-	XORQ AX, AX
-
-loop146:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VMULPD       Z10, Z11, Z10
-	VADDPD       Z9, Z10, Z9
-	VMOVNTPS     Z9, (DI)(AX*1)
-	VFMADD231PD  Z9, Z9, Z2
-	VBROADCASTSD Step_Rate+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	VSUBPD       Z9, Z8, Z9
-	VMOVNTPS     Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop146
-	SFENCE
-
-afterStreams145:
-notMomentum142:
-	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall147
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams148
-	XORQ AX, AX
-
-loop149:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VMULPD       Z10, Z11, Z10
-	VBROADCASTSD Step_Rate+0(DX), Z11
-	VMULPD       Z9, Z11, Z9
-	VSUBPD       Z9, Z10, Z9
-	VADDPD       Z9, Z8, Z10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes150
-	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
-	VMULPD       Z9, Z11, Z11
-	VADDPD       Z11, Z10, Z11
-	VFMADD231PD  Z7, Z11, Z6
-
-afterProbes150:
-	VMOVUPS     Z9, (DI)(AX*1)
-	VFMADD231PD Z9, Z9, Z2
-	VMOVUPS     Z10, (SI)(AX*1)
-	VSUBPD      Z8, Z10, Z8
-	VFMADD231PD Z8, Z8, Z4
-	ADDQ        $0x40, AX
-	CMPQ        AX, CX
-	JB          loop149
-
-afterStreams148:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams151
-	XORQ AX, AX
-
-loop152:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VMULPD       Z10, Z11, Z10
-	VBROADCASTSD Step_Rate+0(DX), Z11
-	VMULPD       Z9, Z11, Z9
-	VSUBPD       Z9, Z10, Z9
-	VADDPD       Z9, Z8, Z10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes153
-	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
-	VMULPD       Z9, Z11, Z11
-	VADDPD       Z11, Z10, Z11
-	VFMADD231PD  Z7, Z11, Z6
-
-afterProbes153:
-	VMOVNTPS    Z9, (DI)(AX*1)
-	VFMADD231PD Z9, Z9, Z2
-	VMOVNTPS    Z10, (SI)(AX*1)
-	VSUBPD      Z8, Z10, Z8
-	VFMADD231PD Z8, Z8, Z4
-	ADDQ        $0x40, AX
-	CMPQ        AX, CX
-	JB          loop152
-	SFENCE
-
-afterStreams151:
-notHeavyBall147:
-	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD154
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams155
-	XORQ AX, AX
-
-loop156:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VBROADCASTSD Step_Sign+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays157
-	VBROADCASTSD Step_WeightDecay+0(DX), Z10
-	VFMADD213PD  Z9, Z8, Z10
-	VMOVAPS      Z10, Z9
-
-afterDecays157:
-	VMOVAPS      Z9, Z10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity158
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds159
-	VBROADCASTSD Step_Gain1+0(DX), Z10
-	VMOVUPS      (R11)(AX*1), Z11
-	VBROADCASTSD Step_Beta1+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
-	VFMADD213PD  Z11, Z9, Z10
-	VMOVAPS      Z10, Z10
-
-afterSeeds159:
-	VMOVUPS      Z10, (DI)(AX*1)
-	VFMADD231PD  Z10, Z10, Z2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead160
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VFMADD213PD  Z9, Z10, Z11
-	VMOVAPS      Z11, Z10
-
-afterLookAhead160:
-afterVelocity158:
-	VBROADCASTSD Step_Rate+0(DX), Z9
-	VFNMADD213PD Z8, Z10, Z9
-	VMOVUPS      Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop156
-
-afterStreams155:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams161
-	XORQ AX, AX
-
-loop162:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VBROADCASTSD Step_Sign+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays163
-	VBROADCASTSD Step_WeightDecay+0(DX), Z10
-	VFMADD213PD  Z9, Z8, Z10
-	VMOVAPS      Z10, Z9
-
-afterDecays163:
-	VMOVAPS      Z9, Z10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity164
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds165
-	VBROADCASTSD Step_Gain1+0(DX), Z10
-	VMOVUPS      (R11)(AX*1), Z11
-	VBROADCASTSD Step_Beta1+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
-	VFMADD213PD  Z11, Z9, Z10
-	VMOVAPS      Z10, Z10
-
-afterSeeds165:
-	VMOVNTPS     Z10, (DI)(AX*1)
-	VFMADD231PD  Z10, Z10, Z2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead166
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VFMADD213PD  Z9, Z10, Z11
-	VMOVAPS      Z11, Z10
-
-afterLookAhead166:
-afterVelocity164:
-	VBROADCASTSD Step_Rate+0(DX), Z9
-	VFNMADD213PD Z8, Z10, Z9
-	VMOVNTPS     Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop162
-	SFENCE
-
-afterStreams161:
-notSGD154:
-	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam167
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams168
-	XORQ AX, AX
-
-loop169:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VBROADCASTSD Step_Sign+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays170
-	VBROADCASTSD Step_WeightDecay+0(DX), Z10
-	VFMADD213PD  Z9, Z8, Z10
-	VMOVAPS      Z10, Z9
-
-afterDecays170:
-	VMOVUPS      (R11)(AX*1), Z10
-	VBROADCASTSD Step_Beta1+0(DX), Z11
-	VMULPD       Z10, Z11, Z10
-	VBROADCASTSD Step_Gain1+0(DX), Z11
-	VMULPD       Z9, Z11, Z11
-	VADDPD       Z11, Z10, Z10
-	VMOVUPS      Z10, (DI)(AX*1)
-	VFMADD231PD  Z10, Z10, Z2
-	VMOVUPS      (R12)(AX*1), Z11
-	VBROADCASTSD Step_Beta2+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
-	VBROADCASTSD Step_Gain2+0(DX), Z16
-	VMULPD       Z9, Z16, Z16
-	VMULPD       Z9, Z16, Z9
-	VADDPD       Z9, Z11, Z9
 	VMOVUPS      Z9, (R8)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment171
-	VMOVUPS      (R13)(AX*1), Z11
-	VMAXPD       Z9, Z11, Z9
-	VMOVAPS      Z9, Z9
-	VMOVUPS      Z9, (R9)(AX*1)
-
-afterMaxSecondMoment171:
-	VFMADD231PD  Z7, Z9, Z6
-	VBROADCASTSD Step_Shrink+0(DX), Z11
-	VMULPD       Z8, Z11, Z11
-	VSQRTPD      Z9, Z9
-	VBROADCASTSD Step_RootScale+0(DX), Z16
-	VMULPD       Z9, Z16, Z9
-	VBROADCASTSD Step_Rate+0(DX), Z16
-	VMULPD       Z10, Z16, Z10
-	VBROADCASTSD Step_Eps+0(DX), Z16
-	VADDPD       Z16, Z9, Z9
-	VDIVPD       Z9, Z10, Z9
-	VSUBPD       Z9, Z11, Z9
+	VFMADD231PD  Z9, Z9, Z2
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	VSUBPD       Z9, Z8, Z9
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private291
 	VMOVUPS      Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop169
 
-afterStreams168:
+private291:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop288
+
+afterStreams287:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams172
+	JEQ  afterStreams293
 	XORQ AX, AX
 
-loop173:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
+loop294:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private295
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared296
+
+private295:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared296:
+	VFMADD231PD  Z9, Z9, Z0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VADDPD       Z9, Z10, Z9
+	VMOVNTPS     Z9, (R8)(AX*1)
+	VFMADD231PD  Z9, Z9, Z2
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	VSUBPD       Z9, Z8, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private297
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private297:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop294
+	SFENCE
+
+afterStreams293:
+notMomentum286:
+	CMPB Step_Kind+0(DX), $0x02
+	JNE  notHeavyBall299
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams300
+	XORQ AX, AX
+
+loop301:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private302
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared303
+
+private302:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared303:
+	VFMADD231PD  Z9, Z9, Z0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VBROADCASTSD Step_Rate+0(DX), Z11
+	VMULPD       Z9, Z11, Z9
+	VSUBPD       Z9, Z10, Z9
+	VADDPD       Z9, Z8, Z10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes304
+	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
+	VMULPD       Z9, Z11, Z11
+	VADDPD       Z11, Z10, Z11
+	VFMADD231PD  Z7, Z11, Z6
+
+afterProbes304:
+	VMOVUPS     Z9, (R8)(AX*1)
+	VFMADD231PD Z9, Z9, Z2
+	VMOVUPS     Z10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         private305
+	VMOVUPS     Z10, (SI)(AX*1)
+
+private305:
+	VSUBPD      Z8, Z10, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop301
+
+afterStreams300:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams307
+	XORQ AX, AX
+
+loop308:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private309
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared310
+
+private309:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared310:
+	VFMADD231PD  Z9, Z9, Z0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VBROADCASTSD Step_Rate+0(DX), Z11
+	VMULPD       Z9, Z11, Z9
+	VSUBPD       Z9, Z10, Z9
+	VADDPD       Z9, Z8, Z10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes311
+	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
+	VMULPD       Z9, Z11, Z11
+	VADDPD       Z11, Z10, Z11
+	VFMADD231PD  Z7, Z11, Z6
+
+afterProbes311:
+	VMOVNTPS    Z9, (R8)(AX*1)
+	VFMADD231PD Z9, Z9, Z2
+	VMOVNTPS    Z10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         private312
+	VMOVUPS     Z10, (SI)(AX*1)
+
+private312:
+	VSUBPD      Z8, Z10, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop308
+	SFENCE
+
+afterStreams307:
+notHeavyBall299:
+	CMPB Step_Kind+0(DX), $0x03
+	JNE  notSGD314
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams315
+	XORQ AX, AX
+
+loop316:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private317
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared318
+
+private317:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared318:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays174
+	JEQ          afterDecays319
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays174:
-	VMOVUPS      (R11)(AX*1), Z10
+afterDecays319:
+	VMOVAPS      Z9, Z10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity320
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds321
+	VBROADCASTSD Step_Gain1+0(DX), Z10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z11
+	VBROADCASTSD Step_Beta1+0(DX), Z16
+	VMULPD       Z11, Z16, Z11
+	VFMADD213PD  Z11, Z9, Z10
+	VMOVAPS      Z10, Z10
+
+afterSeeds321:
+	VMOVUPS      Z10, (R8)(AX*1)
+	VFMADD231PD  Z10, Z10, Z2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead322
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VFMADD213PD  Z9, Z10, Z11
+	VMOVAPS      Z11, Z10
+
+afterLookAhead322:
+afterVelocity320:
+	VBROADCASTSD Step_Rate+0(DX), Z9
+	VFNMADD213PD Z8, Z10, Z9
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private323
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private323:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop316
+
+afterStreams315:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams325
+	XORQ AX, AX
+
+loop326:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private327
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared328
+
+private327:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared328:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays329
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays329:
+	VMOVAPS      Z9, Z10
+	CMPB         Step_Velocity+0(DX), $0x00
+	JEQ          afterVelocity330
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds331
+	VBROADCASTSD Step_Gain1+0(DX), Z10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z11
+	VBROADCASTSD Step_Beta1+0(DX), Z16
+	VMULPD       Z11, Z16, Z11
+	VFMADD213PD  Z11, Z9, Z10
+	VMOVAPS      Z10, Z10
+
+afterSeeds331:
+	VMOVNTPS     Z10, (R8)(AX*1)
+	VFMADD231PD  Z10, Z10, Z2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead332
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VFMADD213PD  Z9, Z10, Z11
+	VMOVAPS      Z11, Z10
+
+afterLookAhead332:
+afterVelocity330:
+	VBROADCASTSD Step_Rate+0(DX), Z9
+	VFNMADD213PD Z8, Z10, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private333
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private333:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop326
+	SFENCE
+
+afterStreams325:
+notSGD314:
+	CMPB Step_Kind+0(DX), $0x04
+	JNE  notAdam335
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams336
+	XORQ AX, AX
+
+loop337:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private338
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared339
+
+private338:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared339:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays340
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays340:
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Gain1+0(DX), Z11
 	VMULPD       Z9, Z11, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVNTPS     Z10, (DI)(AX*1)
+	VMOVUPS      Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
-	VMOVUPS      (R12)(AX*1), Z11
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
 	VBROADCASTSD Step_Beta2+0(DX), Z16
 	VMULPD       Z11, Z16, Z11
 	VBROADCASTSD Step_Gain2+0(DX), Z16
 	VMULPD       Z9, Z16, Z16
 	VMULPD       Z9, Z16, Z9
 	VADDPD       Z9, Z11, Z9
-	VMOVNTPS     Z9, (R8)(AX*1)
+	VMOVUPS      Z9, (R9)(AX*1)
 	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment175
-	VMOVUPS      (R13)(AX*1), Z11
+	JEQ          afterMaxSecondMoment341
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z11
 	VMAXPD       Z9, Z11, Z9
 	VMOVAPS      Z9, Z9
-	VMOVNTPS     Z9, (R9)(AX*1)
+	VMOVUPS      Z9, (R10)(AX*1)
 
-afterMaxSecondMoment175:
+afterMaxSecondMoment341:
 	VFMADD231PD  Z7, Z9, Z6
 	VBROADCASTSD Step_Shrink+0(DX), Z11
 	VMULPD       Z8, Z11, Z11
@@ -2523,35 +3347,139 @@ afterMaxSecondMoment175:
 	VADDPD       Z16, Z9, Z9
 	VDIVPD       Z9, Z10, Z9
 	VSUBPD       Z9, Z11, Z9
-	VMOVNTPS     Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop173
-	SFENCE
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private342
+	VMOVUPS      Z9, (SI)(AX*1)
 
-afterStreams172:
-notAdam167:
-	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi176
+private342:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop337
+
+afterStreams336:
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams177
+	JEQ  afterStreams344
 	XORQ AX, AX
 
-loop178:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
+loop345:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private346
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared347
+
+private346:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared347:
 	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays348
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays348:
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Gain1+0(DX), Z11
 	VMULPD       Z9, Z11, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVUPS      Z10, (DI)(AX*1)
+	VMOVNTPS     Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
-	VMOVUPS      (R12)(AX*1), Z11
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
+	VBROADCASTSD Step_Beta2+0(DX), Z16
+	VMULPD       Z11, Z16, Z11
+	VBROADCASTSD Step_Gain2+0(DX), Z16
+	VMULPD       Z9, Z16, Z16
+	VMULPD       Z9, Z16, Z9
+	VADDPD       Z9, Z11, Z9
+	VMOVNTPS     Z9, (R9)(AX*1)
+	CMPB         Step_MaxSecondMoment+0(DX), $0x00
+	JEQ          afterMaxSecondMoment349
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z11
+	VMAXPD       Z9, Z11, Z9
+	VMOVAPS      Z9, Z9
+	VMOVNTPS     Z9, (R10)(AX*1)
+
+afterMaxSecondMoment349:
+	VFMADD231PD  Z7, Z9, Z6
+	VBROADCASTSD Step_Shrink+0(DX), Z11
+	VMULPD       Z8, Z11, Z11
+	VSQRTPD      Z9, Z9
+	VBROADCASTSD Step_RootScale+0(DX), Z16
+	VMULPD       Z9, Z16, Z9
+	VBROADCASTSD Step_Rate+0(DX), Z16
+	VMULPD       Z10, Z16, Z10
+	VBROADCASTSD Step_Eps+0(DX), Z16
+	VADDPD       Z16, Z9, Z9
+	VDIVPD       Z9, Z10, Z9
+	VSUBPD       Z9, Z11, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private350
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private350:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop345
+	SFENCE
+
+afterStreams344:
+notAdam335:
+	CMPB Step_Kind+0(DX), $0x05
+	JNE  notYogi352
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams353
+	XORQ AX, AX
+
+loop354:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private355
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared356
+
+private355:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared356:
+	VFMADD231PD  Z9, Z9, Z0
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VBROADCASTSD Step_Gain1+0(DX), Z11
+	VMULPD       Z9, Z11, Z11
+	VADDPD       Z11, Z10, Z10
+	VMOVUPS      Z10, (R8)(AX*1)
+	VFMADD231PD  Z10, Z10, Z2
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
 	VMULPD       Z9, Z9, Z9
 	VBROADCASTSD Step_Gain2+0(DX), Z16
 	VMULPD       Z9, Z16, Z16
@@ -2561,7 +3489,7 @@ loop178:
 	VBLENDMPD    Z16, Z11, K1, Z12
 	VCMPPD       $0x11, Z9, Z11, K1
 	VBLENDMPD    Z17, Z12, K1, Z13
-	VMOVUPS      Z13, (R8)(AX*1)
+	VMOVUPS      Z13, (R9)(AX*1)
 	VFMADD231PD  Z7, Z13, Z6
 	VSQRTPD      Z13, Z9
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -2570,31 +3498,52 @@ loop178:
 	VADDPD       Z11, Z9, Z9
 	VDIVPD       Z9, Z10, Z9
 	VSUBPD       Z9, Z8, Z9
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private357
 	VMOVUPS      Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop178
 
-afterStreams177:
+private357:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop354
+
+afterStreams353:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams179
+	JEQ  afterStreams359
 	XORQ AX, AX
 
-loop180:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
+loop360:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private361
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared362
+
+private361:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared362:
 	VFMADD231PD  Z9, Z9, Z0
-	VMOVUPS      (R11)(AX*1), Z10
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Gain1+0(DX), Z11
 	VMULPD       Z9, Z11, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVNTPS     Z10, (DI)(AX*1)
+	VMOVNTPS     Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
-	VMOVUPS      (R12)(AX*1), Z11
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
 	VMULPD       Z9, Z9, Z9
 	VBROADCASTSD Step_Gain2+0(DX), Z12
 	VMULPD       Z9, Z12, Z12
@@ -2604,7 +3553,7 @@ loop180:
 	VBLENDMPD    Z12, Z11, K1, Z14
 	VCMPPD       $0x11, Z9, Z11, K1
 	VBLENDMPD    Z13, Z14, K1, Z15
-	VMOVNTPS     Z15, (R8)(AX*1)
+	VMOVNTPS     Z15, (R9)(AX*1)
 	VFMADD231PD  Z7, Z15, Z6
 	VSQRTPD      Z15, Z9
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -2613,80 +3562,61 @@ loop180:
 	VADDPD       Z11, Z9, Z9
 	VDIVPD       Z9, Z10, Z9
 	VSUBPD       Z9, Z8, Z9
-	VMOVNTPS     Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop180
-	SFENCE
-
-afterStreams179:
-notYogi176:
-	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad181
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams182
-	XORQ AX, AX
-
-loop183:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
-	VFMADD231PD  Z9, Z9, Z0
-	VBROADCASTSD Step_Sign+0(DX), Z10
-	VMULPD       Z9, Z10, Z9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays184
-	VBROADCASTSD Step_WeightDecay+0(DX), Z10
-	VFMADD213PD  Z9, Z8, Z10
-	VMOVAPS      Z10, Z9
-
-afterDecays184:
-	VMOVUPS      (R12)(AX*1), Z10
-	VBROADCASTSD Step_Initial+0(DX), Z11
-	VADDPD       Z11, Z10, Z10
-	VMULPD       Z9, Z9, Z11
-	VADDPD       Z11, Z10, Z10
-	VMOVUPS      Z10, (R8)(AX*1)
-	VFMADD231PD  Z7, Z10, Z6
-	VSQRTPD      Z10, Z10
-	VBROADCASTSD Step_Rate+0(DX), Z11
-	VMULPD       Z9, Z11, Z9
-	VBROADCASTSD Step_Eps+0(DX), Z11
-	VADDPD       Z11, Z10, Z10
-	VDIVPD       Z10, Z9, Z9
-	VSUBPD       Z9, Z8, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private363
 	VMOVUPS      Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop183
 
-afterStreams182:
+private363:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop360
+	SFENCE
+
+afterStreams359:
+notYogi352:
+	CMPB Step_Kind+0(DX), $0x06
+	JNE  notAdagrad365
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams185
+	JNE  afterStreams366
 	XORQ AX, AX
 
-loop186:
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      (BX)(AX*1), Z9
+loop367:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private368
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared369
+
+private368:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared369:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays187
+	JEQ          afterDecays370
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays187:
-	VMOVUPS      (R12)(AX*1), Z10
+afterDecays370:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z10
 	VBROADCASTSD Step_Initial+0(DX), Z11
 	VADDPD       Z11, Z10, Z10
 	VMULPD       Z9, Z9, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVNTPS     Z10, (R8)(AX*1)
+	VMOVUPS      Z10, (R9)(AX*1)
 	VFMADD231PD  Z7, Z10, Z6
 	VSQRTPD      Z10, Z10
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -2695,17 +3625,81 @@ afterDecays187:
 	VADDPD       Z11, Z10, Z10
 	VDIVPD       Z10, Z9, Z9
 	VSUBPD       Z9, Z8, Z9
-	VMOVNTPS     Z9, (SI)(AX*1)
-	VSUBPD       Z8, Z9, Z8
-	VFMADD231PD  Z8, Z8, Z4
-	ADDQ         $0x40, AX
-	CMPQ         AX, CX
-	JB           loop186
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private371
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private371:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop367
+
+afterStreams366:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams373
+	XORQ AX, AX
+
+loop374:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        private375
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterShared376
+
+private375:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterShared376:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays377
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays377:
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z10
+	VBROADCASTSD Step_Initial+0(DX), Z11
+	VADDPD       Z11, Z10, Z10
+	VMULPD       Z9, Z9, Z11
+	VADDPD       Z11, Z10, Z10
+	VMOVNTPS     Z10, (R9)(AX*1)
+	VFMADD231PD  Z7, Z10, Z6
+	VSQRTPD      Z10, Z10
+	VBROADCASTSD Step_Rate+0(DX), Z11
+	VMULPD       Z9, Z11, Z9
+	VBROADCASTSD Step_Eps+0(DX), Z11
+	VADDPD       Z11, Z10, Z10
+	VDIVPD       Z10, Z9, Z9
+	VSUBPD       Z9, Z8, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          private378
+	VMOVUPS      Z9, (SI)(AX*1)
+
+private378:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop374
 	SFENCE
 
-afterStreams185:
-notAdagrad181:
-	MOVQ          sums+40(FP), AX
+afterStreams373:
+notAdagrad365:
+	MOVQ          sums+48(FP), AX
 	VADDPD        Z1, Z0, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y0, Y1, Y1
@@ -2737,7 +3731,7 @@ notAdagrad181:
 	RET
 
 // func probeFloat64x8(dst *byte, x *byte, v *byte, size int, beta float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512F, MMX+, SSE2
 TEXT ·probeFloat64x8(SB), NOSPLIT, $0-40
 	MOVQ         size+24(FP), CX
 	MOVQ         dst+0(FP), DX
@@ -2747,15 +3741,17 @@ TEXT ·probeFloat64x8(SB), NOSPLIT, $0-40
 	VBROADCASTSD X0, Z0
 	XORQ         AX, AX
 
-loop188:
-	VMOVUPS (BX)(AX*1), Z1
-	VMOVUPS (SI)(AX*1), Z2
-	VMULPD  Z2, Z0, Z2
-	VADDPD  Z2, Z1, Z1
-	VMOVUPS Z1, (DX)(AX*1)
-	ADDQ    $0x40, AX
-	CMPQ    AX, CX
-	JB      loop188
+loop380:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z1
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMULPD     Z2, Z0, Z2
+	VADDPD     Z2, Z1, Z1
+	VMOVUPS    Z1, (DX)(AX*1)
+	ADDQ       $0x40, AX
+	CMPQ       AX, CX
+	JB         loop380
 	VZEROUPPER
 	RET
 
@@ -2769,14 +3765,14 @@ TEXT ·addWeightedFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again189:
+again381:
 	VCVTPS2PD (CX)(DX*4), Y1
 	VMULPD    Y0, Y1, Y1
 	VADDPD    (AX)(DX*8), Y1, Y1
 	VMOVUPD   Y1, (AX)(DX*8)
 	ADDQ      $0x04, DX
 	CMPQ      DX, BX
-	JB        again189
+	JB        again381
 	VZEROUPPER
 	RET
 
@@ -2790,14 +3786,14 @@ TEXT ·divideFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again190:
+again382:
 	VMOVUPD    (AX)(DX*8), Y1
 	VDIVPD     Y0, Y1, Y1
 	VCVTPD2PSY Y1, X1
 	VMOVUPS    X1, (CX)(DX*4)
 	ADDQ       $0x04, DX
 	CMPQ       DX, BX
-	JB         again190
+	JB         again382
 	VZEROUPPER
 	RET
 
@@ -2815,14 +3811,34 @@ TEXT ·carriesAVX2(SB), NOSPLIT, $0-40
 	MOVQ         count+8(FP), DX
 	XORQ         CX, CX
 
-again191:
+again383:
 	VPAND   (AX)(CX*8), Y0, Y3
 	VPADDQ  Y1, Y3, Y3
 	VPOR    Y3, Y2, Y2
 	ADDQ    $0x04, CX
 	CMPQ    CX, DX
-	JB      again191
+	JB      again383
 	MOVQ    lanes+32(FP), AX
 	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func streamAVX2(dst *byte, src *byte, count int)
+// Requires: AVX, MMX+
+TEXT ·streamAVX2(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ count+16(FP), BX
+	XORQ DX, DX
+
+again384:
+	VMOVDQU  (CX)(DX*1), Y0
+	VMOVNTDQ Y0, (AX)(DX*1)
+	VMOVDQU  32(CX)(DX*1), Y0
+	VMOVNTDQ Y0, 32(AX)(DX*1)
+	ADDQ     $0x40, DX
+	CMPQ     DX, BX
+	JB       again384
+	SFENCE
 	VZEROUPPER
 	RET

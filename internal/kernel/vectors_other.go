@@ -2,7 +2,7 @@
 
 package kernel
 
-func runVectors[T Float](*Step, *Slots[T], *Slots[T], []T) (sums Sums, done int) { return Sums{}, 0 }
+func runVectors[T Float](_ *Step, _, _ *Slots[T], _, _ []T) (sums Sums, done int) { return Sums{}, 0 }
 
 func probeVectors[T Float](_, _, _ []T, _ T) (done int) { return 0 }
 
@@ -11,3 +11,5 @@ func addWeightedVectors[T Float]([]float64, []T, float64) (done int) { return 0 
 func divideVectors[T Float]([]T, []float64, float64) (done int) { return 0 }
 
 func carriesVectors([]uint64, uint64, uint64) (all uint64, done int) { return 0, 0 }
+
+func streamLines(_, _ []byte) (done int) { return 0 }

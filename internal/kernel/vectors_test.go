@@ -59,11 +59,11 @@ func randomStep(rng *rand.Rand, kind Kind) *Step {
 	}
 }
 
-type runner[T Float] func(step *Step, dst, src *Slots[T], gradient []T) Sums
+type runner[T Float] func(step *Step, dst, src *Slots[T], gradient, shared []T) Sums
 
 // runGuarded returns the sums and every byte of every buffer after a run.
-func runGuarded[T Float](run runner[T], step *Step, inputs [5][]T, offsets [9]int, inPlace bool) (Sums, [][]byte) {
-	var arrays [9][]T
+func runGuarded[T Float](run runner[T], step *Step, inputs [5][]T, offsets [10]int, inPlace, shares bool) (Sums, [][]byte) {
+	var arrays [10][]T
 	var buffers [][]byte
 	for i := range arrays {
 		g := newGuarded(inputs[i%5], offsets[i])
@@ -73,7 +73,11 @@ func runGuarded[T Float](run runner[T], step *Step, inputs [5][]T, offsets [9]in
 	if inPlace {
 		dst = src
 	}
-	return run(step, &dst, &src, arrays[4]), buffers
+	if !shares {
+		return run(step, &dst, &src, arrays[4], nil), buffers
+	}
+	clear(arrays[4])
+	return run(step, &dst, &src, arrays[4], arrays[9]), buffers
 }
 
 func testRunMatchesLoop[T Float](t *testing.T) {
@@ -81,22 +85,22 @@ func testRunMatchesLoop[T Float](t *testing.T) {
 		rng := rand.New(rand.NewPCG(1, uint64(kind)))
 		for trial := range 400 {
 			n := trial % 71
-			if trial == 0 {
+			if trial < 2 {
 				n = serialBytes/int(unsafe.Sizeof(T(0))) + 13
 			}
-			step, inPlace := randomStep(rng, kind), rng.IntN(2) == 0
+			step, inPlace, shares := randomStep(rng, kind), rng.IntN(2) == 0, trial%2 == 0
 			inputs := [5][]T{
 				awkward[T](rng, n, true), awkward[T](rng, n, true),
 				awkward[T](rng, n, false), awkward[T](rng, n, false), awkward[T](rng, n, true),
 			}
-			var offsets [9]int
+			var offsets [10]int
 			for range rng.IntN(3) * rng.IntN(9) {
-				offsets[rng.IntN(9)] = rng.IntN(64)
+				offsets[rng.IntN(10)] = rng.IntN(64)
 			}
-			want, wantBytes := runGuarded(runLoop[T], step, inputs, offsets, inPlace)
-			got, gotBytes := runGuarded(Run[T], step, inputs, offsets, inPlace)
+			want, wantBytes := runGuarded(runLoop[T], step, inputs, offsets, inPlace, shares)
+			got, gotBytes := runGuarded(Run[T], step, inputs, offsets, inPlace, shares)
 
-			about := fmt.Sprintf("length %d, offsets %v, in place %v, %+v", n, offsets, inPlace, *step)
+			about := fmt.Sprintf("length %d, offsets %v, in place %v, shared %v, %+v", n, offsets, inPlace, shares, *step)
 			require.True(t, slices.EqualFunc(wantBytes, gotBytes, bytes.Equal), about)
 			require.InDelta(t, want.Gradient, got.Gradient, 1e-10*want.Gradient, about)
 			require.InDelta(t, want.Velocity, got.Velocity, 1e-10*want.Velocity, about)
@@ -128,4 +132,18 @@ func testProbeMatchesLoop[T Float](t *testing.T) {
 func TestProbeMatchesLoop(t *testing.T) {
 	t.Run("float32", testProbeMatchesLoop[float32])
 	t.Run("float64", testProbeMatchesLoop[float64])
+}
+
+func TestCopyPastCacheIsCopy(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	for range 300 {
+		src := newGuarded(awkward[float32](rng, rng.IntN(3000), true), rng.IntN(64))
+		blank, offset := make([]float32, rng.IntN(3000)), rng.IntN(64)
+		want, got := newGuarded(blank, offset), newGuarded(blank, offset)
+		bytesOf := func(g guarded[float32]) []byte {
+			return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(g.values))), 4*len(g.values))
+		}
+		require.Equal(t, copy(bytesOf(want), bytesOf(src)), CopyPastCache(bytesOf(got), bytesOf(src)))
+		require.True(t, bytes.Equal(want.buffer, got.buffer))
+	}
 }

@@ -64,7 +64,7 @@ func (p *Packer) Add(run Run) error {
 	} else if p.narrows(run) && p.shared == nil { // In shared memory there must be room for it to travel whole.
 		wireSize = 2
 	}
-	limit := int(cmp.Or(p.format.GetChunkBytes(), DefaultChunkBytes))
+	limit := p.limit()
 	for done := int64(0); ; {
 		room, err := p.room(limit)
 		if err != nil {
@@ -88,6 +88,8 @@ func (p *Packer) Add(run Run) error {
 		}
 	}
 }
+
+func (p *Packer) limit() int { return int(cmp.Or(p.format.GetChunkBytes(), DefaultChunkBytes)) }
 
 // room returns how many bytes of values the next chunk may have.
 func (p *Packer) room(limit int) (int64, error) {
@@ -118,9 +120,13 @@ func (p *Packer) addChunk(run Run, done, count int64) error {
 	if p.shared != nil {
 		p.shared.place(chunk)
 	}
-	p.chunks = append(p.chunks, chunk)
-	p.used += len(chunk.GetData()) + 8*len(chunk.GetValues()) + len(run.Tensor) + chunkOverhead
+	p.append(chunk)
 	return nil
+}
+
+func (p *Packer) append(chunk *pb.Chunk) {
+	p.chunks = append(p.chunks, chunk)
+	p.used += len(chunk.GetData()) + 8*len(chunk.GetValues()) + len(chunk.GetTensor()) + chunkOverhead
 }
 
 // Flush sends the pending chunks, if there are any.

@@ -1,8 +1,6 @@
 package wire
 
 import (
-	"cmp"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 )
 
@@ -22,6 +20,18 @@ type sharing struct {
 // lie within the region and be at least MinExtent long.
 func (p *Packer) Share(region []byte, borrow func() (*pb.Extent, error)) {
 	p.shared = &sharing{region: region, borrow: borrow}
+}
+
+// CanPlace reports whether the pending message can take a chunk of so many bytes whole.
+func (p *Packer) CanPlace(bytes int) bool { return bytes <= p.limit() && p.used < p.limit() }
+
+// Place adds a chunk that already lies in the extent that is in use or comes next, after the pending ones.
+func (p *Packer) Place(chunk *pb.Chunk) error {
+	s, place := p.shared, chunk.GetShared()
+	_, err := s.room()
+	s.filled = wholeLines(int(place.GetOffset() + place.GetLength() - s.extent.GetOffset()))
+	p.append(chunk)
+	return err
 }
 
 // Extent returns the extent of the message that is being sent, or nil.
@@ -66,10 +76,13 @@ func wholeLines(bytes int) int { return (bytes + cacheLine - 1) &^ (cacheLine - 
 // Budget tells beforehand whether runs are sure to fit one message with one extent.
 type Budget struct{ limit, shared, inline int }
 
-// NewBudget starts with an empty extent and message.
-func NewBudget(format *pb.Format, extent *pb.Extent) Budget {
-	limit := int(cmp.Or(format.GetChunkBytes(), DefaultChunkBytes))
-	return Budget{limit: limit, shared: int(extent.GetLength()), inline: limit}
+// Budget starts with what is left of the pending message, whose extent is the one given unless it has one.
+func (p *Packer) Budget(extent *pb.Extent) Budget {
+	b := Budget{limit: p.limit(), shared: int(extent.GetLength()), inline: p.limit() - p.used}
+	if p.Extent() != nil {
+		b.shared = int(p.Extent().GetLength()) - p.shared.filled
+	}
+	return b
 }
 
 // Spend counts a run, and reports whether all so far fit.

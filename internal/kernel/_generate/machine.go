@@ -7,7 +7,10 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-const sliceHeaderBytes = 24
+const (
+	sliceHeaderBytes = 24
+	prefetchBytes    = 2 << 10
+)
 
 // slot is the position of a field in kernel.Slots.
 type slot int
@@ -33,6 +36,7 @@ type machine struct {
 	precision
 	offset, size   reg.Register // in bytes
 	step, gradient reg.Register
+	shared         reg.Register // nil if there is none
 	dst, src       [slotCount]reg.Register
 	store          func(value, to operand.Op)
 	scalars        map[string]operand.Mem
@@ -46,7 +50,8 @@ func argument(name string) reg.Register { return asm.Load(asm.Param(name), asm.G
 func newMachine(p precision) *machine {
 	m := &machine{
 		precision: p, offset: asm.GP64(), size: argument("size"),
-		step: argument("step"), gradient: argument("gradient"), scalars: map[string]operand.Mem{},
+		step: argument("step"), gradient: argument("gradient"), shared: argument("shared"),
+		scalars: map[string]operand.Mem{},
 	}
 	m.dst, m.src = slotPointers("dst"), slotPointers("src")
 	for _, name := range scalarNames {
@@ -107,6 +112,21 @@ func (m *machine) skipping(jump func(operand.Op), flag string, body func()) {
 	asm.Label(after)
 }
 
+func (m *machine) ifShared(body, otherwise func()) {
+	private, after := newLabel("private"), newLabel("afterShared")
+	asm.TESTQ(m.shared, m.shared)
+	asm.JEQ(operand.LabelRef(private))
+	body()
+	if otherwise != nil {
+		asm.JMP(operand.LabelRef(after))
+	}
+	asm.Label(private)
+	if otherwise != nil {
+		otherwise()
+		asm.Label(after)
+	}
+}
+
 // scalar broadcasts on every use: that costs only a load, and there are too few
 // registers to keep them all.
 func (m *machine) scalar(name string) vector          { return result(m.broadcast, m.scalars[name]) }
@@ -116,13 +136,22 @@ func (m *machine) at(base reg.Register) operand.Mem {
 	return operand.Mem{Base: base, Index: m.offset, Scale: 1}
 }
 
-func (m *machine) load(base reg.Register) vector { return result(asm.VMOVUPS, m.at(base)) }
-func (m *machine) read(s slot) vector            { return m.load(m.src[s]) }
+// load also prefetches: a loop has too much arithmetic for the processor to look that far ahead by itself.
+func (m *machine) load(base reg.Register) vector {
+	asm.PREFETCHT0(m.at(base).Offset(prefetchBytes))
+	return result(asm.VMOVUPS, m.at(base))
+}
+
+func (m *machine) read(s slot) vector { return m.load(m.src[s]) }
 
 func (m *machine) write(s slot, value vector) { m.store(value, m.at(m.dst[s])) }
 
 func (m *machine) readGradient() vector {
-	g := m.load(m.gradient)
+	g := newVector()
+	m.ifShared(func() {
+		m.set(g, m.load(m.shared))
+		asm.VMOVUPS(g, m.at(m.gradient))
+	}, func() { m.set(g, m.load(m.gradient)) })
 	m.tally(m.gradientSum, g)
 	return g
 }
@@ -135,6 +164,7 @@ func (m *machine) writeVelocity(v vector) {
 // move writes the new parameters.
 func (m *machine) move(from, to vector) {
 	m.write(parameters, to)
+	m.ifShared(func() { asm.VMOVUPS(to, m.at(m.shared)) }, nil)
 	m.tally(m.displacementSum, m.sub(to, from))
 }
 

@@ -32,6 +32,7 @@ func main() {
 		}
 	}
 	roundFunctions()
+	streamFunction()
 	config := flags.Config()
 	config.Passes = slices.Insert(config.Passes, 0, pass.Interface(pass.Func(func(file *ir.File) error {
 		file.Includes = append(file.Includes, "go_asm.h")
@@ -48,7 +49,7 @@ func begin(name string, p precision, signature string) {
 // Other options are branches inside the loop: they are always predicted, and
 // keep the number of loops down.
 func stepFunction(p precision) {
-	begin("stepFloat", p, "func(step, dst, src, gradient *byte, size int, sums *byte)")
+	begin("stepFloat", p, "func(step, dst, src, gradient, shared *byte, size int, sums *byte)")
 	m := newMachine(p)
 	for i, rule := range rules {
 		otherKind := newLabel("not" + rule.kind)

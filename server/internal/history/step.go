@@ -171,15 +171,13 @@ func (r *Run) note() *Note {
 	return noteAt(r.state.Step, r.ledger.GetTimeline())
 }
 
-// Apply logs a piece and applies it.
+// Apply applies a piece and logs it.
 func (s *Step) Apply(p session.Piece) error {
-	if s.record != nil {
-		s.bytes += int64(len(p.Data))
-		if err := s.record.Write(pieceLabel(&s.label, p), p.Data); err != nil {
-			return err
-		}
+	if err := s.Attempt.Apply(p); err != nil || s.record == nil {
+		return err
 	}
-	return s.Attempt.Apply(p)
+	s.bytes += int64(len(p.Data))
+	return s.record.Write(pieceLabel(&s.label, p), p.Data)
 }
 
 // Commit makes the step durable and current, or aborts it. The note holds what only the caller knows: the

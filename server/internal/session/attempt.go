@@ -207,7 +207,7 @@ func (a *Attempt) update(p Piece, first bool) error {
 	if t.DType == tensor.Float32 {
 		applyRule = apply[float32]
 	}
-	norms, err := applyRule(plan, dst, src, p.Data)
+	norms, err := applyRule(plan, dst, src, p)
 	if bad, ok := errors.AsType[*optimizer.NotFiniteError](err); ok {
 		bad.Index += int(p.Offset)
 		remedy := "lower the learning rate or scale the gradient"
@@ -225,8 +225,11 @@ func (a *Attempt) update(p Piece, first bool) error {
 	return err
 }
 
-func apply[T optimizer.Float](plan optimizer.Update, dst, src [MaxSecondMoment + 1][]byte, gradient []byte) (optimizer.SquaredNorms, error) {
-	return optimizer.Apply(plan, slots[T](dst), slots[T](src), tensor.View[T](gradient))
+func apply[T optimizer.Float](plan optimizer.Update, dst, src [MaxSecondMoment + 1][]byte, p Piece) (optimizer.SquaredNorms, error) {
+	if p.Shared != nil {
+		return optimizer.Exchange(plan, slots[T](dst), slots[T](src), tensor.View[T](p.Data), tensor.View[T](p.Shared))
+	}
+	return optimizer.Apply(plan, slots[T](dst), slots[T](src), tensor.View[T](p.Data))
 }
 
 func slots[T optimizer.Float](data [MaxSecondMoment + 1][]byte) optimizer.Slots[T] {

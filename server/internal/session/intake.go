@@ -18,6 +18,9 @@ type Piece struct {
 	// Offset is in elements.
 	Offset int64
 	Data   []byte
+	// Shared, if set, is a client's memory that holds this piece of a gradient. Applying the piece moves it to
+	// Data, and leaves the new parameters in its place.
+	Shared []byte
 }
 
 // Intake checks that the chunks of one request name known tensors and cover each slot once, in order.

@@ -5,6 +5,7 @@ import (
 	"io"
 	"sync/atomic"
 
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/vfs"
 )
 
@@ -51,8 +52,14 @@ func (w *blockWriter) Write(p []byte) (int, error) {
 		if len(*w.buffer) == cap(*w.buffer) {
 			w.makeRoom()
 		}
-		n := min(len(rest), cap(*w.buffer)-len(*w.buffer))
-		*w.buffer, rest = append(*w.buffer, rest[:n]...), rest[n:]
+		filled, room := len(*w.buffer), cap(*w.buffer)
+		var n int
+		if room == largeBuffer { // Only the disk will read it.
+			n = kernel.CopyPastCache((*w.buffer)[filled:room], rest)
+		} else {
+			n = copy((*w.buffer)[filled:room], rest)
+		}
+		*w.buffer, rest = (*w.buffer)[:filled+n], rest[n:]
 	}
 	if len(*w.buffer) >= eagerBytes && w.start-w.origin < eagerLimit && w.queued.Load() == 0 {
 		w.handOver((len(*w.buffer) - 1) &^ (blockSize - 1))
