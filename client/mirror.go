@@ -4,8 +4,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/zeebo/xxh3"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
@@ -30,7 +28,12 @@ type mirror struct {
 	// views is what the caller sees. Nothing is read back from it.
 	views            [len(mirroredSlots)]Tensors
 	probed, velocity bool
+	// bytes is the size of the parameters.
+	bytes int
 }
+
+// uncachedBytes is the size of model whose answer is out of the cache before the caller reads it.
+const uncachedBytes = 12 << 20
 
 type entry struct {
 	name string
@@ -42,33 +45,8 @@ type entry struct {
 type doubleBuffer struct {
 	live, spare []byte
 	// filled is how many bytes of spare the current try has written.
-	filled int
-	// liveSum and spareSum are how a caller's writes to the live array are noticed.
+	filled            int
 	liveSum, spareSum checksum
-}
-
-// checksum covers the beginning of an array, so that each block is hashed while it is in the cache.
-type checksum struct {
-	sum   uint64
-	bytes int
-}
-
-const checksumBlock = 32 << 10
-
-// extend goes on to the last whole block of what is filled, or to the end of an array that is full.
-func (c checksum) extend(array []byte, filled int) checksum {
-	for c.bytes < filled && (c.bytes+checksumBlock <= filled || filled == len(array)) {
-		end := min(c.bytes+checksumBlock, filled)
-		c = checksum{sum: 31*c.sum + xxh3.Hash(array[c.bytes:end]), bytes: end}
-	}
-	return c
-}
-
-func checksumOf(array []byte) checksum { return checksum{}.extend(array, len(array)) }
-
-// edited reports whether the caller has written to the parameters or the probe.
-func (e *entry) edited() bool {
-	return slices.ContainsFunc(e.slots[:velocitySlot], func(b doubleBuffer) bool { return checksumOf(b.live) != b.liveSum })
 }
 
 func newMirror(d *download, velocity bool) *mirror {
@@ -93,6 +71,7 @@ func (m *mirror) add(name string, parameter Tensor) *entry {
 	// The counts would go out of date, so the copy has none.
 	parameter.Shape, parameter.Updates, parameter.ProbeMomentum = slices.Clone(parameter.Shape), 0, nil
 	e := &entry{name: name, parameter: parameter}
+	m.bytes += len(parameter.Data)
 	m.entries, m.byName[name] = append(m.entries, e), e
 	return e
 }
@@ -101,6 +80,7 @@ func (m *mirror) add(name string, parameter Tensor) *entry {
 func (m *mirror) truncate(count int) {
 	for _, e := range m.entries[count:] {
 		delete(m.byName, e.name)
+		m.bytes -= len(e.parameter.Data)
 	}
 	m.entries = slices.Delete(m.entries, count, len(m.entries))
 }
@@ -123,15 +103,20 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 		return badReply("the %s of tensor %q was not asked for", tensor.SlotName(chunk.GetSlot()), e.name)
 	}
 	b := e.spare(slot)
-	b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk)
-	b.spareSum = b.spareSum.extend(b.spare, b.filled)
+	var latest []byte
+	if wire.IsPlain(chunk, e.parameter.DType) {
+		latest = chunk.GetData()
+	}
+	if b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk, m.bytes >= uncachedBytes); err == nil {
+		b.spareSum = b.spareSum.extend(b.spare, b.filled, latest)
+	}
 	return err
 }
 
 func (e *entry) spare(slot int) *doubleBuffer {
 	b := &e.slots[slot]
 	if b.spare == nil {
-		b.spare = make([]byte, len(e.parameter.Data))
+		b.spare = newArray(len(e.parameter.Data))
 	}
 	return b
 }

@@ -12,8 +12,8 @@ const (
 	// sharedBytes is the size of step from which shared memory is worth setting up.
 	sharedBytes = 64 << 10
 	// A step passes through a few extents again and again, which therefore stay in the cache.
-	extentBytes = 1 << 20
-	extents     = 6
+	extentBytes = 2 << 20
+	extents     = 4
 )
 
 // share asks for the stream's shared memory, once. Where there is none to be had, steps use the stream.

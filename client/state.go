@@ -162,9 +162,9 @@ func (d *download) add(part *pb.DownloadStateResponse) error {
 		}
 		t := slot[name]
 		if t.Data == nil { // Its length counts what has come.
-			t.DType, t.Shape, t.Data = parameter.DType, parameter.Shape, make([]byte, 0, d.sizes[name])
+			t.DType, t.Shape, t.Data = parameter.DType, parameter.Shape, newArray(d.sizes[name])[:0]
 		}
-		filled, err := fill(t.Data[:cap(t.Data)], len(t.Data), t.DType, chunk)
+		filled, err := fill(t.Data[:cap(t.Data)], len(t.Data), t.DType, chunk, cap(t.Data) >= uncachedBytes)
 		if err != nil {
 			return err
 		}

@@ -21,6 +21,7 @@ type stepRequest struct {
 	replaced  Tensors
 	added     State
 	runs      []wire.Run
+	edits     editCheck
 }
 
 // Step applies gradients that were taken at [Session.Probe], all or nothing, and updates the session's copy
@@ -68,6 +69,9 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 	if err := r.gather(m); err != nil {
 		return nil, err
 	}
+	if err := r.edits.begin(); err != nil {
+		return nil, err
+	}
 	err = s.client.retry(ctx, &r.attempt, func() (err error) {
 		m.begin()
 		if commit, err = s.stream.exchange(ctx, r, m.receive, s.config.onWait); err != nil {
@@ -75,7 +79,9 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 		}
 		return s.accept(ctx, r, commit)
 	})
-	if err != nil {
+	if edit := r.edits.result(); edit != nil {
+		return nil, edit
+	} else if err != nil {
 		return nil, s.failed(r, err)
 	}
 	s.nextRequest()
@@ -88,9 +94,7 @@ func (r *stepRequest) gather(m *mirror) error {
 	if err := cmp.Or(err, checkExtra(r.header.GetExtra())); err != nil {
 		return err
 	}
-	if err := r.checkUnedited(m); err != nil {
-		return err
-	}
+	r.watchEdits(m)
 	r.header.AddTensors, r.runs = descriptions, append(r.runs, runs...)
 	for _, description := range descriptions {
 		name := description.GetName()
@@ -105,17 +109,19 @@ func (r *stepRequest) gather(m *mirror) error {
 	return r.list(m, r.gradients, pb.Slot_SLOT_GRADIENT)
 }
 
-// checkUnedited refuses to drop, or to guess the meaning of, what the caller wrote to the session's own slices.
-// A worker's are its to train in, since every round replaces them all.
-func (r *stepRequest) checkUnedited(m *mirror) error {
+// watchEdits lists what the request does not replace. A worker's slices are its to train in, since every round
+// replaces them all.
+func (r *stepRequest) watchEdits(m *mirror) {
+	if r.header.GetWorker() != "" {
+		return
+	}
+	r.edits.arrays = make([]checkedArray, 0, len(m.entries))
 	for _, e := range m.entries {
 		_, replaced := r.replaced[e.name]
-		_, given := r.gradients[e.name]
-		if r.header.GetWorker() == "" && !replaced && (!given || !e.parameter.Buffer) && e.edited() {
-			return invalid("tensor %q was changed in place; send the change with WithParameters, or undo it with Refresh", e.name)
+		if _, given := r.gradients[e.name]; !replaced && (!given || !e.parameter.Buffer) {
+			r.edits.add(e)
 		}
 	}
-	return nil
 }
 
 func (r *stepRequest) list(m *mirror, values Tensors, slot pb.Slot) error {

@@ -94,7 +94,9 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 	send := func(chunks []*pb.Chunk) error {
 		message.Chunks, message.Lend = chunks, packer.Extent()
 		err := t.stream.SendMsg(message)
-		message.Header = nil
+		if message.Header = nil; borrow != nil && message.GetMore() {
+			wire.Hurry()
+		}
 		return err
 	}
 	if packer = wire.NewPacker(t.format, send); borrow != nil {
@@ -104,6 +106,10 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 		if err := packer.Add(run); err != nil {
 			return err
 		}
+	}
+	if err := r.edits.result(); err != nil {
+		t.cancel()
+		return err
 	}
 	message.More = false
 	return packer.Finish(send)

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
 )
@@ -199,7 +200,7 @@ func (t Tensor) runFor(name string, slot pb.Slot, parameter Tensor) (wire.Run, e
 }
 
 // fill decodes the next chunk of a slot into dst, of which filled bytes have come. It returns how many have now.
-func fill(dst []byte, filled int, dtype DType, chunk *pb.Chunk) (int, error) {
+func fill(dst []byte, filled int, dtype DType, chunk *pb.Chunk, pastCache bool) (int, error) {
 	count, err := wire.Count(chunk, dtype)
 	if err != nil {
 		return 0, badReply("tensor %q: %w", chunk.GetTensor(), err)
@@ -208,6 +209,9 @@ func fill(dst []byte, filled int, dtype DType, chunk *pb.Chunk) (int, error) {
 	end := filled + int(count)*size
 	if chunk.GetOffset() != uint64(filled/size) || end > len(dst) {
 		return 0, badReply("a chunk of tensor %q is out of place", chunk.GetTensor())
+	}
+	if pastCache && wire.IsPlain(chunk, dtype) {
+		return filled + kernel.CopyPastCache(dst[filled:end], chunk.GetData()), nil
 	}
 	return end, wire.Decode(dst[filled:end], dtype, chunk)
 }

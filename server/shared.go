@@ -107,6 +107,7 @@ func lieInOrder(message *pb.StepRequest) bool {
 
 // returnLoan gives back the extent of a message that was not the step's last, with the results so far if they fit.
 func (in *stepStream) returnLoan(out *reply) error {
+	defer wire.Hurry()
 	if out != nil && out.fits(in.shared.loan) {
 		if err := out.packQueued(); err != nil {
 			return err

@@ -251,7 +251,7 @@ func (in *stepStream) replyWithAll(state *session.State, commit *pb.Commit) erro
 
 func (in *stepStream) newReply(state *session.State) *reply {
 	out := newReply(in.stream, in.header, state)
-	if in.shared.inUse {
+	if in.shared.inUse && in.shared.region != nil { // Without one, the first message is refused.
 		out.share(in.shared.region, in.borrow)
 	}
 	return out

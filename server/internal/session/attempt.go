@@ -167,7 +167,8 @@ func (a *Attempt) beginUpdate(index int) error {
 
 func (a *Attempt) plan(index int) optimizer.Update {
 	source := &a.sources[index]
-	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress()).ForModelSize(a.modelBytes)
+	const crowding = 4 // Transfers, and a client on this machine, leave the state about a quarter of the cache.
+	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress()).ForModelSize(crowding * a.modelBytes)
 }
 
 func writes(plan optimizer.Update) (written [MaxSecondMoment + 1]bool) {

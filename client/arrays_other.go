@@ -1,0 +1,5 @@
+//go:build !linux
+
+package client
+
+func newArray(size int) []byte { return make([]byte, size) }
