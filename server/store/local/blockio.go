@@ -54,7 +54,7 @@ func (w *blockWriter) Write(p []byte) (int, error) {
 		}
 		filled, room := len(*w.buffer), cap(*w.buffer)
 		var n int
-		if room == largeBuffer { // Only the disk will read it.
+		if room > smallBuffer { // Only the disk will read it.
 			n = kernel.CopyPastCache((*w.buffer)[filled:room], rest)
 		} else {
 			n = copy((*w.buffer)[filled:room], rest)
@@ -68,8 +68,8 @@ func (w *blockWriter) Write(p []byte) (int, error) {
 }
 
 func (w *blockWriter) makeRoom() {
-	if len(*w.buffer) == largeBuffer {
-		w.handOver(largeBuffer)
+	if len(*w.buffer) > smallBuffer {
+		w.handOver(len(*w.buffer))
 		return
 	}
 	small := w.buffer

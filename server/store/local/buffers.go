@@ -2,7 +2,6 @@ package local
 
 import (
 	"sync"
-	"unsafe"
 
 	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/server/internal/offheap"
@@ -12,46 +11,57 @@ const (
 	// Go puts allocations of these sizes on page boundaries, as direct I/O needs.
 	smallBuffer = 32 << 10
 	largeBuffer = 1 << 20
-	hugeBuffers = 8
+
+	// A huge buffer is one huge page, which the disk moves in half the time of ordinary ones. There are enough for
+	// a log and a snapshot, and those for the log are kept.
+	hugeBuffer      = 2 << 20
+	hugeBuffers     = 8
+	keptHugeBuffers = 4
 )
 
-// huge holds a few large buffers on huge pages, which the disk moves a third faster. They are never freed.
 var huge struct {
-	once   sync.Once
-	memory []byte
-	mu     sync.Mutex
-	free   []*[]byte
+	mu    sync.Mutex
+	count int
+	free  []*[]byte
 }
 
+// emptyBuffer gives a huge buffer for a large one if it can.
 func emptyBuffer(capacity int) *[]byte {
+	var buffer *[]byte
 	if capacity == largeBuffer {
-		huge.once.Do(func() {
-			huge.memory, _ = offheap.Allocate(hugeBuffers * largeBuffer) // Without it, ordinary buffers serve.
-			for start := len(huge.memory) - largeBuffer; start >= 0; start -= largeBuffer {
-				huge.free = append(huge.free, new(huge.memory[start:start:start+largeBuffer]))
-			}
-		})
-		huge.mu.Lock()
-		defer huge.mu.Unlock()
-		if n := len(huge.free); n > 0 {
-			buffer := huge.free[n-1]
-			huge.free = huge.free[:n-1]
-			return buffer
-		}
+		buffer = takeHuge()
 	}
-	buffer := bufpool.Get(capacity)
+	if buffer == nil {
+		buffer = bufpool.Get(capacity)
+	}
 	*buffer = (*buffer)[:0]
 	return buffer
 }
 
+func takeHuge() (buffer *[]byte) {
+	huge.mu.Lock()
+	defer huge.mu.Unlock()
+	if n := len(huge.free); n > 0 {
+		buffer, huge.free = huge.free[n-1], huge.free[:n-1]
+	} else if huge.count < hugeBuffers {
+		if memory, err := offheap.Allocate(hugeBuffer); err == nil {
+			buffer, huge.count = &memory, huge.count+1
+		}
+	}
+	return buffer
+}
+
 func recycle(buffer *[]byte) {
-	address := func(bytes []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(bytes))) }
-	if buffer == nil || cap(*buffer) != largeBuffer || address(*buffer)-address(huge.memory) >= uintptr(len(huge.memory)) {
+	if buffer == nil || cap(*buffer) != hugeBuffer {
 		bufpool.Put(buffer)
 		return
 	}
 	huge.mu.Lock()
 	defer huge.mu.Unlock()
-	*buffer = (*buffer)[:0]
-	huge.free = append(huge.free, buffer)
+	if len(huge.free) < keptHugeBuffers {
+		huge.free = append(huge.free, buffer)
+		return
+	}
+	offheap.Free((*buffer)[:hugeBuffer])
+	huge.count--
 }
