@@ -28,6 +28,7 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
     ("grpc.max_receive_message_length", 64 << 20),  # A session's description grows with its tensors.
 ]
 _MAX_HOPS = 4  # How often a try is sent on to another node before that counts as an outage.

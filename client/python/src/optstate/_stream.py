@@ -9,6 +9,8 @@ from itertools import accumulate
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from optstate._arrays import Array
 from optstate._connection import Connection, StreamEnded
 from optstate._shared import fetch_region
@@ -22,6 +24,10 @@ _LEND = {
     start: step_pb2.StepRequest(lend=state_pb2.Extent(offset=start, length=_EXTENT_BYTES)).SerializeToString()
     for start in range(0, _EXTENTS * _EXTENT_BYTES, _EXTENT_BYTES)
 }
+
+# Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise it would return each message's
+# memory to the system, and a third of a large step would go to page faults. The block is never touched.
+np.empty(30 << 20, np.uint8)
 
 _Outbox = SimpleQueue[Iterable[bytes] | None]
 
@@ -55,10 +61,10 @@ class _Call:
             self._share()
         if is_large and self._region is not None:
             return self._replies_shared(header, runs, answer, self._region)
-        return self._replies_inline(header, runs, answer)
-
-    def _replies_inline(self, header: bytes, runs: Sequence[Run], answer: Assembler) -> Iterator[step_pb2.StepResponse]:
         self._outbox.put(step_messages(header, runs))
+        return self._replies_inline(answer)
+
+    def _replies_inline(self, answer: Assembler) -> Iterator[step_pb2.StepResponse]:
         while True:
             if reply := answer.add_reply(self._receive()):
                 yield reply
@@ -69,7 +75,7 @@ class _Call:
         free = list(_LEND)
 
         def receive() -> step_pb2.StepResponse:
-            reply = answer.add_shared_reply(self._receive(), region)
+            reply = answer.add_parsed_reply(self._receive(), region)
             if reply.HasField("returned"):
                 free.append(reply.returned.offset)
             return reply

@@ -13,6 +13,8 @@ from optstate.v1 import state_pb2, step_pb2
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
 _CHUNK_OVERHEAD = 160  # Framing and padding. It also keeps a message within the server's limit on chunks.
 _SMALLEST_SPARE = 16 << 10
+_PARSED_BYTES = 64 << 10
+_NO_REGION = memoryview(b"")
 _ALIGNMENT = 64  # Elements. Whole cache lines keep the server's kernels aligned.
 
 # Keys on the wire: a field's number, then its wire type in three bits.
@@ -170,6 +172,8 @@ class Assembler:
 
     def add_reply(self, message: bytes) -> step_pb2.StepResponse | None:
         """Takes the chunks of a StepResponse, and returns the rest of it, if there is any."""
+        if len(message) < _PARSED_BYTES:
+            return self.add_parsed_reply(message, _NO_REGION)
         view, at, rest = memoryview(message), 0, b""
         while at < len(message):
             start = at
@@ -195,8 +199,8 @@ class Assembler:
             at = end
         return step_pb2.StepResponse.FromString(rest) if rest else None
 
-    def add_shared_reply(self, message: bytes, region: memoryview) -> step_pb2.StepResponse:
-        """Takes the chunks of a StepResponse whose values lie in shared memory."""
+    def add_parsed_reply(self, message: bytes, region: memoryview) -> step_pb2.StepResponse:
+        """Takes the chunks of a StepResponse that is cheap to copy: it is small, or its values lie in shared memory."""
         reply = step_pb2.StepResponse.FromString(message)
         for chunk in reply.chunks:
             extent = chunk.shared

@@ -93,7 +93,7 @@ class Engine:
             for name, buffer in buffers.items():
                 if name not in stored:
                     raise errors.ResumeMismatch(f"the attached model has a buffer {name!r}, but the session does not")
-                write(name, buffer, stored[name])
+                write([(name, buffer, stored[name])])
 
         self.ranks.lead(restore)
         self.ranks.share(buffers.values())
@@ -128,10 +128,11 @@ class Engine:
         swapped = []
         self._holds_true_parameters = True
         try:
+            masks = self.link.edits() if self.link and self.state.changes() is None else {}
             for name, parameter in self.names.parameters.items():
                 if (master := self.state.get(parameter, {}).get("master")) is not None:
                     probe, true = parameter.detach().to("cpu", copy=True), master.to("cpu", parameter.dtype)
-                    if self.link and self.state.changes() is None and (mask := self.link.edited(name)) is not None:
+                    if (mask := masks.get(name)) is not None:
                         true = torch.where(mask, probe, true)
                     swapped.append((parameter.detach(), probe, true))
                     parameter.detach().copy_(true)

@@ -15,7 +15,7 @@ from optstate._client import Client
 from optstate._session import Session
 from optstate._state import Hyperparameters, State
 from optstate.torch._names import Names
-from optstate.torch._tensors import edits, merge, same_bits, to_array, to_state, write
+from optstate.torch._tensors import all_edits, edits, merge, same_bits, to_array, to_state, write
 
 T = TypeVar("T")
 
@@ -84,12 +84,15 @@ class Link:
 
     def show(self) -> list[str]:
         """Writes to the model what has changed in the session, and returns the names."""
-        probe, parameters = self.session.probe, self._names.parameters
-        names = [name for name in parameters if name in probe and probe[name] is not self._written.get(name)]
-        for name in names:
-            write(name, parameters[name], probe[name])
-            self._written[name] = probe[name]
-        return names
+        probe, written = self.session.probe, self._written
+        values = [
+            (name, parameter, array)
+            for name, parameter in self._names.parameters.items()
+            if (array := probe.get(name)) is not None and array is not written.get(name)
+        ]
+        write(values)
+        written.update({name: array for name, _, array in values})
+        return [value[0] for value in values]
 
     def reload(self, step: int | None, checkpoint: str | None) -> None:
         """Takes a kept state, or the server's current one, as the truth."""
@@ -100,9 +103,10 @@ class Link:
         self._position = self.session.step_count, self.session.timeline
         self._written, self._interrupted, self.adopted = {}, False, True
 
-    def edited(self, name: str) -> Tensor | None:
-        """Marks the elements of a parameter that the caller has changed."""
-        return edits(name, self._names.parameters[name], self._written[name]) if name in self._written else None
+    def edits(self) -> dict[str, Tensor]:
+        """Marks the elements that the caller has changed, in the parameters that have any."""
+        written, parameters = self._written, self._names.parameters
+        return all_edits([(name, tensor, written[name]) for name, tensor in parameters.items() if name in written])
 
     def settle(self) -> None:
         """Makes sure that the session is where the model is, undoing a step that never reached the model."""
@@ -148,7 +152,7 @@ class Link:
         session, parameters = self.session, self._names.parameters
         if session.rule != "nesterov":
             return False
-        masks = {name: mask for name in parameters if (mask := self.edited(name)) is not None}
+        masks = self.edits()
         stale = [
             name
             for name in masks
@@ -157,8 +161,8 @@ class Link:
                 for known in (session.parameters, earlier)
             )
         ]
+        write((name, parameters[name], session.probe[name]) for name in stale)
         for name in stale:
-            write(name, parameters[name], session.probe[name])
             del masks[name]
         if masks:
             state = session.state()
@@ -194,13 +198,13 @@ class Link:
             raise errors.ResumeMismatch(
                 f"session {self.session.name!r} also trains {name!r}; call add_param_group as the earlier run did"
             )
-        added, edited, probing = State(), {}, self.session.rule == "nesterov"
+        added = State()
         for name, parameter in parameters.items():
             if name not in stored:
                 added.parameters[name] = to_state(parameter, parameter)
                 added.group_of[name] = self._names.group_of[name]
-            elif not probing and (mask := self.edited(name)) is not None:
-                edited[name] = merge(mask, parameter, stored[name])
+        masks = {} if self.session.rule == "nesterov" else self.edits()
+        edited = {name: merge(mask, parameters[name], stored[name]) for name, mask in masks.items() if name in stored}
         kept, changed = self.session.buffers, {}
         for name, array in buffers.items():
             if name not in kept:

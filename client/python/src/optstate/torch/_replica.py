@@ -144,8 +144,7 @@ class Replica:
         session = self.session
         self._start = session.probe
         values = {**self._start, **session.buffers}
-        for name, tensor in (self._shared_parameters() | self._buffers()).items():
-            write(name, tensor, values[name])
+        write((name, tensor, values[name]) for name, tensor in (self._shared_parameters() | self._buffers()).items())
         outer = dict(session.groups[0])
         self._begin(Place(session.step_count, session.timeline, outer, session.extra, session.takeover, counted))
 

@@ -1,7 +1,7 @@
 """Between PyTorch's tensors and NumPy's arrays, without copies where the device allows."""
 
-import ctypes
 import re
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from optstate._arrays import Array, dtype_named
 from optstate.errors import ResumeMismatch, Unsupported
+from optstate.torch import _memory
 
 _STATE_TYPES = {
     torch.float64: torch.float64,
@@ -20,11 +21,6 @@ _STATE_TYPES = {
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-
-# Every step compares the whole model, and neither NumPy nor PyTorch does that at the speed of memory.
-_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ("memcmp", ctypes.CDLL(None))
-)
 
 
 def plain_name(name: str) -> str:
@@ -78,30 +74,40 @@ def as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
 
-def _is_laid_out_like(tensor: Tensor, array: Array) -> bool:
-    """Reports whether a tensor and an array of one shape can be copied and compared as plain memory."""
-    same_type = _NUMPY_TYPES.get(tensor.dtype) is array.dtype.type
-    return (
-        same_type and tensor.is_cpu and tensor.is_contiguous() and array.flags.c_contiguous and tensor.data_ptr() != 0
-    )
+def _span(tensor: Tensor, array: Array) -> _memory.Span | None:
+    """Returns where a tensor and an array lie, if they can be copied and compared as plain memory."""
+    if (
+        _NUMPY_TYPES.get(tensor.dtype) is array.dtype.type
+        and tensor.is_cpu
+        and tensor.shape == array.shape
+        and tensor.is_contiguous()
+        and array.flags.c_contiguous
+        and (address := tensor.data_ptr())
+    ):
+        return address, array.ctypes.data, array.nbytes
+    return None
 
 
-def write(name: str, tensor: Tensor, array: Array) -> None:
-    if tensor.shape != array.shape:
-        raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
-    if _is_laid_out_like(tensor, array):
-        # After a copy of PyTorch's own, its threads spin on the cores that the next step needs.
-        ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
-        torch.autograd.graph.increment_version(tensor)
-    else:
-        tensor.detach().copy_(as_tensor(array))
+def write(values: Iterable[tuple[str, Tensor, Array]]) -> None:
+    """Copies arrays into tensors."""
+    spans, plain = [], []
+    for name, tensor, array in values:
+        if span := _span(tensor, array):
+            spans.append(span)
+            plain.append(tensor)
+        elif tensor.shape == array.shape:
+            tensor.detach().copy_(as_tensor(array))
+        else:
+            raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
+    torch.autograd.graph.increment_version(plain)
+    _memory.copy(spans)
 
 
 def same_bits(first: Array, second: Array) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     left, right = first.ravel(), second.ravel()
-    return not _memcmp(left.ctypes.data, right.ctypes.data, left.nbytes)
+    return not _memory.differ([(left.ctypes.data, right.ctypes.data, left.nbytes)])
 
 
 def differing(first: Tensor, second: Tensor) -> Tensor:
@@ -114,8 +120,6 @@ def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
     """Marks, on the host, the elements that are not what writing an array left there. None if all are."""
     if parameter.shape != written.shape:
         raise Unsupported(f"parameter {name!r} has changed shape from {written.shape} to {tuple(parameter.shape)}")
-    if _is_laid_out_like(parameter, written) and not _memcmp(parameter.data_ptr(), written.ctypes.data, written.nbytes):
-        return None
     if parameter.element_size() > written.itemsize:
         raise Unsupported(
             f"parameter {name!r} has become {parameter.dtype}; convert the model before making the optimizer"
@@ -125,6 +129,20 @@ def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
     if same_bits(to_array(parameter), written):
         return None
     return differing(parameter.cpu(), as_tensor(written))
+
+
+def all_edits(values: Iterable[tuple[str, Tensor, Array]]) -> dict[str, Tensor]:
+    """Returns the `edits` of the parameters that have any."""
+    spans, plain, suspects = [], [], []
+    for value in values:
+        if span := _span(value[1], value[2]):
+            spans.append(span)
+            plain.append(value)
+        else:
+            suspects.append(value)
+    if _memory.differ(spans):
+        suspects += plain
+    return {value[0]: mask for value in suspects if (mask := edits(*value)) is not None}
 
 
 def merge(mask: Tensor, parameter: Tensor, master: Array) -> Array:
