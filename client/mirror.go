@@ -28,6 +28,8 @@ type mirror struct {
 	// views is what the caller sees. Nothing is read back from it.
 	views            [len(mirroredSlots)]Tensors
 	probed, velocity bool
+	// unwatched says that the caller may write to the arrays, so they need no checksums.
+	unwatched bool
 	// bytes is the size of the parameters.
 	bytes int
 }
@@ -107,7 +109,7 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 	if wire.IsPlain(chunk, e.parameter.DType) {
 		latest = chunk.GetData()
 	}
-	if b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk, m.bytes >= uncachedBytes); err == nil {
+	if b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk, m.bytes >= uncachedBytes); err == nil && !m.unwatched {
 		b.spareSum = b.spareSum.extend(b.spare, b.filled, latest)
 	}
 	return err

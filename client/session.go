@@ -175,6 +175,7 @@ func (s *Session) adopt(d *download) {
 		s.extra = d.WorkerExtra[s.config.worker]
 	}
 	s.mirror = newMirror(d, s.config.velocity)
+	s.mirror.unwatched = s.config.worker != "" // Its slices are its to train in, since every round replaces them all.
 }
 
 func (s *Session) nextRequest() { s.number, s.unsettled = s.number+1, false }

@@ -109,10 +109,9 @@ func (r *stepRequest) gather(m *mirror) error {
 	return r.list(m, r.gradients, pb.Slot_SLOT_GRADIENT)
 }
 
-// watchEdits lists what the request does not replace. A worker's slices are its to train in, since every round
-// replaces them all.
+// watchEdits lists what the request does not replace.
 func (r *stepRequest) watchEdits(m *mirror) {
-	if r.header.GetWorker() != "" {
+	if m.unwatched {
 		return
 	}
 	r.edits.arrays = make([]checkedArray, 0, len(m.entries))

@@ -3756,7 +3756,7 @@ loop380:
 	RET
 
 // func addWeightedFloat32(sums *byte, values *byte, count int, scalar float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2, MMX+, SSE2
 TEXT ·addWeightedFloat32(SB), NOSPLIT, $0-32
 	MOVQ         sums+0(FP), AX
 	MOVQ         values+8(FP), CX
@@ -3766,13 +3766,14 @@ TEXT ·addWeightedFloat32(SB), NOSPLIT, $0-32
 	XORQ         DX, DX
 
 again381:
-	VCVTPS2PD (CX)(DX*4), Y1
-	VMULPD    Y0, Y1, Y1
-	VADDPD    (AX)(DX*8), Y1, Y1
-	VMOVUPD   Y1, (AX)(DX*8)
-	ADDQ      $0x04, DX
-	CMPQ      DX, BX
-	JB        again381
+	PREFETCHT0 2048(CX)(DX*4)
+	VCVTPS2PD  (CX)(DX*4), Y1
+	VMULPD     Y0, Y1, Y1
+	VADDPD     (AX)(DX*8), Y1, Y1
+	VMOVUPD    Y1, (AX)(DX*8)
+	ADDQ       $0x04, DX
+	CMPQ       DX, BX
+	JB         again381
 	VZEROUPPER
 	RET
 

@@ -33,8 +33,8 @@ func (b *Borrowed[M]) borrow(buffer *[]byte) error {
 	return Unmarshal(*buffer, b.Message)
 }
 
-// codec is the protobuf codec, with uncleared buffers and support for Borrowed. It has copied a message
-// when SendMsg returns, so the caller may reuse the memory at once.
+// codec is the protobuf codec, with uncleared buffers and support for Borrowed and Handover. It has copied
+// any other message when SendMsg returns, so the caller may reuse the memory at once.
 type codec struct {
 	// requests says that what is received comes from clients, and is checked before it is parsed.
 	requests bool
@@ -43,6 +43,9 @@ type codec struct {
 func (codec) Name() string { return "proto" }
 
 func (codec) Marshal(v any) (mem.BufferSlice, error) {
+	if handover, ok := v.(Handover); ok {
+		return handover.marshal()
+	}
 	message, ok := v.(proto.Message)
 	if !ok {
 		return nil, fmt.Errorf("cannot marshal a %T", v)
@@ -79,14 +82,14 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 func Unmarshal(encoded []byte, message proto.Message) error {
 	switch m := message.(type) {
 	case *pb.Chunk:
-		return unmarshalExcept(encoded, m, 4, func(data []byte) error {
+		return unmarshalExcept(encoded, m, chunkDataField, func(data []byte) error {
 			m.Data = data
 			return nil
 		})
 	case *pb.StepRequest:
 		return unmarshalChunks(encoded, m, 2, &m.Chunks)
 	case *pb.StepResponse:
-		return unmarshalChunks(encoded, m, 1, &m.Chunks)
+		return unmarshalChunks(encoded, m, responseChunksField, &m.Chunks)
 	case *pb.State:
 		return unmarshalChunks(encoded, m, 5, &m.Chunks)
 	case *pb.CreateSessionRequest:

@@ -9,6 +9,7 @@ import (
 // The functions of rounds.go in package kernel. AVX2 is as fast as the memory that they read.
 func roundFunctions() {
 	fourAtATime("addWeightedFloat32", func(wide, narrow operand.Mem, scalar, value reg.VecVirtual) {
+		asm.PREFETCHT0(narrow.Offset(prefetchBytes))
 		asm.VCVTPS2PD(narrow, value)
 		asm.VMULPD(scalar, value, value)
 		asm.VADDPD(wide, value, value)

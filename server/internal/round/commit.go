@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
@@ -75,25 +74,11 @@ func meanMetrics(all []*Contribution, weights []float64) map[string]float64 {
 }
 
 func applyMean(step *history.Step, all []*Contribution, weights []float64) error {
-	out, spare := bufpool.Get(meanElements*8), bufpool.Get(meanElements*8)
-	defer bufpool.Put(out)
-	defer bufpool.Put(spare)
-	m := newMean(weights)
-	for index, t := range step.Next().Tensors {
-		if slices.ContainsFunc(all, func(c *Contribution) bool { return index >= len(c.starts) }) {
-			return fault.Invalid("tensor %q was added during the round; read the state again", t.Name)
-		}
-		for offset := int64(0); offset == 0 || offset < t.Count; offset += meanElements {
-			size := min(meanElements, t.Count-offset) * t.ElementSize()
-			if err := m.of(t.Spec, (*out)[:size], func(i int) ([]byte, error) {
-				return all[i].values.Peek((*spare)[:size], all[i].starts[index]+offset*t.ElementSize())
-			}); err != nil {
-				return err
-			}
-			if err := step.Apply(session.Piece{Tensor: index, Slot: slotOf(t.Spec), Offset: offset, Data: (*out)[:size]}); err != nil {
-				return err
-			}
+	tensors := slices.Clone(step.Next().Tensors) // Applying changes the step's own.
+	for _, c := range all {
+		if known := len(c.starts); known < len(tensors) {
+			return fault.Invalid("tensor %q was added during the round; read the state again", tensors[known].Name)
 		}
 	}
-	return nil
+	return eachMean(tensors, all, weights, step.Apply)
 }

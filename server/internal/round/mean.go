@@ -22,8 +22,9 @@ type mean struct {
 // source returns one contribution's range, valid until the next call.
 type source func(i int) ([]byte, error)
 
-func newMean(weights []float64) *mean {
-	m := &mean{weights: weights}
+// newMean keeps its sums in memory, which must have room for meanElements.
+func newMean(weights []float64, memory []byte) *mean {
+	m := &mean{weights: weights, sums: tensor.View[float64](memory)}
 	for _, weight := range weights {
 		m.total += weight
 	}
@@ -32,7 +33,8 @@ func newMean(weights []float64) *mean {
 
 func (m *mean) of(t *session.Spec, dst []byte, read source) error {
 	count := len(dst) / int(t.ElementSize())
-	m.sums = append(m.sums[:0], make([]float64, count)...)
+	m.sums = m.sums[:count]
+	clear(m.sums)
 	switch {
 	case !t.Buffer && t.DType == tensor.Float32:
 		return meanGradient(m, tensor.View[float32](dst), read)

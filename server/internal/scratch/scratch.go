@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/offheap"
 )
 
@@ -122,7 +123,7 @@ func (b *Buffer) WriteAt(p []byte, offset int64) (int, error) {
 	if b.file != nil {
 		return b.file.WriteAt(p, b.start+offset)
 	}
-	return copy(b.memory[offset:], p), nil
+	return kernel.CopyPastCache(b.memory[offset:], p), nil
 }
 
 func (b *Buffer) ReadAt(p []byte, offset int64) (int, error) {
