@@ -8,8 +8,6 @@ import (
 	"net"
 	"os"
 	"os/signal"
-	"runtime"
-	"runtime/debug"
 	"strings"
 	"syscall"
 	"time"
@@ -132,17 +130,6 @@ func (o *serveOptions) serve(ctx context.Context) error {
 		o.Logger.Info("the parent process has gone", "pid", o.parent)
 	}
 	return errors.Join(err, srv.Stop(context.Background()))
-}
-
-// tuneRuntime leaves alone what Go's own variables set.
-func tuneRuntime() {
-	if os.Getenv("GOMAXPROCS") == "" {
-		// A goroutine keeps its processor through most of a quick sync, which leaves cores idle under many sessions.
-		runtime.GOMAXPROCS(3 * runtime.GOMAXPROCS(0))
-	}
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50) // Most of the heap is buffers, which cost nothing to mark.
-	}
 }
 
 // open listens on an address, unless that would expose the server.

@@ -12,9 +12,10 @@ import (
 
 const (
 	socketBuffer = 256 << 10
-	// The stream window fills 1 Gbit/s at a round trip of 130 ms, and bounds what one stream can queue.
+	// The stream window fills 1 Gbit/s at a round trip of 65 ms, which is twice what Linux lets a socket have in
+	// flight by default. It bounds what one stream can queue.
 	// Setting either window turns off estimation for both.
-	streamWindow     = 16 << 20
+	streamWindow     = 8 << 20
 	connectionWindow = 64 << 20
 
 	// Pings find a peer whose machine has vanished.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -15,21 +16,23 @@ import (
 	"github.com/optstate/optstate/server/store"
 )
 
-const summariesAtOnce = 16
+const (
+	summariesAtOnce = 16
+	pageLife        = 5 * time.Second
+)
 
 // List returns up to limit sessions whose names have a prefix and come after a name, and the name to go on
 // from if there are more. It loads only those whose last step a crash has left in doubt. Of those that
 // only another node can describe, it gives the name and the node.
 func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (sessions []*pb.Session, next string, err error) {
-	names, err := g.Store.Names()
+	names, err := g.namesAfter(prefix, after)
 	if err != nil {
 		return nil, "", err
 	}
-	names = slices.DeleteFunc(names, func(name string) bool {
-		return name <= after || !strings.HasPrefix(name, prefix) || fault.CheckName("session", name) != nil
-	})
 	if len(names) > limit {
-		names, next = names[:limit], names[limit-1]
+		next = names[limit-1]
+		g.nextPages.Store(&laterNames{prefix: prefix, after: next, names: names[limit:], listed: time.Now()})
+		names = names[:limit]
 	}
 	// An object store takes a while over each. Loading stays one at a time, for the sake of memory.
 	summaries, errs := make([]*pb.Session, len(names)), make([]error, len(names))
@@ -63,6 +66,23 @@ func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (s
 		}
 	}
 	return sessions, next, nil
+}
+
+// laterNames is what the latest page left over, so that a long listing reads the store's names only once.
+type laterNames struct {
+	prefix, after string
+	names         []string
+	listed        time.Time
+}
+
+func (g *Registry) namesAfter(prefix, after string) ([]string, error) {
+	if later := g.nextPages.Swap(nil); later != nil && later.prefix == prefix && later.after == after && time.Since(later.listed) < pageLife {
+		return later.names, nil
+	}
+	names, err := g.Store.Names()
+	return slices.DeleteFunc(names, func(name string) bool {
+		return name <= after || !strings.HasPrefix(name, prefix) || fault.CheckName("session", name) != nil
+	}), err
 }
 
 // quickSummary returns nil if only loading the session can tell.

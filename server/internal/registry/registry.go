@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -44,6 +45,8 @@ type Registry struct {
 	closed   bool
 	// unloading counts the entries that are being closed apart from any call.
 	unloading sync.WaitGroup
+
+	nextPages atomic.Pointer[laterNames]
 }
 
 // Entry is an open session. It stays open until Release.

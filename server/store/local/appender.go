@@ -20,6 +20,8 @@ import (
 const (
 	// headroom is kept written after the last record, so that urgent records fit on a full disk.
 	headroom = 4 * blockSize
+	// maxAhead makes the small steps that wait for zeros to be written fewer than one in 500.
+	maxAhead = 4 << 20
 	// idleDelay is how long a seal waits for the next sync before it gets one of its own.
 	idleDelay = time.Second
 )
@@ -210,12 +212,15 @@ func (w *recordWriter) prepare(note []byte) error {
 		// A small record syncs much faster into blocks that were written before, so write well ahead of those.
 		ahead := int64(headroom)
 		if end-start <= smallBuffer {
-			ahead = max(ahead, min(end, largeBuffer))
+			ahead = max(ahead, min(end, maxAhead))
 		}
-		if _, err := a.file.WriteAt(zeros[:ahead], w.size); err != nil {
-			return err
+		for goal := w.size + ahead; w.size < goal; {
+			written, err := a.file.WriteAt(zeros[:min(goal-w.size, largeBuffer)], w.size)
+			if err != nil {
+				return err
+			}
+			w.size += int64(written)
 		}
-		w.size += ahead
 	}
 	return nil
 }
