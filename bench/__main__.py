@@ -21,6 +21,7 @@ from bench.suites import SUITES
 
 # Nothing in these namespaces has a route out, which Ray would try, and nothing in them outlives the run.
 _ISOLATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+_LINE = "  {:44} {:14} {:>18} | {:16} {:>18} {:>7} {:7} {:10} {:7} {} {}"
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # A peer's server warns when its caller exits.
@@ -59,6 +60,8 @@ def render(stored: Path, page: Path, chart: Path) -> None:
 
 def run(options: argparse.Namespace) -> int:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # For all contestants. A host's BBR would spend a tenth of a loopback transfer on pacing it.
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
     if results.file_system() in ("tmpfs", "ramfs"):
         raise SystemExit(f"{SCRATCH} is in memory, where a sync costs nothing; set OPTSTATE_BENCH_DISK to a disk")
     arena, machine = Arena(options.quick, options.client, options.model), results.describe_machine()
@@ -75,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             for row in SUITES[name](arena):
                 rows.append(row)
-                print("  {:44} {:14} {:>18} | {:16} {:>18} {:>7} {:7} {:10} {}".format(*report.cells(row)), flush=True)
+                print(_LINE.format(*report.cells(row)), flush=True)
         except Exception:
             traceback.print_exc()
             failed.append(name)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bench.contestants import go, python, ray_actor, rpc, tuning
+from bench.contestants import floors, go, python, ray_actor, rpc, tuning
 from bench.models import Model
 from bench.processes import Route, fresh_server, isolated
 from bench.rows import Figure
@@ -19,6 +19,11 @@ _QUICK_ELEMENTS = 250_000
 
 def check_ours(job: Job, outcome: Outcome) -> Outcome:
     compare(outcome.parameters, expected(job), exact=job.rule == "sgd")
+    return outcome
+
+
+def _check_echo(job: Job, outcome: Outcome) -> Outcome:
+    compare(outcome.parameters, patterns(job.model)[1 + job.turn(0, job.warmup + job.steps - 1)])
     return outcome
 
 
@@ -94,9 +99,21 @@ class Arena:
         return [Figure.of_steps("Ray actor, not saving", _fastest(job, [outcome])) for job, outcome in outcomes]
 
     def raw_tcp(self, job: Job, route: Route) -> Figure:
-        outcome = go.raw_tcp(job, route)
-        compare(outcome.parameters, patterns(job.model)[1 + job.turn(0, job.warmup + job.steps - 1)])
-        return Figure.of_steps("raw TCP echo", outcome)
+        return Figure.of_steps("raw TCP echo", _check_echo(job, go.raw_tcp(job, route)))
+
+    def grpc_echo(self, client: str, job: Job, route: Route) -> Figure:
+        with floors.grpc_echo(route) as address:
+            outcome = go.drive(job, address, "grpc") if client == "go" else isolated(floors.grpcio_echo, job, address)
+        return Figure.of_steps("gRPC echo", _check_echo(job, outcome))
+
+    def passes(self, client: str, job: Job) -> Figure:
+        mode = "model-passes" if client == "torch" else "passes"
+        return Figure.of_steps("memory passes", check_ours(job, go.drive(job, mode=mode)))
+
+    def disk(self, job: Job) -> Figure:
+        outcome = isolated(floors.write_and_sync, job)
+        compare(outcome.parameters, patterns(job.model)[1])
+        return Figure.of_steps("write and sync", outcome)
 
     def package(self, job: Job) -> Figure:
         return Figure.of_steps("`optimizer`", check_ours(job, go.drive(job, mode="in-process")))

@@ -23,6 +23,8 @@ _HEADINGS = (
     "Target",
     "Result",
     "Ratio, peer untuned",
+    "Floor",
+    "Ratio at the floor",
 )
 
 
@@ -47,7 +49,10 @@ def cells(row: Row) -> list[str]:
     untuned = ""
     if row.other and row.other.untuned:
         untuned = f"{replace(row, other=replace(row.other, value=row.other.untuned)).ratio:.2f}×"
-    return [row.case, row.ours.label, _amount(row.ours), *other, ratio, target, verdict, untuned]
+    floor = ["", ""]
+    if row.floor:
+        floor = [f"{row.floor.label}, {_number(1e3 * row.floor.value)} ms", f"{replace(row, ours=row.floor).ratio:.2f}×"]
+    return [row.case, row.ours.label, _amount(row.ours), *other, ratio, target, verdict, untuned, *floor]
 
 
 def _table(rows: Iterable[Row]) -> str:

@@ -42,6 +42,8 @@ class Row:
     how many times as fast we are."""
     headline: bool = False
     """The row belongs in the chart."""
+    floor: Figure | None = None
+    """The time of a part of the step that no implementation can leave out."""
 
     @property
     def ratio(self) -> float | None:
@@ -60,5 +62,5 @@ class Row:
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        figures: dict[str, Any] = {side: stored[side] and Figure(**stored[side]) for side in ("ours", "other")}
+        figures: dict[str, Any] = {side: stored[side] and Figure(**stored[side]) for side in ("ours", "other", "floor")}
         return cls(**stored | figures)

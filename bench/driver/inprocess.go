@@ -11,9 +11,7 @@ import (
 const only = "t0000"
 
 func stepInProcess(ctx context.Context, j *job) (*outcome, error) {
-	h, given := j.Rule.Defaults(), j.Hyperparameters
-	h.LR, h.Momentum, h.Nesterov, h.WeightDecay = given.GetLr(), given.GetMomentum(), given.GetNesterov(), given.GetWeightDecay()
-	state, err := optimizer.New(j.Rule, h, j.initial()[only].Float32s())
+	state, err := optimizer.New(j.Rule, j.hyperparameters(), j.initial()[only].Float32s())
 	if err != nil {
 		return nil, err
 	}

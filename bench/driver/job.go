@@ -32,6 +32,12 @@ func (j *job) turn(lane, step int) int {
 	return step % 2
 }
 
+func (j *job) hyperparameters() optimizer.Hyperparameters {
+	h, given := j.Rule.Defaults(), j.Hyperparameters
+	h.LR, h.Momentum, h.Nesterov, h.WeightDecay = given.GetLr(), given.GetMomentum(), given.GetNesterov(), given.GetWeightDecay()
+	return h
+}
+
 func (j *job) initial() client.Tensors { return j.tile(j.Patterns[0]) }
 
 func (j *job) gradients() [2]client.Tensors {

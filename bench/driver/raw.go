@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 
@@ -15,11 +14,10 @@ const echoBufferBytes = 256 << 10
 
 // serveEcho returns one connection's bytes as they arrive.
 func serveEcho(address string) error {
-	listener, err := net.Listen("tcp", address)
+	listener, err := listen(address)
 	if err != nil {
 		return err
 	}
-	fmt.Println("listening on", listener.Addr())
 	conn, err := listener.Accept()
 	if err != nil {
 		return err

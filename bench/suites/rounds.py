@@ -28,7 +28,8 @@ def _beside_the_peer(arena: Arena) -> Iterator[Row]:
             peer = arena.rpc(replace(job, steps=peer_steps), route)
             for client in arena.clients(*clients):
                 case = f"8 workers at {model.name}, {route.name}"
-                yield Row(case, arena.ours(client, job, route), peer, 2, headline=route is TCP)
+                floor = arena.grpc_echo(client, replace(job, steps=peer_steps), route) if route is TCP else None
+                yield Row(case, arena.ours(client, job, route), peer, 2, headline=route is TCP, floor=floor)
 
 
 def _against_the_count(arena: Arena) -> Iterator[Row]:
