@@ -75,7 +75,7 @@ type Log interface {
 	Rebase(step uint64, summary []byte, write func(io.Writer) error) error
 	// Split announces a snapshot at the last entry, so that the records up to it can be pruned apart.
 	Split()
-	// Snapshot saves the state at an entry that is already committed.
+	// Snapshot saves the state at an entry that is already committed. It calls write at most once.
 	Snapshot(seq, step uint64, write func(io.Writer) error) error
 
 	// Snapshots lists the snapshots, bases included, oldest first.

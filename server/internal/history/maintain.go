@@ -3,7 +3,9 @@ package history
 import (
 	"cmp"
 	"context"
+	"io"
 	"slices"
+	"sync"
 
 	"google.golang.org/protobuf/proto"
 
@@ -64,7 +66,6 @@ func (r *Run) snapshotIfDue() {
 		r.files.RLock()
 		err := r.writeSnapshot(seq, state, ledger)
 		r.files.RUnlock()
-		state.Release()
 		r.mu.Lock()
 		r.backlog.snapshotting = false
 		r.mu.Unlock()
@@ -75,12 +76,18 @@ func (r *Run) snapshotIfDue() {
 	})
 }
 
+// writeSnapshot releases the state as soon as it has been read, since a step may be waiting for its memory.
 func (r *Run) writeSnapshot(seq uint64, state *session.State, ledger *storagev1.Ledger) error {
+	release := sync.OnceFunc(state.Release)
+	defer release()
 	file, err := statefile.Snapshot(state, ledger)
 	if err != nil {
 		return err
 	}
-	return r.log.Snapshot(seq, state.Step, file.Write)
+	return r.log.Snapshot(seq, state.Step, func(w io.Writer) error {
+		defer release()
+		return file.Write(w)
+	})
 }
 
 // prune removes the history that retention no longer covers. A checkpoint in it first gets a snapshot of its
@@ -146,7 +153,6 @@ func (r *Run) materialize(seq uint64) error {
 	if err != nil {
 		return err
 	}
-	defer found.state.Release()
 	return r.writeSnapshot(seq, found.state, found.ledger)
 }
 

@@ -57,7 +57,7 @@ func (r *Run) rescueCheckpoints(ctx context.Context, a *audit) (uint64, error) {
 		if err != nil {
 			return 0, err
 		}
-		err = r.writeSnapshot(found.seq, found.state, found.ledger)
+		err = r.writeSnapshot(found.seq, found.state.Retain(), found.ledger)
 		found.state.Release()
 		if err != nil {
 			return 0, err

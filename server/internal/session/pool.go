@@ -36,6 +36,8 @@ type Pool struct {
 	retired list.List
 	// patience is until when a step would rather wait for those than allocate.
 	patience time.Time
+	// released, if anyone waits for that, is closed when the next block is.
+	released chan struct{}
 }
 
 // Use is a kind of memory beside a session's tensors.
@@ -124,9 +126,7 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	limit := 3*p.stateBytes + spillSlack
 	for len(p.free[size]) == 0 {
 		if wait := time.Until(p.patience); wait > time.Millisecond && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
-			p.mu.Unlock()
-			time.Sleep(min(wait/8, time.Millisecond))
-			p.mu.Lock()
+			p.awaitRelease(wait)
 		} else if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
 			data, err := offheap.Allocate(size)
 			if err != nil {
@@ -143,6 +143,20 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	spares[len(spares)-1], p.free[size] = nil, spares[:len(spares)-1]
 	b.retain()
 	return b, nil
+}
+
+// awaitRelease needs mu, and lets go of it until a block is released or the time is up.
+func (p *Pool) awaitRelease(wait time.Duration) {
+	if p.released == nil {
+		p.released = make(chan struct{})
+	}
+	released := p.released
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	select {
+	case <-released:
+	case <-time.After(wait):
+	}
 }
 
 func (p *Pool) spillOldest() error {
@@ -209,7 +223,10 @@ func (b *block) release() {
 	default:
 		p.shelve(b.data)
 	}
-	b.data = nil
+	if b.data = nil; p.released != nil {
+		close(p.released)
+		p.released = nil
+	}
 }
 
 func (b *block) read(dst []byte, offset int64) error {
