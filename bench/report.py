@@ -51,7 +51,10 @@ def cells(row: Row) -> list[str]:
         untuned = f"{replace(row, other=replace(row.other, value=row.other.untuned)).ratio:.2f}×"
     floor = ["", ""]
     if row.floor:
-        floor = [f"{row.floor.label}, {_number(1e3 * row.floor.value)} ms", f"{replace(row, ours=row.floor).ratio:.2f}×"]
+        floor = [
+            f"{row.floor.label}, {_number(1e3 * row.floor.value)} ms",
+            f"{replace(row, ours=row.floor).ratio:.2f}×",
+        ]
     return [row.case, row.ours.label, _amount(row.ours), *other, ratio, target, verdict, untuned, *floor]
 
 
