@@ -221,3 +221,25 @@ func TestAnEditInPlaceIsNeverDropped(t *testing.T) {
 		require.Equal(t, want, client.Elements[float32](s.Parameters()["w"]))
 	}
 }
+
+func TestAnEditOfALargeModelStopsItsStepOnTheWay(t *testing.T) {
+	const size = 4<<20 + 3
+	for _, process := range []*servertest.Process{servertest.StartProcess(t), startOnSocket(t)} {
+		c, twin := servertest.Connect(t, process.Address), servertest.NewTwin(t, optimizer.SGD, size)
+		s := servertest.Create(t, c, "run", twin.Start)
+		for i, at := range []int{0, size / 2, size - 1} {
+			gradient := servertest.NextGradient(s)
+			for _, parameter := range s.Parameters() {
+				values := parameter.Float32s()
+				kept := values[at]
+				values[at]++
+				_, err := s.Step(t.Context(), gradient)
+				require.ErrorContains(t, err, "was changed in place")
+				values[at] = kept
+			}
+			require.False(t, step(t, s, gradient).GetRepeated())
+			twin.RequireSame(s, uint64(i+1))
+		}
+		s.Close()
+	}
+}

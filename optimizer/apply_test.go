@@ -2,6 +2,7 @@ package optimizer_test
 
 import (
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -129,4 +130,21 @@ func TestChunksDoNotAllocate(t *testing.T) {
 			optimizer.Probe(dst.Parameters, src.Parameters, src.Velocity, 0.9)
 		}), rule)
 	}
+}
+
+func TestExchangeIsApplyThatAnswersInPlace(t *testing.T) {
+	forEachRule(t, testExchange[float32], testExchange[float64])
+}
+
+func testExchange[T optimizer.Float](t *testing.T, rule optimizer.Rule) {
+	const n = 1003
+	gradient := noise[T](rand.New(rand.NewPCG(1, 2)), n)
+	want, got, kept, shared := zeroSlots[T](n), zeroSlots[T](n), make([]T, n), slices.Clone(gradient)
+	_, err := optimizer.Apply(plan(rule), want, zeroSlots[T](n), gradient)
+	require.NoError(t, err)
+	_, err = optimizer.Exchange(plan(rule), got, zeroSlots[T](n), kept, shared)
+	require.NoError(t, err)
+	require.Equal(t, []any{want, gradient, want.Parameters}, []any{got, kept, shared})
+	_, err = optimizer.Exchange(plan(rule), got, zeroSlots[T](n), kept, shared[1:])
+	require.ErrorContains(t, err, "length 1002")
 }

@@ -69,6 +69,36 @@ func TestTheMeanDoesNotDependOnTheOrderOfArrival(t *testing.T) {
 	}
 }
 
+func TestTheMeanOfManyTensorsOfOddSizes(t *testing.T) {
+	sizes := map[string]int{"a": 3, "b": 131_071, "c": 0, "d": 65_537, "e": 1, "f": 100_001}
+	state := &pb.State{Rule: "momentum", Groups: []*pb.Hyperparameters{{Lr: new(1.0), Momentum: new(0.0)}}}
+	ramp := func(size int, slope float64) []float64 {
+		line := make([]float64, size)
+		for i := range line {
+			line[i] = slope * float64(i+1)
+		}
+		return line
+	}
+	ramps := func(slope float64) (chunks []*pb.Chunk) {
+		for name, size := range sizes {
+			chunks = append(chunks, values(name, ramp(size, slope)...))
+		}
+		return chunks
+	}
+	for i, name := range []string{"a", "b", "c", "d", "e", "f"} {
+		dtype := []pb.DType{pb.DType_D_TYPE_FLOAT32, pb.DType_D_TYPE_FLOAT32, pb.DType_D_TYPE_FLOAT64, pb.DType_D_TYPE_FLOAT64}[i%4]
+		state.Tensors = append(state.Tensors, &pb.Tensor{Name: name, Dtype: dtype, Shape: []uint64{uint64(sizes[name])}})
+	}
+	state.Chunks = ramps(0)
+	h := start(t, server.Config{RoundMemory: 2 << 20}) // One contribution waits on disk.
+	h.createWith("fed", state, &pb.Settings{Rounds: &pb.Rounds{Workers: 2}})
+	h.contribute(from("a", 0, 3), ramps(1)...)
+	closed := h.stepWith(from("b", 0, 1), ramps(5)...)
+	for name, size := range sizes {
+		require.True(t, slices.Equal(ramp(size, -2), closed.parameters(name)), name)
+	}
+}
+
 func TestWeightsOfAnySizeGiveTheWeightedMean(t *testing.T) {
 	for _, unit := range []float64{200, 0x1p1022, 0x1p-1074} {
 		h := start(t, server.Config{})

@@ -102,6 +102,26 @@ func TestListingPagesAndNeedsNoLoading(t *testing.T) {
 	require.Len(t, page.GetSessions(), 2)
 }
 
+func TestAnAbandonedListingHidesNothingFromTheNext(t *testing.T) {
+	h := start(t, server.Config{})
+	list := func(request *pb.ListSessionsRequest) (names []string) {
+		page, err := h.ListSessions(h.ctx, request)
+		require.NoError(t, err)
+		for _, s := range page.GetSessions() {
+			names = append(names, s.GetName())
+		}
+		return names
+	}
+	for _, name := range []string{"a", "b1", "c"} {
+		h.create(name, counter())
+	}
+	require.Equal(t, []string{"a"}, list(&pb.ListSessionsRequest{PageSize: 1}))
+	require.Equal(t, []string{"b1"}, list(&pb.ListSessionsRequest{Prefix: "b", PageToken: "a"}))
+	require.Equal(t, []string{"a"}, list(&pb.ListSessionsRequest{PageSize: 1}))
+	h.create("b2", counter())
+	require.Equal(t, []string{"a", "b1", "b2", "c"}, list(&pb.ListSessionsRequest{}))
+}
+
 func TestARetriedDeleteSparesANewSessionOfTheSameName(t *testing.T) {
 	h := start(t, server.Config{})
 	request := &pb.DeleteSessionRequest{Session: "run", SessionId: h.create("run", vector("momentum", 1, 0, 1)).GetId()}

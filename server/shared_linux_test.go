@@ -2,8 +2,10 @@ package server_test
 
 import (
 	"context"
+	"math"
 	"math/rand/v2"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -70,38 +72,103 @@ func TestExtentsOutsideTheSharedMemoryAreRefused(t *testing.T) {
 	require.Equal(t, []float64{1}, h.step("run", 0, -1))
 }
 
+// share returns a stream with its memory, as elements of the harness's tensors.
+func (h *harness) share() (pb.OptimizerService_StepClient, []float64) {
+	stream, socket := askToShare(h.t, h.overSocket())
+	region, err := shm.Fetch(socket, 2<<20)
+	require.NoError(h.t, err)
+	h.t.Cleanup(region.Close)
+	return stream, tensor.View[float64](region.Bytes)
+}
+
+func sharedGradient(offset, at, count int) *pb.Chunk {
+	return &pb.Chunk{Tensor: "w", Slot: pb.Slot_SLOT_GRADIENT, Offset: uint64(offset), Shared: &pb.Extent{Offset: uint32(8 * at), Length: uint32(8 * count)}}
+}
+
 func TestAClientThatKeepsWritingCannotSplitTheLogFromTheState(t *testing.T) {
-	const size = 100_000
-	h := start(t, server.Config{})
-	h.create("run", vector("momentum", 0.5, 0.5, make([]float64, size)...))
-	stream, socket := askToShare(t, h.overSocket())
-	region, err := shm.Fetch(socket, 1<<20)
-	require.NoError(t, err)
-	defer region.Close()
+	const size = 50_003
+	for name, loan := range map[string]*pb.Extent{"in place": {Length: 1 << 20}, "elsewhere": {Offset: 1 << 20, Length: 1 << 20}} {
+		t.Run("answered "+name, func(t *testing.T) {
+			h := start(t, server.Config{})
+			h.create("run", vector("momentum", 0.5, 0.5, make([]float64, size)...))
+			stream, memory := h.share()
+			memory[0] = 1
+			ctx, stop := context.WithCancel(h.ctx)
+			var scribbler sync.WaitGroup
+			scribbler.Go(func() {
+				for ctx.Err() == nil {
+					memory[rand.IntN(size)] = 1 + rand.Float64()
+				}
+			})
+			defer scribbler.Wait()
+			defer stop()
+			for step := range uint64(40) {
+				header := &pb.StepHeader{Session: "run", Step: step}
+				require.NoError(t, stream.Send(&pb.StepRequest{Header: header, Lend: loan, Chunks: []*pb.Chunk{sharedGradient(0, 0, size)}}))
+				require.NoError(t, second(readAnswer(stream)))
+			}
 
-	gradient := tensor.View[float64](region.Bytes)[:size]
-	gradient[0] = 1
-	ctx, stop := context.WithCancel(h.ctx)
-	var scribbler sync.WaitGroup
-	scribbler.Go(func() {
-		for ctx.Err() == nil {
-			gradient[rand.IntN(size)] = 1 + rand.Float64()
-		}
-	})
-	for step := range uint64(20) {
-		require.NoError(t, stream.Send(&pb.StepRequest{
-			Header: &pb.StepHeader{Session: "run", Step: step}, Lend: &pb.Extent{Offset: 1 << 20, Length: 1 << 20},
-			Chunks: []*pb.Chunk{{Tensor: "w", Shared: &pb.Extent{Length: 8 * size}}},
-		}))
-		require.NoError(t, second(readAnswer(stream)))
+			live := h.digest("run", nil)
+			h.restart()
+			require.Equal(t, live, h.digest("run", nil))
+			require.NotZero(t, h.w("run", nil)[0])
+		})
 	}
-	stop()
-	scribbler.Wait()
+}
 
-	live := h.digest("run", nil)
+func TestTheAnswerIsRightWhereverTheChunksLie(t *testing.T) {
+	const size, room = 1000, 8192
+	h := start(t, server.Config{})
+	h.create("run", vector("momentum", 0.5, 0, make([]float64, size)...))
+	stream, memory := h.share()
+	rng, want := rand.New(rand.NewPCG(1, 2)), make([]float64, size)
+	for step := range uint64(200) {
+		for i := range room {
+			memory[i] = float64(rng.IntN(100))
+		}
+		request := &pb.StepRequest{Header: &pb.StepHeader{Session: "run", Step: step}, Lend: &pb.Extent{Offset: 8 * uint32(rng.IntN(3)), Length: 8 * room}}
+		if rng.IntN(3) == 0 { // Some chunks are then too large to be answered whole.
+			request.Header.ReplyFormat = &pb.Format{ChunkBytes: 2048}
+		}
+		// Chunks follow one another, with gaps, or else lie anywhere and may overlap.
+		for offset, at, anywhere := 0, 0, rng.IntN(3) == 0; offset < size; {
+			count := min(1+rng.IntN(400), size-offset)
+			if at += rng.IntN(9); anywhere {
+				at = rng.IntN(size)
+			}
+			chunk := sharedGradient(offset, at, count)
+			if rng.IntN(8) == 0 {
+				chunk.Shared, chunk.Data = nil, tensor.Bytes(slices.Clone(memory[at:at+count]))
+			}
+			for i, gradient := range memory[at : at+count] {
+				want[offset+i] -= gradient / 2
+			}
+			request.Chunks, offset, at = append(request.Chunks, chunk), offset+count, at+count
+		}
+		require.NoError(t, stream.Send(request))
+		a, err := readAnswer(stream)
+		require.NoError(t, err)
+		var got []float64
+		for _, chunk := range a.chunks {
+			require.EqualValues(t, len(got), chunk.GetOffset())
+			got = append(got, memory[chunk.GetShared().GetOffset()/8:][:chunk.GetShared().GetLength()/8]...)
+		}
+		require.True(t, slices.Equal(want, got), "step %d", step)
+	}
 	h.restart()
-	require.Equal(t, live, h.digest("run", nil))
-	require.Negative(t, h.w("run", nil)[0])
+	require.True(t, slices.Equal(want, h.w("run", nil)))
+}
+
+func TestABadGradientIsNamedAlthoughItsAnswerTookItsPlace(t *testing.T) {
+	h := start(t, server.Config{})
+	h.create("run", vector("momentum", 0.5, 0, make([]float64, 100)...))
+	stream, memory := h.share()
+	memory[3], memory[40] = 1, math.Inf(1)
+	require.NoError(t, stream.Send(&pb.StepRequest{
+		Header: &pb.StepHeader{Session: "run"}, Lend: &pb.Extent{Length: 4096}, Chunks: []*pb.Chunk{sharedGradient(0, 0, 100)},
+	}))
+	refused(t, second(stream.Recv()), "NOT_FINITE", "element 40 of the gradient is +Inf")
+	require.Equal(t, make([]float64, 100), h.w("run", nil))
 }
 
 func TestAnExtentComesBackEvenIfTheAnswerHasNothingToPutInIt(t *testing.T) {

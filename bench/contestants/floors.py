@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import Any
 
 import grpc
 import numpy as np
@@ -39,7 +40,7 @@ def grpcio_echo(job: Job, address: str) -> Outcome:
         turns: SimpleQueue[memoryview] = SimpleQueue()
         starts = range(0, len(sent[0]), MESSAGE_BYTES)
         messages = (bytes(data[at : at + MESSAGE_BYTES]) for data in iter(turns.get, None) for at in starts)
-        channel = grpc.insecure_channel(address, _OPTIONS)
+        channel: Any = grpc.insecure_channel(address, _OPTIONS)
         replies = channel.stream_stream("/bench/Echo")(messages)
         echoed = next(iter(initial.values())).copy()
         memory = echoed.view(np.uint8).data

@@ -13,7 +13,7 @@ var ballast []byte //nolint:unused // Only its size counts.
 func tuneRuntime() {
 	if os.Getenv("GOMAXPROCS") == "" {
 		// A goroutine keeps its processor through most of a quick sync, which leaves cores idle under many sessions.
-		runtime.GOMAXPROCS(3 * runtime.GOMAXPROCS(0))
+		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 4)
 	}
 	if os.Getenv("GOGC") == "" {
 		// A large heap is mostly buffers, which cost nothing to mark, and should not double.

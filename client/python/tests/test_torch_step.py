@@ -116,6 +116,23 @@ def test_edited_weights_are_honoured(make):
     assert_same(run(make), run(reference))
 
 
+def test_threads_write_all_of_a_large_model_and_find_any_edit(make, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def run(build):
+        torch.manual_seed(0)
+        model = nn.ParameterList(torch.randn(size) for size in (5, 2_500_001, 0, 700_000, 3))
+        optimizer = build(model)
+        for tensor, index in ((0, 0), (1, 1_066_669), (1, -1), (3, 350_000), (4, -1)):
+            model[tensor].data[index] = 7
+            for parameter in model:
+                parameter.grad = torch.randn_like(parameter)
+            optimizer.step()
+        return model
+
+    assert_same(run(make), run(reference))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_has_float32_masters(make, dtype):
     weight = nn.Parameter(torch.ones(3, dtype=dtype))
