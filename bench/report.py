@@ -82,7 +82,9 @@ def _missed(rows: Sequence[Row]) -> str:
     targets = sum(row.target is not None for row in rows)
     if not missed:
         return f"All {targets} targets are met."
-    return f"Of {targets} targets, {targets - len(missed)} are met. These are not:\n\n" + _table(missed)
+    beyond = sum(replace(row, ours=row.floor).verdict == "missed" for row in missed if row.floor)
+    summary = f"Of {targets} targets, {targets - len(missed)} are met. These are not, and {beyond} of them lie beyond their floor:"
+    return f"{summary}\n\n{_table(missed)}"
 
 
 def render(results: Mapping[str, Measured], page: Path, picture: Path) -> None:

@@ -17,7 +17,7 @@ func tuneRuntime() {
 	}
 	if os.Getenv("GOGC") == "" {
 		// A large heap is mostly buffers, which cost nothing to mark, and should not double.
-		debug.SetGCPercent(30)
-		ballast = make([]byte, 16<<20)
+		debug.SetGCPercent(20)
+		ballast = make([]byte, 24<<20)
 	}
 }

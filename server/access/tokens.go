@@ -14,6 +14,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/optstate/optstate/internal/text"
 )
@@ -63,14 +64,15 @@ type Grant struct {
 func (g Grant) Covers(session string) bool { return strings.HasPrefix(session, g.Prefix) }
 
 var (
-	namePattern   = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN._@-]{0,63}$`)
+	// A counted repeat of these classes would take 3 ms and 2 MiB to compile, at every start.
+	namePattern   = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN._@-]*$`)
 	prefixPattern = regexp.MustCompile(`^([A-Za-z0-9][A-Za-z0-9._-]{0,119})?$`)
 	linePattern   = regexp.MustCompile(`[^\r\n]*(\r\n|\r|\n)|[^\r\n]+`)
 )
 
 // Validate refuses a grant that a token file cannot hold, or whose prefix no session's name can have.
 func (g Grant) Validate() error {
-	if !namePattern.MatchString(g.Name) {
+	if !namePattern.MatchString(g.Name) || utf8.RuneCountInString(g.Name) > 64 {
 		return fmt.Errorf(`the token name %.20q is not allowed: use 1 to 64 letters, digits, ".", "_", "@" and "-", beginning with a letter or digit`, g.Name)
 	}
 	if !prefixPattern.MatchString(g.Prefix) {
