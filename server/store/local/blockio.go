@@ -81,7 +81,7 @@ func (w *blockWriter) makeRoom() {
 // handOver has the first bytes of the buffer written, and goes on in another.
 func (w *blockWriter) handOver(bytes int) {
 	if w.queue == nil {
-		w.queue, w.done = make(chan piece, 2), make(chan struct{})
+		w.queue, w.done = make(chan piece, 1), make(chan struct{})
 		go w.drain(w.queue)
 	}
 	full := w.buffer

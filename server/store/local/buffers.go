@@ -12,11 +12,11 @@ const (
 	smallBuffer = 32 << 10
 	largeBuffer = 1 << 20
 
-	// A huge buffer is one huge page, which the disk moves in half the time of ordinary ones. There are enough for
-	// a log and a snapshot, and those for the log are kept.
-	hugeBuffer      = 2 << 20
-	hugeBuffers     = 8
-	keptHugeBuffers = 4
+	// A huge buffer lies on huge pages, so that the disk takes it in one request, at twice the rate of ordinary
+	// ones. There are enough for a log and a snapshot, and those for the log are kept.
+	hugeBuffer      = 4 << 20
+	hugeBuffers     = 6
+	keptHugeBuffers = 3
 )
 
 var huge struct {
