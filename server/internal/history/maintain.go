@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -86,7 +87,7 @@ func (r *Run) writeSnapshot(seq uint64, state *session.State, ledger *storagev1.
 	}
 	return r.log.Snapshot(seq, state.Step, func(w io.Writer) error {
 		defer release()
-		return file.Write(w)
+		return file.Write(&pausingWriter{Writer: w, run: r, state: state, began: time.Now(), untilPause: file.Size / 2})
 	})
 }
 
