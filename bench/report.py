@@ -83,8 +83,10 @@ def _missed(rows: Sequence[Row]) -> str:
     if not missed:
         return f"All {targets} targets are met."
     beyond = sum(replace(row, ours=row.floor).verdict == "missed" for row in missed if row.floor)
-    summary = f"Of {targets} targets, {targets - len(missed)} are met. These are not, and {beyond} of them lie beyond their floor:"
-    return f"{summary}\n\n{_table(missed)}"
+    return (
+        f"Of {targets} targets, {targets - len(missed)} are met. These are not, and for {beyond} of them "
+        f"even the floor is too slow:\n\n{_table(missed)}"
+    )
 
 
 def render(results: Mapping[str, Measured], page: Path, picture: Path) -> None:

@@ -27,6 +27,7 @@ def describe_machine() -> dict[str, str]:
     cpu = dict(re.findall(r"^\s*([^:]+):\s+(.*)$", output("env", "LC_ALL=C", "lscpu"), re.MULTILINE))
     virtual = f", under {cpu['Hypervisor vendor']}" if "Hypervisor vendor" in cpu else ""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    congestion_control = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
     packages = {"PyTorch": "torch", "Ray": "ray", "NumPy": "numpy", "grpcio": "grpcio"}
     versions = {
         "Go": output("go", "env", "GOVERSION").removeprefix("go"),
@@ -36,7 +37,7 @@ def describe_machine() -> dict[str, str]:
     return {
         "CPU": f"{len(os.sched_getaffinity(0))} cores of {cpu['Model name']}{virtual}, shared by caller and server",
         "Memory": f"{memory:.0f} GiB",
-        "System": f"Linux {platform.release().split('-')[0]}, {file_system()}",
+        "System": f"Linux {platform.release().split('-')[0]}, {file_system()}, TCP {congestion_control}",
         "Software": ", ".join(f"{name} {number}" for name, number in versions.items()),
         "Date": date.today().isoformat(),
     }
