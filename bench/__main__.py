@@ -61,7 +61,8 @@ def render(stored: Path, page: Path, chart: Path) -> None:
 def run(options: argparse.Namespace) -> int:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # For all contestants. A host's BBR would spend a tenth of a loopback transfer on pacing it.
-    subprocess.run("ip route replace local 127.0.0.1 dev lo table local congctl reno".split(), check=True)
+    route = ["local", "127.0.0.1", "dev", "lo", "table", "local", "congctl", "reno"]
+    subprocess.run(["ip", "route", "replace", *route], check=True)
     if results.file_system() in ("tmpfs", "ramfs"):
         raise SystemExit(f"{SCRATCH} is in memory, where a sync costs nothing; set OPTSTATE_BENCH_DISK to a disk")
     arena, machine = Arena(options.quick, options.client, options.model), results.describe_machine()
