@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,18 +102,30 @@ class Arena:
         return Figure.of_steps("raw TCP echo", _check_echo(job, go.raw_tcp(job, route)))
 
     def grpc_echo(self, client: str, job: Job, route: Route) -> Figure:
+        def run() -> Outcome:
+            if client == "go":
+                return _check_echo(job, go.drive(job, address, "grpc"))
+            return _check_echo(job, isolated(floors.grpcio_echo, job, address))
+
         with floors.grpc_echo(route) as address:
-            outcome = go.drive(job, address, "grpc") if client == "go" else isolated(floors.grpcio_echo, job, address)
-        return Figure.of_steps("gRPC echo", _check_echo(job, outcome))
+            return self._floor("gRPC echo", run)
 
     def passes(self, client: str, job: Job) -> Figure:
         mode = "model-passes" if client == "torch" else "passes"
-        return Figure.of_steps("memory passes", check_ours(job, go.drive(job, mode=mode)))
+        return self._floor("memory passes", lambda: check_ours(job, go.drive(job, mode=mode)))
 
     def disk(self, job: Job) -> Figure:
-        outcome = isolated(floors.write_and_sync, job)
-        compare(outcome.parameters, patterns(job.model)[1])
-        return Figure.of_steps("write and sync", outcome)
+        def run() -> Outcome:
+            outcome = isolated(floors.write_and_sync, job)
+            compare(outcome.parameters, patterns(job.model)[1])
+            return outcome
+
+        return self._floor("write and sync", run)
+
+    def _floor(self, label: str, run: Callable[[], Outcome]) -> Figure:
+        """Takes the best of a few runs, so that noise cannot pass for a limit."""
+        outcomes = [run() for _ in range(1 if self.quick else 3)]
+        return Figure.of_steps(label, min(outcomes, key=lambda outcome: outcome.elapsed))
 
     def package(self, job: Job) -> Figure:
         return Figure.of_steps("`optimizer`", check_ours(job, go.drive(job, mode="in-process")))
