@@ -259,6 +259,8 @@ func (in *stepStream) newReply(state *session.State) *reply {
 
 func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
 	in.guard.answering()
-	out.wantsMore = in.shared.inUse
+	if in.shared.inUse { // Otherwise a goroutine may be sending.
+		out.wantsMore = true
+	}
 	return out.commit(commit)
 }
