@@ -159,6 +159,18 @@ func TestTheAnswerIsRightWhereverTheChunksLie(t *testing.T) {
 	require.True(t, slices.Equal(want, h.w("run", nil)))
 }
 
+func TestTheAnswerTakesTheGradientsPlace(t *testing.T) {
+	h := start(t, server.Config{})
+	h.create("run", vector("momentum", 0.5, 0, 0, 0))
+	stream, memory := h.share()
+	copy(memory[64:], []float64{2, -4})
+	require.NoError(t, stream.Send(&pb.StepRequest{
+		Header: &pb.StepHeader{Session: "run"}, Lend: &pb.Extent{Length: 4096}, Chunks: []*pb.Chunk{sharedGradient(0, 64, 2)},
+	}))
+	require.NoError(t, second(readAnswer(stream)))
+	require.Equal(t, []float64{-1, 2}, memory[64:66])
+}
+
 func TestABadGradientIsNamedAlthoughItsAnswerTookItsPlace(t *testing.T) {
 	h := start(t, server.Config{})
 	h.create("run", vector("momentum", 0.5, 0, make([]float64, 100)...))
