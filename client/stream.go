@@ -93,7 +93,7 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 	var packer *wire.Packer
 	send := func(chunks []*pb.Chunk) error {
 		message.Chunks, message.Lend = chunks, packer.Extent()
-		err := t.stream.SendMsg(message)
+		err := t.stream.SendMsg(packer.Request(message))
 		if message.Header = nil; borrow != nil && message.GetMore() {
 			wire.Hurry()
 		}

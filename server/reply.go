@@ -91,7 +91,7 @@ func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *session.St
 }
 
 func (r *reply) send(chunks []*pb.Chunk) error {
-	return r.stream.SendMsg(r.packer.HandOver(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), WantsMore: r.wantsMore}))
+	return r.stream.SendMsg(r.packer.Response(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), WantsMore: r.wantsMore}))
 }
 
 // share has chunks written to extents of shared memory. Plain numbers stay in their messages.
@@ -214,7 +214,7 @@ func (r *reply) commit(commit *pb.Commit) (err error) {
 	if err == nil {
 		commit.Groups, commit.TensorCount = r.state.DescribeGroups(), uint32(len(r.state.Tensors))
 		err = r.packer.Finish(func(chunks []*pb.Chunk) error {
-			return r.stream.SendMsg(r.packer.HandOver(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), Commit: commit}))
+			return r.stream.SendMsg(r.packer.Response(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), Commit: commit}))
 		})
 	}
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -78,7 +79,7 @@ func (s *sharedMemory) eachChunk(message *pb.StepRequest, out *reply, visit func
 			if mayOverwrite && len(data) > 0 && out.answersInPlace(chunk) {
 				unread = sharedChunk{data, extent}
 			} else {
-				copy(*private, data)
+				kernel.Copy(*private, data)
 			}
 			chunk.Data, chunk.Shared = *private, nil
 		}

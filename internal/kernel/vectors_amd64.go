@@ -70,11 +70,15 @@ func probeVectors[T Float](dst, x, v []T, beta T) (done int) {
 	return done
 }
 
-func streamLines(dst, src []byte) (done int) {
-	if done = len(dst) &^ (cacheLine - 1); done == 0 || vectorBytes == 0 {
+func copyLines(dst, src []byte, pastCache bool) (done int) {
+	switch done = len(dst) &^ (cacheLine - 1); {
+	case done == 0 || vectorBytes == 0:
 		return 0
+	case pastCache:
+		streamAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
+	default:
+		copyAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
 	}
-	streamAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
 	return done
 }
 
@@ -113,6 +117,9 @@ func probeFloat64x4(dst, x, v unsafe.Pointer, size int, beta float64)
 
 //go:noescape
 func probeFloat64x8(dst, x, v unsafe.Pointer, size int, beta float64)
+
+//go:noescape
+func copyAVX2(dst, src unsafe.Pointer, count int)
 
 //go:noescape
 func streamAVX2(dst, src unsafe.Pointer, count int)

@@ -3824,6 +3824,26 @@ again383:
 	VZEROUPPER
 	RET
 
+// func copyAVX2(dst *byte, src *byte, count int)
+// Requires: AVX, MMX+
+TEXT ·copyAVX2(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ count+16(FP), BX
+	XORQ DX, DX
+
+again384:
+	PREFETCHT0 4096(CX)(DX*1)
+	VMOVDQU    (CX)(DX*1), Y0
+	VMOVDQA    Y0, (AX)(DX*1)
+	VMOVDQU    32(CX)(DX*1), Y0
+	VMOVDQA    Y0, 32(AX)(DX*1)
+	ADDQ       $0x40, DX
+	CMPQ       DX, BX
+	JB         again384
+	VZEROUPPER
+	RET
+
 // func streamAVX2(dst *byte, src *byte, count int)
 // Requires: AVX, MMX+
 TEXT ·streamAVX2(SB), NOSPLIT, $0-24
@@ -3832,14 +3852,15 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again384:
-	VMOVDQU  (CX)(DX*1), Y0
-	VMOVNTDQ Y0, (AX)(DX*1)
-	VMOVDQU  32(CX)(DX*1), Y0
-	VMOVNTDQ Y0, 32(AX)(DX*1)
-	ADDQ     $0x40, DX
-	CMPQ     DX, BX
-	JB       again384
-	SFENCE
+again385:
+	PREFETCHT0 4096(CX)(DX*1)
+	VMOVDQU    (CX)(DX*1), Y0
+	VMOVNTDQ   Y0, (AX)(DX*1)
+	VMOVDQU    32(CX)(DX*1), Y0
+	VMOVNTDQ   Y0, 32(AX)(DX*1)
+	ADDQ       $0x40, DX
+	CMPQ       DX, BX
+	JB         again385
 	VZEROUPPER
+	SFENCE
 	RET

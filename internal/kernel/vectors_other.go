@@ -12,4 +12,4 @@ func divideVectors[T Float]([]T, []float64, float64) (done int) { return 0 }
 
 func carriesVectors([]uint64, uint64, uint64) (all uint64, done int) { return 0, 0 }
 
-func streamLines(_, _ []byte) (done int) { return 0 }
+func copyLines(_, _ []byte, _ bool) (done int) { return 0 }

@@ -134,16 +134,17 @@ func TestProbeMatchesLoop(t *testing.T) {
 	t.Run("float64", testProbeMatchesLoop[float64])
 }
 
-func TestCopyPastCacheIsCopy(t *testing.T) {
+func TestBulkCopiesAreCopy(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
-	for range 300 {
+	for i := range 600 {
+		bulkCopy := [...]func(dst, src []byte) int{Copy, CopyPastCache}[i%2]
 		src := newGuarded(awkward[float32](rng, rng.IntN(3000), true), rng.IntN(64))
 		blank, offset := make([]float32, rng.IntN(3000)), rng.IntN(64)
 		want, got := newGuarded(blank, offset), newGuarded(blank, offset)
 		bytesOf := func(g guarded[float32]) []byte {
 			return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(g.values))), 4*len(g.values))
 		}
-		require.Equal(t, copy(bytesOf(want), bytesOf(src)), CopyPastCache(bytesOf(got), bytesOf(src)))
+		require.Equal(t, copy(bytesOf(want), bytesOf(src)), bulkCopy(bytesOf(got), bytesOf(src)))
 		require.True(t, bytes.Equal(want.buffer, got.buffer))
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
+	"github.com/optstate/optstate/internal/kernel"
 )
 
 // MaxChunks is the most chunks in one message. It bounds the memory that parsing a message can take.
@@ -59,7 +60,10 @@ func (codec) Marshal(v any) (mem.BufferSlice, error) {
 
 func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	buffer := bufpool.Get(data.Len())
-	data.CopyTo(*buffer)
+	room := *buffer
+	for _, frame := range data {
+		room = room[kernel.Copy(room, frame.ReadOnlyData()):]
+	}
 	if c.requests {
 		if err := checkParts(*buffer, MessageOf(v)); err != nil {
 			bufpool.Put(buffer)
@@ -87,7 +91,7 @@ func Unmarshal(encoded []byte, message proto.Message) error {
 			return nil
 		})
 	case *pb.StepRequest:
-		return unmarshalChunks(encoded, m, 2, &m.Chunks)
+		return unmarshalChunks(encoded, m, requestChunksField, &m.Chunks)
 	case *pb.StepResponse:
 		return unmarshalChunks(encoded, m, responseChunksField, &m.Chunks)
 	case *pb.State:

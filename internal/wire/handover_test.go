@@ -19,7 +19,7 @@ func TestAHandoverIsStandardProtobufAndOutlivesItsPacker(t *testing.T) {
 		packer = NewPacker(format, func(chunks []*pb.Chunk) error {
 			response := &pb.StepResponse{Chunks: chunks, Commit: &pb.Commit{TensorCount: 7}}
 			want := proto.Clone(response)
-			encoded, err := codec{}.Marshal(packer.HandOver(response))
+			encoded, err := codec{}.Marshal(packer.Response(response))
 			checks = append(checks, func() {
 				got := &pb.StepResponse{}
 				require.NoError(t, proto.Unmarshal(encoded.Materialize(), got))

@@ -4,6 +4,7 @@ import (
 	"runtime"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/kernel"
 )
 
 // MinExtent is the least shared memory that a message may lend.
@@ -67,7 +68,7 @@ func (s *sharing) place(chunk *pb.Chunk) {
 		return
 	}
 	if home := s.next(len(data)); &home[0] != &data[0] {
-		copy(home, data)
+		kernel.Copy(home, data)
 	}
 	chunk.Data, chunk.Shared = nil, &pb.Extent{Offset: s.extent.GetOffset() + uint32(s.filled), Length: uint32(len(data))}
 	s.filled += wholeLines(len(data))

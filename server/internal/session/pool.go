@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/offheap"
 )
 
@@ -240,6 +241,6 @@ func (b *block) read(dst []byte, offset int64) error {
 		_, err := b.spilled.ReadAt(dst, offset)
 		return err
 	}
-	copy(dst, b.data[offset:offset+int64(len(dst))])
+	kernel.Copy(dst, b.data[offset:offset+int64(len(dst))])
 	return nil
 }
