@@ -14,6 +14,9 @@ const (
 	// A step passes through a few extents again and again, which therefore stay in the cache.
 	extentBytes = 2 << 20
 	extents     = 4
+	// A smaller step fills only a part of each, so that the server and the disk start early.
+	minMessageBytes = 512 << 10
+	minMessages     = 8
 )
 
 // share asks for the stream's shared memory, once. Where there is none to be had, steps use the stream.
@@ -34,13 +37,14 @@ func (t *stepStream) share() error {
 // one goroutine both fills extents and empties those that come back.
 func (t *stepStream) exchangeShared(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
 	var free []*pb.Extent
+	length := uint32(min(max(r.size()/minMessages, minMessageBytes), extentBytes))
 	for i := range uint32(extents) {
-		free = append(free, &pb.Extent{Offset: (extents - 1 - i) * extentBytes, Length: extentBytes})
+		free = append(free, &pb.Extent{Offset: (extents - 1 - i) * extentBytes, Length: length})
 	}
 	receive := func() (*pb.StepResponse, error) {
 		part, err := t.receivePart(r, take, onWait)
 		if returned := part.GetReturned(); returned != nil {
-			if _, inside := t.region.Slice(returned.GetOffset(), returned.GetLength()); !inside || returned.GetLength() != extentBytes {
+			if _, inside := t.region.Slice(returned.GetOffset(), returned.GetLength()); !inside || returned.GetLength() != length {
 				return nil, badReply("the server returned shared memory that it was not lent")
 			}
 			free = append(free, returned)
