@@ -21,8 +21,6 @@ type Memory struct {
 	charged, states int64
 	beside          [session.Uses]int64
 	closed          bool
-	// leaving says that another session waits to unload this one, which must then not wait for any in turn.
-	leaving bool
 }
 
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
@@ -60,7 +58,8 @@ func (m *Memory) grow(part *int64, to int64) error {
 			return fault.Limit("the session needs %s of memory, and this server has %s for all; raise --memory-budget",
 				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.MemoryBudget)))
 		}
-		if m.leaving || !g.unloadOldest(m) {
+		// One that another waits to unload must not wait for any in turn.
+		if g.leaving[m] != nil || !g.unloadOldest(m) && !g.awaitLeaving() {
 			refuse := fault.Limit
 			if m.stored { // A run that is under way waits for room, which others have only borrowed.
 				refuse = fault.Busy
@@ -101,7 +100,7 @@ func (g *Registry) unloadOldest(except *Memory) bool {
 			continue
 		}
 		g.seize(e)
-		e.memory.leaving = true
+		g.leaving[e.memory] = e.seized
 		g.mu.Unlock()
 		// Unloading must not lose steps that exist only in memory.
 		err := e.Run.Save()
@@ -109,13 +108,25 @@ func (g *Registry) unloadOldest(except *Memory) bool {
 			g.unload(e)
 		}
 		g.mu.Lock()
-		if e.memory.leaving = false; err != nil {
+		if delete(g.leaving, e.memory); err != nil {
 			g.Logger.Warn("could not save an idle session, so it stays in memory", "session", e.name, "error", err)
 		} else {
 			g.unloaded++
 		}
 		g.letGo(e, err != nil)
 		return err == nil
+	}
+	return false
+}
+
+// awaitLeaving reports whether it waited for a session that another call was unloading, whose room may be enough for
+// both. It needs the lock, and lets go of it meanwhile.
+func (g *Registry) awaitLeaving() bool {
+	for _, left := range g.leaving {
+		g.mu.Unlock()
+		<-left
+		g.mu.Lock()
+		return true
 	}
 	return false
 }

@@ -30,15 +30,43 @@ func createIdle(t *testing.T, g *Registry, name string) *history.Run {
 	return entry.Run
 }
 
-// A round that its deadline closes grows its session, which nobody may be using by then.
-func TestIdleSessionsThatGrowAtOnceDoNotWaitForEachOther(t *testing.T) {
+func openRegistry(t *testing.T, budget int64) *Registry {
 	files, err := local.Open(t.TempDir())
 	require.NoError(t, err)
-	defer files.Close()
-	g := New(Options{
+	t.Cleanup(func() { _ = files.Close() })
+	return New(Options{
 		Options: history.Options{Store: files, Logger: slog.New(slog.DiscardHandler)},
-		Scratch: scratch.New("", 0), MemoryBudget: 3 * sessionOverhead, MaxSessionBytes: sessionOverhead,
+		Scratch: scratch.New("", 0), MemoryBudget: budget, MaxSessionBytes: sessionOverhead,
 	})
+}
+
+func TestANewSessionWaitsForRoomThatIsBeingFreed(t *testing.T) {
+	g := openRegistry(t, 3*sessionOverhead)
+	large := createIdle(t, g, "large")
+	require.NoError(t, large.Pool().Admit(sessionOverhead))
+	busy, finish := make(chan struct{}), make(chan struct{})
+	results := make(chan error, 3)
+	go func() { // Unloading waits for this.
+		results <- large.Annotate(t.Context(), &history.Request{}, func(*storagev1.Ledger, *history.Note) error {
+			close(busy)
+			<-finish
+			return nil
+		})
+	}()
+	<-busy
+	for range 2 {
+		go func() { results <- g.NewMemory().Admit(0) }()
+	}
+	time.AfterFunc(50*time.Millisecond, func() { close(finish) })
+	for range cap(results) {
+		require.NoError(t, <-results)
+	}
+	require.NoError(t, g.Close())
+}
+
+// A round that its deadline closes grows its session, which nobody may be using by then.
+func TestIdleSessionsThatGrowAtOnceDoNotWaitForEachOther(t *testing.T) {
+	g := openRegistry(t, 3*sessionOverhead)
 	runs := []*history.Run{createIdle(t, g, "a"), createIdle(t, g, "b")}
 
 	var changing sync.WaitGroup

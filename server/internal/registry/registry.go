@@ -39,7 +39,9 @@ type Registry struct {
 	mu      sync.Mutex
 	entries map[string]*Entry
 	// idle holds the entries that nobody uses, least recently used first.
-	idle     list.List
+	idle list.List
+	// leaving holds the sessions that are being unloaded to make room, each with what is closed at the end of that.
+	leaving  map[*Memory]chan struct{}
 	charged  int64
 	unloaded int64
 	closed   bool
@@ -66,7 +68,7 @@ type Entry struct {
 }
 
 func New(options Options) *Registry {
-	return &Registry{Options: options, entries: map[string]*Entry{}}
+	return &Registry{Options: options, entries: map[string]*Entry{}, leaving: map[*Memory]chan struct{}{}}
 }
 
 // NotFound is the error for a session that does not exist.
