@@ -135,7 +135,7 @@ func (r *Run) View(ctx context.Context, point *pb.Point) (*View, error) {
 	}
 	view, rebuilt, err := r.view(ctx, point)
 	if rebuilt {
-		r.pool.Retire(view.State)
+		r.pool.Retire(view.State, nil)
 	}
 	return view, err
 }

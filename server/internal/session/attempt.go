@@ -322,4 +322,9 @@ func (a *Attempt) Commit() *State {
 }
 
 // Abort ends the attempt, and does nothing if it has ended.
-func (a *Attempt) Abort() { a.Commit().Release() }
+func (a *Attempt) Abort() {
+	if next := a.Commit(); next != nil {
+		next.pool.Retire(next, a.base) // A slow reader may hold it.
+		next.Release()
+	}
+}

@@ -102,11 +102,11 @@ func (p *Pool) Advance(previous, next *State) {
 	p.trim(2 * p.stateBytes)
 }
 
-// Retire says that a state that was never current will now only be read.
-func (p *Pool) Retire(s *State) {
+// Retire says that a state that was never current will now only be read, but for what it shares with live, which may be nil.
+func (p *Pool) Retire(s, live *State) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.retire(s, nil)
+	p.retire(s, live)
 }
 
 func (p *Pool) retire(s, successor *State) {

@@ -61,6 +61,19 @@ func TestMemoryIsTwiceTheStateAndThreeTimesWithSlowReaders(t *testing.T) {
 		state.Release()
 	}
 	require.LessOrEqual(t, pool.Allocated(), int64(2*stateBytes))
+
+	readers = nil
+	for range 6 { // The replies to steps that were broken off are slow readers too.
+		attempt, err := current.Begin(&session.Edit{})
+		require.NoError(t, err)
+		require.NoError(t, attempt.Apply(session.Piece{Slot: session.Gradient, Data: make([]byte, 8)}))
+		readers = append(readers, attempt.Next().Retain())
+		attempt.Abort()
+		require.LessOrEqual(t, pool.Allocated(), int64(3*stateBytes))
+	}
+	for _, state := range readers {
+		state.Release()
+	}
 	pool.Advance(current, nil)
 	require.Zero(t, pool.Allocated())
 }
