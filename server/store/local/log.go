@@ -15,6 +15,7 @@ import (
 // sessionLog is a session's directory. This file holds its inventory; appender.go and snapshot.go add to it.
 type sessionLog struct {
 	store *Store
+	name  string
 	// dir is temporary until the first base is committed, and then home.
 	dir, home string
 	tail      store.Tail
@@ -199,6 +200,9 @@ func (l *sessionLog) Close() error {
 	l.dropSpares()
 	if l.dir != l.home {
 		return l.store.fs.RemoveAll(l.dir)
+	}
+	if summary, _ := readSummary(l.store.fs, l.dir); summary != nil { // Otherwise a listing looks for itself.
+		l.store.closed.remember(l.name, summary)
 	}
 	return err
 }

@@ -116,6 +116,7 @@ func (l *sessionLog) moveHome() error {
 		return classify(err)
 	}
 	l.dir = l.home
+	l.store.closed.forget(l.name) // Its files may have been removed by hand.
 	if err := l.store.fs.SyncDir(l.store.sessions); err != nil {
 		return unknown(err)
 	}

@@ -34,6 +34,7 @@ type Store struct {
 	data     string
 	sessions string
 	lock     io.Closer
+	closed   closedSummaries
 }
 
 // Open locks a data directory, which it creates if need be.
@@ -123,7 +124,7 @@ func (s *Store) Create(name string) (store.Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &sessionLog{store: s, dir: tempPath(s.sessions), home: home}
+	l := &sessionLog{store: s, name: name, dir: tempPath(s.sessions), home: home}
 	return l, classify(s.fs.MkdirAll(l.dir))
 }
 
@@ -133,6 +134,7 @@ func (s *Store) Open(name string) (store.Log, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.closed.forget(name)
 	names, err := listWithoutTemps(s.fs, dir)
 	if err != nil {
 		return nil, notFound(err)
@@ -142,7 +144,7 @@ func (s *Store) Open(name string) (store.Log, error) {
 			return nil, classify(err)
 		}
 	}
-	l := &sessionLog{store: s, dir: dir, home: dir}
+	l := &sessionLog{store: s, name: name, dir: dir, home: dir}
 	return l, l.survey(names)
 }
 
@@ -162,40 +164,13 @@ func (s *Store) Names() ([]string, error) {
 	return names, err
 }
 
-// Summary implements store.Store.
-func (s *Store) Summary(name string) ([]byte, error) {
-	dir, err := s.path(name)
-	if err != nil {
-		return nil, err
-	}
-	names, err := s.fs.List(dir)
-	if err != nil {
-		return nil, notFound(err)
-	}
-	var newestSnapshot, newestSegment uint64
-	for _, name := range names {
-		if snapshot, ok := parseSnapshotName(name); ok {
-			newestSnapshot = snapshot.seq
-		} else if first, ok := parseSegmentName(name); ok {
-			newestSegment = first
-		}
-	}
-	if newestSegment == 0 {
-		return nil, nil
-	}
-	newest, tail, err := surveySegment(s.fs, filepath.Join(dir, segmentName(newestSegment)), newestSegment)
-	if err != nil || tail.Unsealed || tail.Damage != nil || newest.last < newestSnapshot {
-		return nil, notFound(err)
-	}
-	return newest.summary, nil
-}
-
 // Delete implements store.Store.
 func (s *Store) Delete(name string) error {
 	dir, err := s.path(name)
 	if err != nil {
 		return err
 	}
+	s.closed.forget(name)
 	trash := tempPath(s.sessions)
 	renameErr := notFound(s.fs.Rename(dir, trash))
 	// Also when the session is gone already: this may be the retry of a delete whose sync failed.

@@ -81,6 +81,28 @@ func testNames(t *testing.T, open func() store.Store) {
 	}
 }
 
+func testSummaries(t *testing.T, open func() store.Store) {
+	s := open()
+	defer s.Close()
+	requireSummary := func(want string) {
+		t.Helper()
+		summary, err := s.Summary("run")
+		require.NoError(t, err)
+		require.Equal(t, want, string(summary))
+	}
+	require.NoError(t, Create(t, s, "run", "created").Close())
+	requireSummary("created")
+	log := Open(t, s, "run")
+	require.NoError(t, Commit(log, "stepped"))
+	requireSummary("stepped")
+	require.NoError(t, log.Close())
+	requireSummary("stepped")
+	require.NoError(t, s.Delete("run"))
+	requireAbsent(t, s, "run")
+	require.NoError(t, Create(t, s, "run", "again").Close())
+	requireSummary("again")
+}
+
 func testDeletion(t *testing.T, open func() store.Store) {
 	s := open()
 	for _, name := range []string{"run", "run2"} {

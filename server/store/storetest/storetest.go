@@ -21,6 +21,7 @@ func Run(t *testing.T, place Place) {
 	for name, test := range map[string]func(*testing.T, func() store.Store){
 		"a session exists from its first base": testCreation,
 		"names":                                testNames,
+		"a summary follows its session":        testSummaries,
 		"deletion":                             testDeletion,
 		"frames come back as written":          testFrames,
 		"failed writes leave nothing":          testFailedWrites,
