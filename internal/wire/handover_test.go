@@ -17,29 +17,39 @@ func TestAHandoverIsStandardProtobufAndOutlivesItsPacker(t *testing.T) {
 		var checks []func()
 		var packer *Packer
 		packer = NewPacker(format, func(chunks []*pb.Chunk) error {
-			response := &pb.StepResponse{Chunks: chunks, Commit: &pb.Commit{TensorCount: 7}}
-			want := proto.Clone(response)
-			encoded, err := codec{}.Marshal(packer.Response(response))
+			handover := packer.Response(&pb.StepResponse{Chunks: chunks, Commit: &pb.Commit{TensorCount: 7}})
+			if rng.IntN(2) == 0 {
+				handover = packer.Request(&pb.StepRequest{Header: &pb.StepHeader{Step: 7}, Chunks: chunks, More: true})
+			}
+			want := proto.Clone(MessageOf(handover))
+			encoded, err := codec{}.Marshal(handover)
 			checks = append(checks, func() {
-				got := &pb.StepResponse{}
+				got := want.ProtoReflect().New().Interface()
 				require.NoError(t, proto.Unmarshal(encoded.Materialize(), got))
 				require.True(t, proto.Equal(want, got))
 			})
 			return err
 		})
+		var lent [][]byte
 		for range 60 {
-			require.NoError(t, packer.Add(Run{
-				Tensor: "w", DType: tensor.Float32, Count: rng.Int64N(1 << rng.IntN(19)),
-				Read: func(dst []byte, _ int64) error {
-					for i := range tensor.View[float32](dst) {
-						tensor.View[float32](dst)[i] = rng.Float32()
-					}
+			values := make([]float32, rng.IntN(1<<rng.IntN(19)))
+			for i := range values {
+				values[i] = rng.Float32()
+			}
+			run := Run{Tensor: "w", DType: tensor.Float32, Count: int64(len(values)), Data: tensor.Bytes(values)}
+			if lent = append(lent, run.Data); rng.IntN(2) == 0 {
+				run.Data, run.Read = nil, func(dst []byte, index int64) error {
+					copy(dst, tensor.Bytes(values[index:]))
 					return nil
-				},
-			}))
+				}
+			}
+			require.NoError(t, packer.Add(run))
 		}
 		require.NoError(t, packer.Flush())
 		require.Greater(t, len(checks), 1)
+		for _, data := range lent {
+			clear(data)
+		}
 		for _, check := range checks {
 			check()
 		}
