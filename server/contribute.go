@@ -26,11 +26,22 @@ func (in *stepStream) contribute(entry *registry.Entry) error {
 	if err := in.await(entry.Rounds, contribution); err != nil {
 		return err
 	}
-	result, err := contribution.Answer()
+	state, err := contribution.Provisional()
 	if err != nil {
 		return err
 	}
-	return in.replyWithAll(result.State, &pb.Commit{Position: result.Position, Summary: result.Summary})
+	out := in.newReply(state)
+	defer out.close()
+	out.addAll()
+	in.beginAnswer(out)
+	if err := out.packQueued(); err != nil { // The values travel while the round is being stored.
+		return unsent(err)
+	}
+	commit, err := contribution.Commit()
+	if err != nil {
+		return err
+	}
+	return out.commit(commit)
 }
 
 func (in *stepStream) submit(table *round.Table) (*round.Contribution, error) {
@@ -67,7 +78,7 @@ func (in *stepStream) await(table *round.Table, contribution *round.Contribution
 	var told *pb.Round
 	for wait := time.Millisecond; ; {
 		select {
-		case <-contribution.Answered:
+		case <-contribution.Closed:
 			return nil
 		case <-in.ctx.Done():
 			return context.Cause(in.ctx)

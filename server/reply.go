@@ -131,6 +131,15 @@ func (r *reply) addInPlace(p session.Piece, place *pb.Extent) error {
 	return r.packer.Place(&pb.Chunk{Tensor: r.state.Tensors[p.Tensor].Name, Slot: session.Parameters, Offset: uint64(p.Offset), Shared: place})
 }
 
+// sendPlaced lets the client copy the last results out of shared memory while the disk is waited for, if they are all
+// there and worth a message.
+func (r *reply) sendPlaced() {
+	if len(r.queue) == 0 && r.packer.SharedBytes() >= wire.MaxChunkBytes {
+		_ = r.packer.Flush() // A failure ends the stream, and sending the commit reports it.
+		wire.Hurry()
+	}
+}
+
 func (r *reply) add(s stretch) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -218,9 +227,13 @@ func (r *reply) commit(commit *pb.Commit) (err error) {
 		})
 	}
 	if err != nil {
-		return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the answer could not be sent: %v", err)
+		return unsent(err)
 	}
 	return nil
+}
+
+func unsent(cause error) error {
+	return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the answer could not be sent: %v", cause)
 }
 
 func (r *reply) endBackground() {

@@ -171,6 +171,26 @@ func TestTheAnswerTakesTheGradientsPlace(t *testing.T) {
 	require.Equal(t, []float64{-1, 2}, memory[64:66])
 }
 
+func TestALargeAnswerComesWhileTheDiskIsWaitedFor(t *testing.T) {
+	const half = 100_000
+	h, verdicts := startGated(t)
+	h.create("run", vector("momentum", 0.5, 0, make([]float64, 2*half)...))
+	stream, memory := h.share()
+	memory[0], memory[2*half-1] = 2, -4
+	require.NoError(t, stream.Send(&pb.StepRequest{
+		Header: &pb.StepHeader{Session: "run", ReplyFormat: &pb.Format{ChunkBytes: 1 << 20}}, Lend: &pb.Extent{Length: 2 << 20},
+		Chunks: []*pb.Chunk{sharedGradient(0, 0, half), sharedGradient(half, half, half)},
+	}))
+	early, err := stream.Recv()
+	require.NoError(t, err)
+	require.Nil(t, early.GetCommit())
+	require.Len(t, early.GetChunks(), 2)
+	require.Equal(t, []float64{-1, 2}, []float64{memory[0], memory[2*half-1]})
+
+	verdicts <- nil
+	require.EqualValues(t, 1, h.answered(stream).GetPosition().GetStep())
+}
+
 func TestABadGradientIsNamedAlthoughItsAnswerTookItsPlace(t *testing.T) {
 	h := start(t, server.Config{})
 	h.create("run", vector("momentum", 0.5, 0, make([]float64, 100)...))

@@ -212,6 +212,11 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 		}
 		return err
 	}
+	step.Finished = func(replaced []int) {
+		if out.addReplaced(replaced); in.shared.inUse && step.Logged() {
+			out.sendPlaced()
+		}
+	}
 	result, err := step.Commit(&history.Note{
 		Requests: []*history.Request{in.print.request(h.GetId())}, Summary: &pb.StepSummary{Metrics: h.GetMetrics()},
 	})
@@ -222,7 +227,6 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 	if hasWorkers {
 		entry.Rounds.Refresh()
 	}
-	out.addReplaced(result.Replaced)
 	return in.answer(out, &pb.Commit{Position: result.Position, Summary: result.Summary})
 }
 
@@ -257,10 +261,14 @@ func (in *stepStream) newReply(state *session.State) *reply {
 	return out
 }
 
-func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
+func (in *stepStream) beginAnswer(out *reply) {
 	in.guard.answering()
 	if in.shared.inUse { // Otherwise a goroutine may be sending.
 		out.wantsMore = true
 	}
+}
+
+func (in *stepStream) answer(out *reply, commit *pb.Commit) error {
+	in.beginAnswer(out)
 	return out.commit(commit)
 }

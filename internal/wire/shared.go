@@ -45,6 +45,14 @@ func (p *Packer) Extent() *pb.Extent {
 	return p.shared.extent
 }
 
+// SharedBytes returns how much of that extent is filled.
+func (p *Packer) SharedBytes() int {
+	if p.Extent() == nil {
+		return 0
+	}
+	return p.shared.filled
+}
+
 func (s *sharing) room() (room int, err error) {
 	if s.extent == nil {
 		s.extent, err = s.borrow()

@@ -29,6 +29,10 @@ type Claim struct {
 // Step is an attempt that is being logged as it is applied. It holds the turn until Commit or Abort.
 type Step struct {
 	*session.Attempt
+	// Finished, if set, is called by Commit once Next is final, before the store is waited for. It is given the tensors
+	// that changed with no gradient.
+	Finished func(replaced []int)
+
 	run   *Run
 	claim Claim
 	// record is nil under checkpoint durability.
@@ -44,8 +48,6 @@ type Result struct {
 	State    *session.State
 	Position *pb.Position
 	Summary  *pb.StepSummary
-	// Replaced lists the tensors that a step changed with no gradient.
-	Replaced []int
 }
 
 // Begin starts a step. It displaces the attempt in progress, unless it is itself a repeat or stale.
@@ -159,6 +161,9 @@ func (s *Step) start() (err error) {
 	return s.record.Write(nil, edit)
 }
 
+// Logged reports whether Commit will wait for the store.
+func (s *Step) Logged() bool { return s.record != nil }
+
 // logsSteps needs mu.
 func (r *Run) logsSteps() bool {
 	return r.ledger.GetSettings().GetDurability() != pb.Durability_DURABILITY_CHECKPOINT
@@ -198,6 +203,9 @@ func (s *Step) Commit(note *Note) (*Result, error) {
 	if outcome.Moved && !note.GetStepped() { // The step number alone would let an old gradient in.
 		summary.Position.Timeline, note.TimelineCause = newID(), "an amendment changed parameters"
 	}
+	if s.Finished != nil {
+		s.Finished(outcome.Replaced)
+	}
 	record := s.record
 	if s.record = nil; record != nil {
 		if err := r.commitRecord(record, note, next); err != nil {
@@ -218,7 +226,7 @@ func (s *Step) Commit(note *Note) (*Result, error) {
 	} else {
 		r.confirmIfDue()
 	}
-	return &Result{State: next.Retain(), Position: summary.GetPosition(), Summary: summary, Replaced: outcome.Replaced}, nil
+	return &Result{State: next.Retain(), Position: summary.GetPosition(), Summary: summary}, nil
 }
 
 // Abort leaves the session as it was, and does nothing if the step has ended.

@@ -14,7 +14,7 @@ import (
 )
 
 // commit applies the mean of the contributions as one step. It needs mu.
-func (t *Table) commit() (*history.Result, error) {
+func (t *Table) commit() (*pb.Commit, error) {
 	var all []*Contribution
 	for _, worker := range slices.Sorted(maps.Keys(t.in)) {
 		all = append(all, t.in[worker])
@@ -41,7 +41,17 @@ func (t *Table) commit() (*history.Result, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	return step.Commit(note)
+	step.Finished = func([]int) {
+		for _, c := range all {
+			c.show(step.Next())
+		}
+	}
+	result, err := step.Commit(note)
+	if err != nil {
+		return nil, err
+	}
+	result.State.Release() // The answers hold it too.
+	return &pb.Commit{Position: result.Position, Summary: result.Summary}, nil
 }
 
 // scaledWeights divides the weights by a power of two. That changes no bit of a mean, but keeps huge and tiny

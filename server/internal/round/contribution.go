@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -37,22 +36,13 @@ type Contribution struct {
 	starts  []int64
 	request *history.Request
 
-	// Answered is closed when Answer is ready.
-	Answered chan struct{}
-	mu       sync.Mutex
-	reply    answer
-	gone     bool
-}
-
-type answer struct {
-	result *history.Result
-	err    error
+	*Answer
 }
 
 // Begin starts to receive a contribution, which must then be submitted or discarded. Like Submit, it may
 // fail with ErrLate or history.ErrRepeat.
 func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution, error) {
-	c := &Contribution{table: t, header: header, weight: 1, headerBytes: int64(proto.Size(header)), Answered: make(chan struct{})}
+	c := &Contribution{table: t, header: header, weight: 1, headerBytes: int64(proto.Size(header)), Answer: newAnswer()}
 	if header.Weight != nil {
 		c.weight = header.GetWeight()
 	}
@@ -171,8 +161,8 @@ func (c *Contribution) Discard() {
 	_ = c.values.Close() // Nobody will read it again.
 }
 
-// Submit puts a whole contribution in the round, or discards it. After it succeeds, wait for Answered and
-// call Answer, or call Abandon.
+// Submit puts a whole contribution in the round, or discards it. After it succeeds, its Answer must be
+// abandoned.
 func (c *Contribution) Submit(ctx context.Context, request *history.Request) error {
 	c.request = request
 	t := c.table
@@ -187,7 +177,7 @@ func (c *Contribution) Submit(ctx context.Context, request *history.Request) err
 	if len(t.in) == 0 {
 		t.from, t.opened = now.position, time.Now()
 	}
-	t.drop(c.header.GetWorker(), answer{err: fault.Interrupted("the same worker sent a newer contribution")})
+	t.drop(c.header.GetWorker(), nil, fault.Interrupted("the same worker sent a newer contribution"))
 	t.in[c.header.GetWorker()] = c
 	t.advance()
 	return nil
@@ -271,27 +261,4 @@ func (c *Contribution) checkAgainstOthers(current *session.State) error {
 		}
 	}
 	return nil
-}
-
-func (c *Contribution) deliver(reply answer) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.gone && reply.result != nil {
-		reply.result.State.Release()
-		return
-	}
-	c.reply = reply
-	close(c.Answered)
-}
-
-// Answer returns the step that the contribution went into, whose state is retained until Abandon.
-func (c *Contribution) Answer() (*history.Result, error) { return c.reply.result, c.reply.err }
-
-// Abandon says that nobody waits for the answer any more. The contribution stays in its round.
-func (c *Contribution) Abandon() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.gone = true; c.reply.result != nil {
-		c.reply.result.State.Release()
-	}
 }

@@ -53,7 +53,7 @@ func (t *Table) Join(ctx context.Context, request *history.Request, worker strin
 	if err != nil {
 		return nil, err
 	}
-	response := &pb.JoinResponse{Dropped: !repeat && t.drop(worker, answer{err: displaced(worker)})}
+	response := &pb.JoinResponse{Dropped: !repeat && t.drop(worker, nil, displaced(worker))}
 	t.advance()
 	return response, t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *session.State) {
 		response.Position, response.Extra = &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()}, state.WorkerExtra[worker]
@@ -96,7 +96,7 @@ func (t *Table) Leave(ctx context.Context, request *history.Request, worker stri
 		return err
 	}
 	if left {
-		t.drop(worker, answer{err: fault.New(pb.Reason_REASON_DISPLACED, "worker %q has left, and its contribution did not count", worker)})
+		t.drop(worker, nil, fault.New(pb.Reason_REASON_DISPLACED, "worker %q has left, and its contribution did not count", worker))
 	}
 	t.advance()
 	return nil

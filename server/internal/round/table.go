@@ -137,25 +137,19 @@ func (t *Table) advance() {
 }
 
 // end answers every contribution, and empties the round.
-func (t *Table) end(result *history.Result, err error) {
+func (t *Table) end(commit *pb.Commit, err error) {
 	for worker := range t.in {
-		if result != nil {
-			result.State.Retain()
-		}
-		t.drop(worker, answer{result, err})
-	}
-	if result != nil {
-		result.State.Release()
+		t.drop(worker, commit, err)
 	}
 }
 
 // drop takes a worker's contribution out of the round, and reports whether there was one.
-func (t *Table) drop(worker string, reply answer) bool {
+func (t *Table) drop(worker string, commit *pb.Commit, err error) bool {
 	c := t.in[worker]
 	if c != nil {
 		delete(t.in, worker)
 		c.Discard()
-		c.deliver(reply)
+		c.settle(commit, err)
 	}
 	return c != nil
 }
