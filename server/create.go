@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
@@ -197,9 +198,10 @@ func (s *service) Import(stream pb.OptimizerService_ImportServer) error {
 }
 
 type importReader struct {
-	stream pb.OptimizerService_ImportServer
-	data   []byte
-	err    error
+	stream  pb.OptimizerService_ImportServer
+	message wire.Borrowed[*pb.ImportRequest]
+	data    []byte
+	err     error
 }
 
 func (r *importReader) Read(p []byte) (int, error) {
@@ -207,9 +209,11 @@ func (r *importReader) Read(p []byte) (int, error) {
 		if r.err != nil {
 			return 0, r.err
 		}
-		var message *pb.ImportRequest
-		message, r.err = r.stream.Recv()
-		r.data = message.GetData()
+		r.message.Release()
+		r.message.Message = &pb.ImportRequest{}
+		if r.err = r.stream.RecvMsg(&r.message); r.err == nil {
+			r.data = r.message.Message.GetData()
+		}
 	}
 	n := copy(p, r.data)
 	r.data = r.data[n:]

@@ -98,7 +98,7 @@ func (s *service) Export(request *pb.ExportRequest, stream pb.OptimizerService_E
 		if err != nil {
 			return err
 		}
-		out := bufio.NewWriterSize(&exportWriter{stream, &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: view.Position, Digest: file.Digest}}, session.PieceBytes)
+		out := bufio.NewWriterSize(&exportWriter{stream, &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: view.Position, Digest: file.Digest}}, wire.DefaultChunkBytes)
 		if err := file.Write(out); err != nil {
 			return err
 		}

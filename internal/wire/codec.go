@@ -81,8 +81,8 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	}
 }
 
-// Unmarshal merges encoded into message as proto.Unmarshal would, but leaves each chunk's Data pointing
-// into encoded.
+// Unmarshal merges encoded into message as proto.Unmarshal would, but leaves the Data of each chunk, or of
+// an import, pointing into encoded.
 func Unmarshal(encoded []byte, message proto.Message) error {
 	switch m := message.(type) {
 	case *pb.Chunk:
@@ -94,6 +94,11 @@ func Unmarshal(encoded []byte, message proto.Message) error {
 		return unmarshalChunks(encoded, m, requestChunksField, &m.Chunks)
 	case *pb.StepResponse:
 		return unmarshalChunks(encoded, m, responseChunksField, &m.Chunks)
+	case *pb.ImportRequest:
+		return unmarshalExcept(encoded, m, 2, func(data []byte) error {
+			m.Data = data
+			return nil
+		})
 	case *pb.State:
 		return unmarshalChunks(encoded, m, 5, &m.Chunks)
 	case *pb.CreateSessionRequest:

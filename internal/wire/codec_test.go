@@ -17,6 +17,7 @@ func FuzzUnmarshal(f *testing.F) {
 		&pb.StepRequest{Header: &pb.StepHeader{Session: "run"}, Chunks: chunks, More: true},
 		&pb.StepResponse{Chunks: chunks, Commit: &pb.Commit{Late: true}},
 		&pb.CreateSessionRequest{Session: "run", State: &pb.State{Rule: "sgd", Chunks: chunks}, Resume: true},
+		&pb.ImportRequest{Session: "run", Data: []byte{1, 2}},
 	} {
 		encoded, err := proto.Marshal(message)
 		require.NoError(f, err)
@@ -25,7 +26,7 @@ func FuzzUnmarshal(f *testing.F) {
 		f.Add(encoded[:len(encoded)-1])
 	}
 	f.Fuzz(func(t *testing.T, encoded []byte) {
-		for _, want := range []proto.Message{&pb.StepRequest{}, &pb.StepResponse{}, &pb.CreateSessionRequest{}, &pb.UploadStateRequest{}, &pb.DownloadStateResponse{}} {
+		for _, want := range []proto.Message{&pb.StepRequest{}, &pb.StepResponse{}, &pb.CreateSessionRequest{}, &pb.UploadStateRequest{}, &pb.DownloadStateResponse{}, &pb.ImportRequest{}} {
 			got := proto.Clone(want)
 			wantErr, err := proto.Unmarshal(encoded, want), wire.Unmarshal(encoded, got)
 			if len(encoded) > 2*wire.MaxChunks {

@@ -15,7 +15,7 @@ from optstate._options import Wire, read_wire, take_settings, write_changes
 from optstate._records import SessionInfo, Verdict
 from optstate._session import Session
 from optstate._state import Hyperparameters, State, Tensors, named, write_state
-from optstate._wire import MESSAGE_BYTES, state_messages
+from optstate._wire import MESSAGE_BYTES, import_message, state_messages
 from optstate.errors import InvalidArgument, SessionNotFound, blame
 from optstate.v1 import service_pb2 as pb
 
@@ -177,7 +177,7 @@ class Client:
                 yield first.SerializeToString()
                 offset = 0
                 while data := os.pread(file.fileno(), MESSAGE_BYTES, offset):
-                    yield pb.ImportRequest(data=data).SerializeToString()
+                    yield import_message(data)
                     offset += len(data)
 
             os.pread(file.fileno(), 1, 0)  # A pipe must fail here, not on the sending thread.

@@ -118,13 +118,13 @@ class Connection:
 
         return _parse(method, self.retry(attempt, session, mutates=True))
 
-    def download(self, method: str, request: Any, consume: Callable[[Iterator[Any]], T]) -> T:
-        """Makes a server-streaming call. Each try hands `consume` the replies from the first."""
+    def download(self, method: str, request: Any, consume: Callable[[Iterator[bytes]], T]) -> T:
+        """Makes a server-streaming call. Each try hands `consume` the encoded replies from the first."""
 
         def attempt() -> T:
             call = self._fleet.channel(request.session).unary_stream(_SERVICE + method)(request.SerializeToString())
             try:
-                return consume(_parse(method, reply) for reply in call)
+                return consume(call)
             finally:
                 call.cancel()
 

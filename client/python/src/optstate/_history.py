@@ -12,6 +12,7 @@ from optstate._connection import Connection, StreamEnded, Writer
 from optstate._options import take_settings
 from optstate._records import Checkpoint, SessionInfo, StepDetail, StepSummary
 from optstate._state import Download, State, write_point
+from optstate._wire import EXPORT_DATA, split
 from optstate.errors import InvalidArgument, blame
 from optstate.v1 import service_pb2 as pb
 from optstate.v1 import session_pb2, state_pb2
@@ -121,10 +122,13 @@ class History:
         return self._connection.download("DownloadState", request, Download.receive)
 
 
-def _save(replies: Iterator[pb.ExportResponse], path: Path) -> None:
+def _save(replies: Iterator[bytes], path: Path) -> None:
     with open(path, "wb") as file:
-        first = next(replies, None)
-        if first is None or sum(file.write(reply.data) for reply in chain([first], replies)) != first.total_bytes:
+        if (first := next(replies, None)) is None:
+            raise StreamEnded
+        for reply in chain([first], replies):
+            file.writelines(split(reply, EXPORT_DATA)[0])
+        if file.tell() != pb.ExportResponse.FromString(first).total_bytes:
             raise StreamEnded
         file.flush()
         os.fsync(file.fileno())

@@ -134,19 +134,15 @@ class Download:
     values: Assembler
 
     @classmethod
-    def receive(cls, replies: Iterator[service_pb2.DownloadStateResponse]) -> "Download":
-        first = next(replies, None)
-        if first is None:
+    def receive(cls, replies: Iterator[bytes]) -> "Download":
+        if (encoded := next(replies, None)) is None:
             raise StreamEnded
+        first = service_pb2.DownloadStateResponse.FromString(encoded)
         head = first.state
         likes = {t.name: np.broadcast_to(np.zeros((), dtype_of(t.dtype)), tuple(t.shape)) for t in head.tensors}
         values = Assembler(likes)
-        worker_extra: dict[str, bytes] = {}
-        for reply in chain([first], replies):
-            worker_extra.update(reply.state.worker_extra)
-            for chunk in reply.state.chunks:
-                values.add(chunk.tensor, chunk.slot, chunk.offset, chunk.encoding, chunk.data)
-        head.worker_extra.update(worker_extra)
+        for reply in chain([encoded], replies):
+            head.worker_extra.update(values.add_download(reply).worker_extra)
         return cls(first.position, head, values)
 
     def state(self) -> State:

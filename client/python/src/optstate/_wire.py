@@ -20,7 +20,8 @@ _ALIGNMENT = 64  # Elements. Whole cache lines keep the server's kernels aligned
 # Keys on the wire: a field's number, then its wire type in three bits.
 STEP_CHUNKS, STATE_CHUNKS, STATE = b"\x12", b"\x2a", b"\x12"
 _MORE = step_pb2.StepRequest(more=True).SerializeToString()
-_REPLY_CHUNKS, _TENSOR, _SLOT, _OFFSET, _DATA, _ENCODING = 0x0A, 0x0A, 0x10, 0x18, 0x22, 0x30
+_REPLY_CHUNKS, _DOWNLOAD_STATE, EXPORT_DATA, _IMPORT_DATA = b"\x0a", b"\x0a", b"\x0a", b"\x12"
+_TENSOR, _SLOT, _OFFSET, _DATA, _ENCODING = 0x0A, 0x10, 0x18, 0x22, 0x30
 
 
 class Run(NamedTuple):
@@ -119,13 +120,33 @@ def state_messages(first: bytes, runs: Iterable[Run]) -> Iterator[bytes]:
         first = b""
 
 
-def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+def import_message(data: bytes) -> bytes:
+    """Returns an ImportRequest that holds only data."""
+    return b"".join([_IMPORT_DATA, _varint(len(data)), data])
+
+
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while (byte := data[at]) > 0x7F:
         value |= (byte & 0x7F) << shift
         shift += 7
         at += 1
     return value | byte << shift, at + 1
+
+
+def split(message: bytes | memoryview, key: bytes) -> tuple[list[memoryview], bytes]:
+    """Returns the values of one field without copying them, and the rest of a message that has no fixed-width field."""
+    view, values, rest, at = memoryview(message), [], [], 0
+    while (start := at) < len(view):
+        found, at = _read_varint(view, at)
+        value, at = _read_varint(view, at)
+        end = at + value if found & 7 == 2 else at
+        if found == key[0]:
+            values.append(view[at:end])
+        else:
+            rest.append(view[start:end])
+        at = end
+    return values, b"".join(rest)
 
 
 class Spares:
@@ -174,30 +195,29 @@ class Assembler:
         """Takes the chunks of a StepResponse, and returns the rest of it, if there is any."""
         if len(message) < _PARSED_BYTES:
             return self.add_parsed_reply(message, _NO_REGION)
-        view, at, rest = memoryview(message), 0, b""
-        while at < len(message):
-            start = at
-            key, at = _read_varint(message, at)
-            value, at = _read_varint(message, at)
-            end = at + value if key & 7 == 2 else at
-            if key != _REPLY_CHUNKS:
-                rest += message[start:end]
-            else:
-                fields: dict[int, Any] = {}
-                while at < end:
-                    key = message[at]
-                    value, at = _read_varint(message, at + 1)
-                    if key & 7 == 2:
-                        fields[key] = view[at : at + value]
-                        at += value
-                    else:
-                        fields[key] = value
-                get = fields.get
-                self.add(
-                    str(fields[_TENSOR], "utf-8"), get(_SLOT, 0), get(_OFFSET, 0), get(_ENCODING, 0), get(_DATA, b"")
-                )
-            at = end
+        rest = self._add_chunks(message, _REPLY_CHUNKS)
         return step_pb2.StepResponse.FromString(rest) if rest else None
+
+    def add_download(self, message: bytes) -> state_pb2.State:
+        """Takes the chunks of a DownloadStateResponse, and returns the rest of its state."""
+        states, _ = split(message, _DOWNLOAD_STATE)
+        return state_pb2.State.FromString(b"".join(self._add_chunks(state, STATE_CHUNKS) for state in states))
+
+    def _add_chunks(self, message: bytes | memoryview, key: bytes) -> bytes:
+        chunks, rest = split(message, key)
+        for chunk in chunks:
+            fields: dict[int, Any] = {}
+            at, end, get = 0, len(chunk), fields.get
+            while at < end:
+                field = chunk[at]
+                value, at = _read_varint(chunk, at + 1)
+                if field & 7 == 2:
+                    fields[field] = chunk[at : at + value]
+                    at += value
+                else:
+                    fields[field] = value
+            self.add(str(fields[_TENSOR], "utf-8"), get(_SLOT, 0), get(_OFFSET, 0), get(_ENCODING, 0), get(_DATA, b""))
+        return rest
 
     def add_parsed_reply(self, message: bytes, region: memoryview) -> step_pb2.StepResponse:
         """Takes the chunks of a StepResponse that is cheap to copy: it is small, or its values lie in shared memory."""
