@@ -127,6 +127,11 @@ class Arena:
         outcomes = [run() for _ in range(1 if self.quick else 3)]
         return Figure.of_steps(label, min(outcomes, key=lambda outcome: outcome.elapsed))
 
+    def in_turn(self, first: Callable[[], Figure], second: Callable[[], Figure]) -> tuple[Figure, Figure]:
+        """Returns the pair with the median ratio, for sides so close that the machine's drift would decide."""
+        pairs = [(first(), second()) for _ in range(1 if self.quick else 5)]
+        return sorted(pairs, key=lambda pair: pair[0].value / pair[1].value)[len(pairs) // 2]
+
     def package(self, job: Job) -> Figure:
         return Figure.of_steps("`optimizer`", check_ours(job, go.drive(job, mode="in-process")))
 

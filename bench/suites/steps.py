@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from bench.arena import Arena
 from bench.models import DISTILGPT2, K1, M1, M5, M25, M25_SPLIT, RESNET18
@@ -107,7 +108,8 @@ def many_tensors(arena: Arena) -> Iterator[Row]:
         for route in (TCP, SAME_HOST):
             for client in arena.clients():
                 # Both sides write the same snapshots, so one interval of them is enough.
-                whole, ours = (arena.ours(client, arena.peer_job(m), route) for m in (arena.sized(M25), split))
+                sides = (partial(arena.ours, client, arena.peer_job(m), route) for m in (arena.sized(M25), split))
+                whole, ours = arena.in_turn(*sides)
                 yield Row(f"1,000 tensors, {route.name}", ours, replace(whole, label="one tensor"), 1.25, bound=True)
 
 
@@ -131,6 +133,6 @@ def in_process(arena: Arena) -> Iterator[Row]:
         for rule, name in (("sgd", "SGD"), ("adamw", "AdamW")):
             job, case = arena.peer_job(model, rule=rule), f"{model.name}, {name} in process"
             longer = replace(job, steps=5 * job.steps)
-            ours = arena.package(longer)
+            ours, fused = arena.in_turn(partial(arena.package, longer), partial(arena.pytorch, longer, fused=True))
             yield Row(case, ours, arena.pytorch(job, fused=False), 4 if model.name == "25M" else None)
-            yield Row(case, ours, arena.pytorch(longer, fused=True), 1 / 1.15)
+            yield Row(case, ours, fused, 1 / 1.15)
