@@ -62,14 +62,18 @@ func (w *blockWriter) Write(p []byte) (int, error) {
 		*w.buffer, rest = (*w.buffer)[:filled+n], rest[n:]
 	}
 	if len(*w.buffer) >= eagerBytes && w.start-w.origin < eagerLimit && w.queued.Load() == 0 {
-		w.handOver((len(*w.buffer) - 1) &^ (blockSize - 1))
+		whole, next := (len(*w.buffer)-1)&^(blockSize-1), emptyBuffer(largeBuffer)
+		*next, *w.buffer = append(*next, (*w.buffer)[whole:]...), (*w.buffer)[:whole]
+		w.handOver()
+		w.buffer = next
 	}
 	return len(p), w.err()
 }
 
 func (w *blockWriter) makeRoom() {
 	if len(*w.buffer) > smallBuffer {
-		w.handOver(len(*w.buffer))
+		w.handOver()
+		w.buffer = emptyBuffer(largeBuffer) // Only now has an earlier one come back, so three are enough.
 		return
 	}
 	small := w.buffer
@@ -78,18 +82,16 @@ func (w *blockWriter) makeRoom() {
 	recycle(small)
 }
 
-// handOver has the first bytes of the buffer written, and goes on in another.
-func (w *blockWriter) handOver(bytes int) {
+// handOver has the buffer written, which must then be replaced.
+func (w *blockWriter) handOver() {
 	if w.queue == nil {
 		w.queue, w.done = make(chan piece, 1), make(chan struct{})
 		go w.drain(w.queue)
 	}
-	full := w.buffer
-	w.buffer = emptyBuffer(largeBuffer)
-	*w.buffer, *full = append(*w.buffer, (*full)[bytes:]...), (*full)[:bytes]
+	full := piece{w.start, w.buffer}
+	w.start += int64(len(*w.buffer))
 	w.queued.Add(1)
-	w.queue <- piece{w.start, full}
-	w.start += int64(bytes)
+	w.queue <- full
 }
 
 func (w *blockWriter) drain(queue <-chan piece) {
