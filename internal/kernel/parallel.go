@@ -20,6 +20,19 @@ func isLarge[T Float](s []T) bool {
 	return len(s) > serialBytes/int(unsafe.Sizeof(s[0]))
 }
 
+// spin is a busy wait. It counts its turns too, since the clock stands still under testing/synctest.
+type spin struct {
+	began time.Time
+	turns int
+}
+
+func startSpin() spin { return spin{began: time.Now()} }
+
+func (s *spin) goesOn() bool {
+	s.turns++
+	return s.turns < int(spinTime/time.Nanosecond) && time.Since(s.began) < spinTime
+}
+
 // share is a run of blocks that one core takes first.
 type share struct {
 	next atomic.Int64
@@ -84,10 +97,10 @@ func help(limit int) {
 		return
 	}
 	var last *job
-	for idle := time.Now(); time.Since(idle) < spinTime; {
+	for idle := startSpin(); idle.goesOn(); {
 		if j := posted.Load(); j != nil && j != last {
 			j.drain(int(j.joined.Add(1)))
-			last, idle = j, time.Now()
+			last, idle = j, startSpin()
 		}
 	}
 }
@@ -109,7 +122,7 @@ func (j *job) drain(first int) {
 // wait spins first: a goroutine that parks wakes on the core that woke it, away
 // from its cached share.
 func (j *job) wait() {
-	for start := time.Now(); time.Since(start) < spinTime; {
+	for idle := startSpin(); idle.goesOn(); {
 		if j.unfinished.Load() == 0 {
 			return
 		}

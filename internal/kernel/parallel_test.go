@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"go.uber.org/goleak"
@@ -34,4 +35,13 @@ func TestConcurrentJobsCoverEachElementOnce(t *testing.T) {
 		}
 		callers.Wait()
 	}
+}
+
+func TestHelpersEndWhileTheClockStandsStill(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
+	synctest.Test(t, func(t *testing.T) {
+		inParallel(4*blockLength, func(int, int) Sums { return Sums{} })
+		synctest.Wait()
+		assert.Zero(t, helpers.Load())
+	})
 }
