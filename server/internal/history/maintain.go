@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"sync"
-	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -87,7 +86,7 @@ func (r *Run) writeSnapshot(seq uint64, state *session.State, ledger *storagev1.
 	}
 	return r.log.Snapshot(seq, state.Step, func(w io.Writer) error {
 		defer release()
-		return file.Write(&pausingWriter{Writer: w, run: r, state: state, began: time.Now(), untilPause: file.Size / 2})
+		return file.Write(r.paced(w, state, file.Size))
 	})
 }
 

@@ -7,30 +7,63 @@ import (
 	"github.com/optstate/optstate/server/internal/session"
 )
 
-const pauseTick = 200 * time.Microsecond
+const (
+	trickleBytes = 1 << 20
+	tricklePause = 4 * time.Millisecond
+	pauseTick    = 200 * time.Microsecond
+)
 
-// pausingWriter lets the step that follows a snapshot finish before the snapshot's second half is written. If steps
-// come back to back, two of them then share its cost. It pauses for no longer than the first half took.
-type pausingWriter struct {
-	io.Writer
-	run        *Run
-	state      *session.State
-	began      time.Time
-	untilPause int64
-}
-
-func (w *pausingWriter) Write(p []byte) (int, error) {
-	if w.untilPause > 0 && w.untilPause <= int64(len(p)) {
-		for end := time.Now().Add(time.Since(w.began)); time.Until(end) > pauseTick && w.run.steppingFrom(w.state); {
-			time.Sleep(pauseTick)
-		}
+// paced slows the writing of a snapshot, so that no one step bears its whole cost.
+func (r *Run) paced(w io.Writer, state *session.State, size int64) io.Writer {
+	if _, bytes := state.Size(); session.IsCheap(bytes) {
+		return newTricklingWriter(w, size)
 	}
-	w.untilPause -= int64(len(p))
-	return w.Writer.Write(p)
+	return &pausingWriter{Writer: w, busy: func() bool { return r.steppingFrom(state) }, began: time.Now(), untilPause: size / 2}
 }
 
 func (r *Run) steppingFrom(state *session.State) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.state == state && r.attempt != nil
+}
+
+// tricklingWriter spreads a snapshot over many steps, which go on in a third copy of the state.
+type tricklingWriter struct {
+	io.Writer
+	due int64
+}
+
+// newTricklingWriter begins with a pause, which leaves the disk to the step that starts a new log file.
+func newTricklingWriter(w io.Writer, size int64) io.Writer {
+	if size < trickleBytes {
+		return w
+	}
+	return &tricklingWriter{Writer: w, due: trickleBytes}
+}
+
+func (w *tricklingWriter) Write(p []byte) (int, error) {
+	for ; w.due >= trickleBytes; w.due -= trickleBytes {
+		time.Sleep(tricklePause)
+	}
+	w.due += int64(len(p))
+	return w.Writer.Write(p)
+}
+
+// pausingWriter lets the step that follows a snapshot finish before the snapshot's second half is written. If steps
+// come back to back, two of them then share its cost. It pauses for no longer than the first half took.
+type pausingWriter struct {
+	io.Writer
+	busy       func() bool
+	began      time.Time
+	untilPause int64
+}
+
+func (w *pausingWriter) Write(p []byte) (int, error) {
+	if w.untilPause > 0 && w.untilPause <= int64(len(p)) {
+		for end := time.Now().Add(time.Since(w.began)); time.Until(end) > pauseTick && w.busy(); {
+			time.Sleep(pauseTick)
+		}
+	}
+	w.untilPause -= int64(len(p))
+	return w.Writer.Write(p)
 }

@@ -26,7 +26,7 @@ type Memory struct {
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
 func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g}
-	m.Pool = &session.Pool{Admit: m.admit, Spill: func(data []byte) (session.Spilled, error) { return g.Scratch.Spill(data) }}
+	m.Pool = &session.Pool{Admit: m.admit, Cache: &g.copies, Spill: func(data []byte) (session.Spilled, error) { return g.Scratch.Spill(data) }}
 	m.MaxTensors = g.MaxTensors
 	m.AdmitBeside = func(use session.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) }
 	return m

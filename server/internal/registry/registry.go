@@ -14,8 +14,10 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/offheap"
 	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/scratch"
+	"github.com/optstate/optstate/server/internal/session"
 	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
@@ -49,6 +51,8 @@ type Registry struct {
 	unloading sync.WaitGroup
 
 	nextPages atomic.Pointer[laterNames]
+	// copies is part of the process's own memory, and is charged to no session.
+	copies offheap.Cache
 }
 
 // Entry is an open session. It stays open until Release.
@@ -68,7 +72,10 @@ type Entry struct {
 }
 
 func New(options Options) *Registry {
-	return &Registry{Options: options, entries: map[string]*Entry{}, leaving: map[*Memory]chan struct{}{}}
+	return &Registry{
+		Options: options, entries: map[string]*Entry{}, leaving: map[*Memory]chan struct{}{},
+		copies: offheap.Cache{Limit: session.CheapBytes},
+	}
 }
 
 // NotFound is the error for a session that does not exist.
@@ -250,5 +257,6 @@ func (g *Registry) Close() error {
 		errs = append(errs, e.close(ErrStopping, e.Run.Close))
 	}
 	g.Scratch.Trim()
+	g.copies.Trim()
 	return errors.Join(errs...)
 }

@@ -4,31 +4,24 @@ package scratch
 
 import (
 	"os"
-	"slices"
 	"sync"
-	"time"
 
 	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/offheap"
 )
 
-const (
-	// fileBytes is how much one file takes before another is begun. A file goes when all its buffers have.
-	fileBytes = 64 << 20
-	// keepFree is how long unused memory waits to be used again, which is much cheaper than mapping more.
-	keepFree = 10 * time.Second
-)
+// fileBytes is how much one file takes before another is begun. A file goes when all its buffers have.
+const fileBytes = 64 << 20
 
 // Space hands out buffers.
 type Space struct {
 	dir    string
 	budget int64
 
-	mu      sync.Mutex
-	held    int64
-	free    [][]byte
-	release *time.Timer
-	file    *sharedFile
+	mu    sync.Mutex
+	inUse int64
+	free  offheap.Cache
+	file  *sharedFile
 }
 
 type sharedFile struct {
@@ -38,7 +31,9 @@ type sharedFile struct {
 }
 
 // New returns a space with files in dir, or in the system's temporary directory if that is empty.
-func New(dir string, memoryBudget int64) *Space { return &Space{dir: dir, budget: memoryBudget} }
+func New(dir string, memoryBudget int64) *Space {
+	return &Space{dir: dir, budget: memoryBudget, free: offheap.Cache{Limit: memoryBudget}}
+}
 
 // Buffer is a fixed number of bytes, which must be written before they are read.
 type Buffer struct {
@@ -52,22 +47,20 @@ type Buffer struct {
 func (s *Space) Reserve(size int64) (*Buffer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if i := slices.IndexFunc(s.free, func(memory []byte) bool { return int64(len(memory)) == size }); i >= 0 {
-		b := &Buffer{space: s, memory: s.free[i]}
-		s.free = slices.Delete(s.free, i, i+1)
-		return b, nil
+	memory := s.free.Take(size)
+	if memory == nil {
+		if s.inUse+s.free.Bytes()+size > s.budget {
+			s.free.Trim()
+		}
+		if s.inUse+size > s.budget {
+			return s.onDisk(size)
+		}
+		var err error
+		if memory, err = offheap.Allocate(size); err != nil {
+			return nil, err
+		}
 	}
-	if s.held+size > s.budget {
-		s.dropFree()
-	}
-	if s.held+size > s.budget {
-		return s.onDisk(size)
-	}
-	memory, err := offheap.Allocate(size)
-	if err != nil {
-		return nil, err
-	}
-	s.held += size
+	s.inUse += size
 	return &Buffer{space: s, memory: memory}, nil
 }
 
@@ -104,20 +97,8 @@ func (s *Space) onDisk(size int64) (*Buffer, error) {
 	return b, nil
 }
 
-func (s *Space) dropFree() {
-	for _, memory := range s.free {
-		offheap.Free(memory)
-		s.held -= int64(len(memory))
-	}
-	s.free = nil
-}
-
 // Trim gives back the memory that no buffer uses.
-func (s *Space) Trim() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.dropFree()
-}
+func (s *Space) Trim() { s.free.Trim() }
 
 func (b *Buffer) WriteAt(p []byte, offset int64) (int, error) {
 	if b.file != nil {
@@ -148,10 +129,8 @@ func (b *Buffer) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if b.file == nil {
-		if s.free = append(s.free, b.memory); s.release == nil {
-			s.release = time.AfterFunc(keepFree, s.Trim)
-		}
-		s.release.Reset(keepFree)
+		s.inUse -= int64(len(b.memory))
+		s.free.Put(b.memory)
 		return nil
 	}
 	if b.file.buffers--; b.file.buffers > 0 {

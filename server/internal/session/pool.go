@@ -28,13 +28,16 @@ type Pool struct {
 	MaxTensors int
 	// Spill takes a copy of bytes that a slow reader still needs.
 	Spill func([]byte) (Spilled, error)
+	// Cache, if set, keeps the third copy of a cheap state from one snapshot to the next. Sessions share it.
+	Cache *offheap.Cache
 
 	mu         sync.Mutex
 	stateBytes int64
 	allocated  int64
 	free       map[int64][][]byte
 	// retired holds the blocks that only readers need, oldest first.
-	retired list.List
+	retired      list.List
+	retiredBytes int64
 	// patience is until when a step would rather wait for those than allocate.
 	patience time.Time
 	// released, if anyone waits for that, is closed when the next block is.
@@ -66,7 +69,12 @@ const (
 	// freshBytesPerSecond is about how fast memory can be touched for the first time. A snapshot usually gives
 	// its blocks back sooner.
 	freshBytesPerSecond = 2 << 30
+	// CheapBytes is the size of the largest cheap state.
+	CheapBytes = 16 << 20
 )
+
+// IsCheap reports whether steps take a third copy of a state of this size rather than wait for its reader.
+func IsCheap(stateBytes int64) bool { return 0 < stateBytes && stateBytes <= CheapBytes }
 
 // block is the memory of one slot of one tensor, shared by the states in which it is the same.
 type block struct {
@@ -99,8 +107,12 @@ func (p *Pool) Advance(previous, next *State) {
 	previous.Release()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.trim(2 * p.stateBytes)
+	p.trim(p.allowance())
 }
+
+// allowance is what the pool keeps. While a reader holds an old state that includes a spare beside it, which every
+// step would otherwise have to wait for and allocate anew.
+func (p *Pool) allowance() int64 { return 2*p.stateBytes + min(p.retiredBytes, p.stateBytes) }
 
 // Retire says that a state that was never current will now only be read, but for what it shares with live, which may be nil.
 func (p *Pool) Retire(s, live *State) {
@@ -115,8 +127,17 @@ func (p *Pool) retire(s, successor *State) {
 			kept := successor != nil && i < len(successor.Tensors) && successor.Tensors[i].blocks[slot] == b
 			if b != nil && !kept && b.entry == nil {
 				b.entry = p.retired.PushBack(b)
+				p.retiredBytes += b.size
 			}
 		}
+	}
+}
+
+// unlist takes a block out of the retired, if it is there.
+func (p *Pool) unlist(b *block) {
+	if b.entry != nil {
+		p.retired.Remove(b.entry)
+		b.entry, p.retiredBytes = nil, p.retiredBytes-b.size
 	}
 }
 
@@ -126,14 +147,13 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	defer p.mu.Unlock()
 	limit := 3*p.stateBytes + spillSlack
 	for len(p.free[size]) == 0 {
-		if wait := time.Until(p.patience); wait > time.Millisecond && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
+		if wait := time.Until(p.patience); wait > 0 && !IsCheap(p.stateBytes) && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
 			p.awaitRelease(wait)
 		} else if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
-			data, err := offheap.Allocate(size)
+			data, err := p.allocate(size)
 			if err != nil {
 				return nil, err
 			}
-			p.allocated += size
 			p.shelve(data)
 		} else if err := p.spillOldest(); err != nil {
 			return nil, err
@@ -144,6 +164,25 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	spares[len(spares)-1], p.free[size] = nil, spares[:len(spares)-1]
 	b.retain()
 	return b, nil
+}
+
+func (p *Pool) allocate(size int64) (data []byte, err error) {
+	if p.Cache != nil {
+		data = p.Cache.Take(size)
+	}
+	if data == nil {
+		data, err = offheap.Allocate(size)
+	}
+	p.allocated += int64(len(data))
+	return data, err
+}
+
+func (p *Pool) giveBack(data []byte) {
+	if p.allocated -= int64(len(data)); p.Cache != nil && IsCheap(p.stateBytes) {
+		p.Cache.Put(data)
+	} else {
+		offheap.Free(data)
+	}
 }
 
 // awaitRelease needs mu, and lets go of it until a block is released or the time is up.
@@ -166,7 +205,7 @@ func (p *Pool) spillOldest() error {
 	if err != nil {
 		return err
 	}
-	p.retired.Remove(b.entry)
+	p.unlist(b)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	p.shelve(b.data)
@@ -188,9 +227,8 @@ func (p *Pool) trim(limit int64) {
 	}
 	for size, spares := range p.free {
 		for len(spares) > 0 && p.allocated > limit {
-			offheap.Free(spares[len(spares)-1])
+			p.giveBack(spares[len(spares)-1])
 			spares[len(spares)-1], spares = nil, spares[:len(spares)-1]
-			p.allocated -= size
 		}
 		p.free[size] = spares
 	}
@@ -212,15 +250,12 @@ func (b *block) release() {
 	p := b.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if b.entry != nil {
-		p.retired.Remove(b.entry)
-	}
+	p.unlist(b)
 	switch {
 	case b.spilled != nil:
 		_ = b.spilled.Close() // Nobody will read it again.
-	case p.allocated > 2*p.stateBytes:
-		offheap.Free(b.data)
-		p.allocated -= b.size
+	case p.allocated > p.allowance():
+		p.giveBack(b.data)
 	default:
 		p.shelve(b.data)
 	}
