@@ -82,7 +82,7 @@ def _missed(rows: Sequence[Row]) -> str:
     targets = sum(row.target is not None for row in rows)
     if not missed:
         return f"All {targets} targets are met."
-    beyond = sum(replace(row, ours=row.floor).verdict == "missed" for row in missed if row.floor)
+    beyond = sum(row.is_beyond_floor for row in missed)
     return (
         f"Of {targets} targets, {targets - len(missed)} are met. These are not, and for {beyond} of them "
         f"even the floor is too slow:\n\n{_table(missed)}"

@@ -1,6 +1,6 @@
 """What a suite reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -43,7 +43,7 @@ class Row:
     headline: bool = False
     """The row belongs in the chart."""
     floor: Figure | None = None
-    """The time of a part of the step that no implementation can leave out."""
+    """The time of a program that does only a part of the step."""
 
     @property
     def ratio(self) -> float | None:
@@ -59,6 +59,11 @@ class Row:
         if self.target is None:
             return "slower" if self.ratio < 1 and not self.bound else ""
         return "met" if (self.ratio <= self.target if self.bound else self.ratio >= self.target) else "missed"
+
+    @property
+    def is_beyond_floor(self) -> bool:
+        """Even the floor misses the target."""
+        return self.floor is not None and replace(self, ours=self.floor).verdict == "missed"
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:

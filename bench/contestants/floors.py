@@ -1,75 +1,116 @@
-"""Programs that do only a part of a step that no implementation can leave out. None can be faster than they are."""
+"""Programs that do only a part of a step, and so show what the machine and the libraries allow."""
 
-import mmap
-import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import grpc
 import numpy as np
+from numpy.typing import NDArray
 
+from bench.contestants import go
 from bench.paths import DRIVER
 from bench.processes import Route, scratch, started
 from bench.timing import Lane, Outcome, race
-from bench.workload import Job, inputs
+from bench.workload import Job, WrongResult, inputs
 from optstate._connection import _OPTIONS
+from optstate._shared import fetch_region
 from optstate._wire import MESSAGE_BYTES
+from optstate.torch import _memory
 
-_BLOCK_BYTES, _HUGE_PAGE_BYTES = 4 << 10, 2 << 20
+Bytes = NDArray[np.uint8]
+
+_EXTENTS = 4
 
 
 @contextmanager
-def grpc_echo(route: Route) -> Iterator[str]:
-    """Gives the address of a grpc-go server that returns each message untouched."""
+def server(route: Route, name: str, *arguments: Path) -> Iterator[str]:
+    """Gives the address of one of the driver's gRPC servers."""
     with tempfile.TemporaryDirectory() as short:
         listen = f"unix:{short}/socket" if route.same_host else f"{route.host}:0"
-        with started(route.command(DRIVER, "grpc-echo", listen)) as (_, address):
+        with started(route.command(DRIVER, name, listen, *arguments)) as (_, address):
             yield address
+
+
+@contextmanager
+def bare_server(job: Job, route: Route) -> Iterator[str]:
+    with scratch() as directory:
+        (directory / "job.json").write_bytes(go.encode(job, ""))
+        with server(route, "bare", directory) as address:
+            yield address
+
+
+class _Call:
+    """A grpcio stream of plain bytes."""
+
+    def __init__(self, address: str) -> None:
+        self.outbox: SimpleQueue[Iterable[bytes]] = SimpleQueue()
+        self._channel: Any = grpc.insecure_channel(address, _OPTIONS)  # The call ends with it.
+        self.replies = self._channel.stream_stream("/bench/Call")(chain.from_iterable(iter(self.outbox.get, None)))
+
+    def exchange_inline(self, answer: Bytes, gradient: Bytes, chunk: int) -> None:
+        source, target, starts = gradient.data, answer.data, range(0, gradient.size, chunk)
+        self.outbox.put(bytes(source[at : at + chunk]) for at in starts)
+        for at in starts:
+            target[at : at + chunk] = next(self.replies)
+
+    def exchange_shared(self, answer: Bytes, gradient: Bytes, chunk: int, ring: Bytes) -> None:
+        for at in range(0, gradient.size + ring.size, chunk):
+            extent = ring[at % ring.size :]
+            if at >= ring.size:
+                next(self.replies)
+                piece = answer[at - ring.size :][:chunk]
+                piece[:] = extent[: piece.size]
+            if (piece := gradient[at : at + chunk]).size:
+                extent[: piece.size] = piece
+                self.outbox.put([b""])
+
+
+def _bytes(job: Job) -> tuple[Bytes, list[Bytes]]:
+    initial, gradients = inputs(job.model)
+    first, *others = (next(iter(tensors.values())).view(np.uint8) for tensors in (initial, *gradients))
+    return first, others
 
 
 def grpcio_echo(job: Job, address: str) -> Outcome:
     """Has each worker's gradient echoed, and ends with the last one in place of the parameters."""
-    initial, gradients = inputs(job.model)
-    sent = [next(iter(gradient.values())).view(np.uint8).data for gradient in gradients]
+    initial, sent = _bytes(job)
 
     def lane() -> Lane:
-        turns: SimpleQueue[memoryview] = SimpleQueue()
-        starts = range(0, len(sent[0]), MESSAGE_BYTES)
-        messages = (bytes(data[at : at + MESSAGE_BYTES]) for data in iter(turns.get, None) for at in starts)
-        channel: Any = grpc.insecure_channel(address, _OPTIONS)
-        replies = channel.stream_stream("/bench/Echo")(messages)
-        echoed = next(iter(initial.values())).copy()
-        memory = echoed.view(np.uint8).data
-
-        def step(turn: int) -> None:
-            turns.put(sent[turn])
-            for at in starts:
-                memory[at : at + MESSAGE_BYTES] = next(replies)
-
-        return Lane(step, lambda: [echoed] if channel else [])  # The call ends with its channel.
+        call, echoed = _Call(address), initial.copy()
+        return Lane(
+            lambda turn: call.exchange_inline(echoed, sent[turn], MESSAGE_BYTES), lambda: [echoed.view(np.float32)]
+        )
 
     return race(replace(job, workers=0), [lane() for _ in range(job.lanes)])
 
 
-def write_and_sync(job: Job) -> Outcome:
-    """Writes each gradient from huge pages straight to the disk, over blocks that were written before."""
-    values = next(iter(inputs(job.model)[1][0].values()))
-    size = values.nbytes + -values.nbytes % _BLOCK_BYTES
-    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    memory.write(values.data)
-    with scratch() as directory:
-        log = os.open(directory / "log", os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+def grpcio_bare(job: Job, address: str, into_model: bool) -> Outcome:
+    """Calls the bare pipeline of driver/bareserver.go. A model is compared before a step, and written after it."""
+    model, sent = _bytes(job)
+    call, turns = _Call(address), [model.copy(), model.copy()]
+    spans = [[(model.ctypes.data, array.ctypes.data, model.size)] for array in turns]
+    call.outbox.put([b"\0"])
+    region = fetch_region(next(call.replies).decode(), _EXTENTS * job.chunk_bytes)
+    ring = None if region is None else np.frombuffer(region, np.uint8)
 
-        def step(_: int) -> None:
-            os.pwrite(log, memoryview(memory)[:size], 0)
-            os.fdatasync(log)
+    def step(turn: int) -> None:
+        if into_model and _memory.differ(spans[0]):
+            raise WrongResult("the model is not what was written to it")
+        turns.reverse()
+        spans.reverse()
+        if ring is None:
+            call.exchange_inline(turns[0], sent[turn], job.chunk_bytes)
+        else:
+            call.exchange_shared(turns[0], sent[turn], job.chunk_bytes, ring)
+        if job.durable:
+            next(call.replies)
+        if into_model:
+            _memory.copy(spans[0])
 
-        try:
-            return race(job, [Lane(step, lambda: [np.fromfile(directory / "log", np.float32, values.size)])])
-        finally:
-            os.close(log)
+    return race(job, [Lane(step, lambda: [(model if into_model else turns[0]).view(np.float32)])])

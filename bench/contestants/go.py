@@ -12,7 +12,7 @@ from bench.timing import Outcome
 from bench.workload import Job, patterns
 
 
-def drive(job: Job, address: str = "", mode: str = "client") -> Outcome:
+def encode(job: Job, address: str) -> bytes:
     request = vars(job) | {
         "address": address,
         "shapes": job.model.shapes,
@@ -20,7 +20,11 @@ def drive(job: Job, address: str = "", mode: str = "client") -> Outcome:
         "hyperparameters": job.hyperparameters,
         "patterns": [base64.b64encode(row.tobytes()).decode() for row in patterns(job.model)],
     }
-    output = subprocess.run([DRIVER, mode], input=json.dumps(request).encode(), stdout=subprocess.PIPE, check=True)
+    return json.dumps(request).encode()
+
+
+def drive(job: Job, address: str = "", mode: str = "client") -> Outcome:
+    output = subprocess.run([DRIVER, mode], input=encode(job, address), stdout=subprocess.PIPE, check=True)
     reply = json.loads(output.stdout)
     return Outcome(reply["Seconds"], reply["Elapsed"], np.frombuffer(base64.b64decode(reply["Parameters"]), np.float32))
 

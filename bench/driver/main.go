@@ -1,8 +1,11 @@
+//go:build linux
+
 // Command driver runs the benchmark's Go contestants. It reads a job as JSON from standard input, and writes the
 // times and the final parameters to standard output. The benchmark, which starts it, checks them.
 //
-//	driver client | crowd | in-process | raw | grpc | passes | model-passes
+//	driver client | crowd | in-process | raw | grpc | bare | passes | model-passes
 //	driver echo | grpc-echo ADDRESS
+//	driver bare ADDRESS DIRECTORY
 package main
 
 import (
@@ -19,11 +22,10 @@ var contestants = map[string]func(context.Context, *job) (*outcome, error){
 	"in-process":   stepInProcess,
 	"raw":          echoGradients,
 	"grpc":         echoOverGRPC,
-	"passes":       func(ctx context.Context, j *job) (*outcome, error) { return stepBare(ctx, j, false) },
-	"model-passes": func(ctx context.Context, j *job) (*outcome, error) { return stepBare(ctx, j, true) },
+	"bare":         stepBare,
+	"passes":       func(ctx context.Context, j *job) (*outcome, error) { return stepPasses(ctx, j, false) },
+	"model-passes": func(ctx context.Context, j *job) (*outcome, error) { return stepPasses(ctx, j, true) },
 }
-
-var servers = map[string]func(address string) error{"echo": serveEcho, "grpc-echo": serveGRPCEcho}
 
 func main() {
 	if err := run(os.Args[1:]); err != nil {
@@ -32,11 +34,15 @@ func main() {
 }
 
 func run(args []string) error {
-	if len(args) == 2 && servers[args[0]] != nil {
-		return servers[args[0]](args[1])
-	}
-	if len(args) != 1 || contestants[args[0]] == nil {
-		return errors.New("usage: driver CONTESTANT, or driver SERVER ADDRESS")
+	switch {
+	case len(args) == 2 && args[0] == "echo":
+		return serveEcho(args[1])
+	case len(args) == 2 && args[0] == "grpc-echo":
+		return serveAsIs(args[1], echoMessages)
+	case len(args) == 3 && args[0] == "bare":
+		return serveBare(args[1], args[2])
+	case len(args) != 1 || contestants[args[0]] == nil:
+		return errors.New("usage: driver CONTESTANT, or driver SERVER ADDRESS [DIRECTORY]")
 	}
 	var j job
 	if err := json.NewDecoder(os.Stdin).Decode(&j); err != nil {

@@ -1,3 +1,5 @@
+//go:build linux
+
 package main
 
 import (
@@ -8,16 +10,12 @@ import (
 
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/optstate/optstate/client"
 	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/optimizer"
 )
-
-// passElements keeps what stands for shared memory in the core's own cache.
-const passElements = 32 << 10
 
 // passes is the work on memory that no same-host step can avoid, in one process and with no messages: the
 // gradient is copied to where a server may read it and hashed, so that a repeat can be told from other bytes; the
@@ -30,18 +28,13 @@ type passes struct {
 	model []float32
 }
 
-// stepBare divides the passes evenly among the cores, so that nothing crosses between their caches.
-func stepBare(ctx context.Context, j *job, intoModel bool) (*outcome, error) {
-	initial, gradients := j.initial()[only].Float32s(), j.gradients()
-	fresh := func() []float32 { return onHugePages(initial) }
-	p := &passes{
-		state: optimizer.Slots[float32]{Parameters: fresh(), Velocity: fresh()},
-		spare: optimizer.Slots[float32]{Parameters: fresh(), Velocity: fresh()}, shown: fresh(), answer: fresh(),
-	}
+// stepPasses divides the passes evenly among the cores, so that nothing crosses between their caches.
+func stepPasses(ctx context.Context, j *job, intoModel bool) (*outcome, error) {
+	initial, sent := j.initial()[only].Float32s(), j.gradientsOnHugePages()
+	p := &passes{state: freshSlots(initial), spare: freshSlots(initial), shown: onHugePages(initial), answer: onHugePages(initial)}
 	if intoModel {
-		p.model = fresh()
+		p.model = onHugePages(initial)
 	}
-	sent := [2][]float32{onHugePages(gradients[0][only].Float32s()), onHugePages(gradients[1][only].Float32s())}
 	buffers := make([][passElements]float32, runtime.GOMAXPROCS(0))
 	onAllCores := func(work func(buffer []float32, from, to int) error) error {
 		var group errgroup.Group
@@ -77,23 +70,12 @@ func (p *passes) run(gradient, buffer []float32, from, end int) error {
 	}
 	for ; from < end; from += passElements {
 		to := min(from+passElements, end)
-		cut := func(s optimizer.Slots[float32]) optimizer.Slots[float32] {
-			return optimizer.Slots[float32]{Parameters: s.Parameters[from:to], Velocity: s.Velocity[from:to]}
-		}
 		shared := buffer[:copy(buffer, gradient[from:to])]
 		xxh3.Hash(tensor.Bytes(shared))
-		if _, err := optimizer.Exchange(p.update, cut(p.spare), cut(p.state), shared, shared); err != nil {
+		if _, err := optimizer.Exchange(p.update, cut(p.spare, from, to), cut(p.state, from, to), shared, shared); err != nil {
 			return err
 		}
 		kernel.CopyPastCache(tensor.Bytes(p.answer[from:to]), tensor.Bytes(shared))
 	}
 	return nil
-}
-
-func onHugePages(values []float32) []float32 {
-	const madviseHugePage = 14 // Linux's, which other systems refuse.
-	array := make([]float32, len(values))
-	_ = unix.Madvise(tensor.Bytes(array), madviseHugePage) // Only a hint.
-	copy(array, values)
-	return array
 }

@@ -8,7 +8,6 @@ from bench.arena import Arena
 from bench.models import DISTILGPT2, K1, M1, M5, M25, M25_SPLIT, RESNET18
 from bench.processes import SAME_HOST, TCP, gigabit_link
 from bench.rows import Figure, Row
-from bench.workload import Job
 
 
 def _tail(case: str, ours: Figure) -> Row:
@@ -25,20 +24,12 @@ def tcp(arena: Arena) -> Iterator[Row]:
         for client in arena.clients():
             ours = arena.ours(client, arena.job(model), TCP)
             target = {"1k": 5, "1M": 2.5, "25M": 3}[model.name] if client == "go" else 2
-            floor = arena.grpc_echo(client, arena.peer_job(model), TCP)
-            yield Row(case, ours, saving, target, headline=True, floor=floor)
+            bare = partial(arena.bare, client, arena.peer_job(model), TCP)
+            yield arena.with_floor(Row(case, ours, saving, target, headline=True), bare)
             if client == "go":
                 yield Row(case, ours, arena.rpc(arena.peer_job(model, durable=False), TCP, untuned_too=False))
                 yield Row(case, ours, arena.raw_tcp(arena.peer_job(model), TCP))
                 yield _tail(case, ours)
-
-
-def _same_host_floor(arena: Arena, client: str, job: Job) -> Figure:
-    """Returns the slowest of the parts that a step needs, as if they all overlapped."""
-    floors = [arena.grpc_echo(client, job, SAME_HOST) if job.model.name == K1.name else arena.passes(client, job)]
-    if job.durable:
-        floors.append(arena.disk(job))
-    return max(floors, key=lambda figure: figure.value)
 
 
 def host(arena: Arena) -> Iterator[Row]:
@@ -51,8 +42,8 @@ def host(arena: Arena) -> Iterator[Row]:
             peer = arena.rpc(peer_job, SAME_HOST)
             for client in arena.clients():
                 ours = arena.ours(client, arena.job(model, durable=durable), SAME_HOST)
-                floor = _same_host_floor(arena, client, peer_job)
-                yield Row(case, ours, peer, target, headline=target is not None, floor=floor)
+                floors = partial(arena.passes, client, peer_job), partial(arena.bare, client, peer_job, SAME_HOST)
+                yield arena.with_floor(Row(case, ours, peer, target, headline=target is not None), *floors)
                 if client == "go" and durable:
                     yield _tail(case, ours)
                 if client == "numpy" and not durable:
