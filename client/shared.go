@@ -17,6 +17,8 @@ const (
 	// A smaller step fills only a part of each, so that the server and the disk start early.
 	minMessageBytes = 512 << 10
 	minMessages     = 8
+	// A round's workers send at the same time, so each takes less of the cache.
+	workerExtents, workerExtentBytes = 2, 1 << 20
 )
 
 // share asks for the stream's shared memory, once. Where there is none to be had, steps use the stream.
@@ -37,9 +39,12 @@ func (t *stepStream) share() error {
 // one goroutine both fills extents and empties those that come back.
 func (t *stepStream) exchangeShared(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
 	var free []*pb.Extent
-	length := uint32(min(max(r.size()/minMessages, minMessageBytes), extentBytes))
-	for i := range uint32(extents) {
-		free = append(free, &pb.Extent{Offset: (extents - 1 - i) * extentBytes, Length: length})
+	count, length := uint32(extents), uint32(min(max(r.size()/minMessages, minMessageBytes), extentBytes))
+	if r.header.GetWorker() != "" {
+		count, length = workerExtents, min(length, workerExtentBytes)
+	}
+	for i := range count {
+		free = append(free, &pb.Extent{Offset: (count - 1 - i) * extentBytes, Length: length})
 	}
 	receive := func() (*pb.StepResponse, error) {
 		part, err := t.receivePart(r, take, onWait)

@@ -90,10 +90,13 @@ func TestTheMeanOfManyTensorsOfOddSizes(t *testing.T) {
 		state.Tensors = append(state.Tensors, &pb.Tensor{Name: name, Dtype: dtype, Shape: []uint64{uint64(sizes[name])}})
 	}
 	state.Chunks = ramps(0)
-	h := start(t, server.Config{RoundMemory: 2 << 20}) // One contribution waits on disk.
-	h.createWith("fed", state, &pb.Settings{Rounds: &pb.Rounds{Workers: 2}})
+	h := start(t, server.Config{RoundMemory: 2 << 20}) // All contributions but one wait on disk.
+	h.createWith("fed", state, &pb.Settings{Rounds: &pb.Rounds{Workers: 5}})
 	h.contribute(from("a", 0, 3), ramps(1)...)
-	closed := h.stepWith(from("b", 0, 1), ramps(5)...)
+	h.contribute(from("b", 0, 1), ramps(5)...)
+	h.contribute(from("c", 0, 2), ramps(-3)...)
+	h.contribute(from("d", 0, 1), ramps(4)...)
+	closed := h.stepWith(from("e", 0, 1), ramps(10)...) // (3 + 5 − 6 + 4 + 10) ÷ 8 = 2
 	for name, size := range sizes {
 		require.True(t, slices.Equal(ramp(size, -2), closed.parameters(name)), name)
 	}

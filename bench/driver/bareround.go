@@ -60,8 +60,16 @@ func (s *bareSession) applyMean(from, end int) error {
 	for ; from < end; from += block {
 		to := min(from+block, end)
 		clear(sums)
-		for worker, values := range s.contributions {
-			kernel.AddWeighted(sums, values[from:to], float64(worker+1))
+		for worker := 0; worker < s.Workers; worker += 4 {
+			var sources [4][]float32
+			var weights [4]float64 // Zero for those past the last worker.
+			for i := range min(4, s.Workers-worker) {
+				weights[i] = float64(worker + i + 1)
+			}
+			for i := range sources {
+				sources[i] = s.contributions[(worker+i)%s.Workers][from:to]
+			}
+			kernel.AddFourWeighted(sums[:to-from], &sources, &weights)
 		}
 		kernel.Divide(mean[:to-from], sums, float64(s.Workers*(s.Workers+1)/2))
 		if _, err := optimizer.Apply(s.update, cut(s.spare, from, to), cut(s.state, from, to), mean[:to-from]); err != nil {

@@ -10,6 +10,17 @@ func AddWeighted[T Float](sums []float64, values []T, weight float64) {
 	}
 }
 
+// AddFourWeighted is AddWeighted of each source in turn. All must be as long as sums.
+func AddFourWeighted[T Float](sums []float64, sources *[4][]T, weights *[4]float64) {
+	for i := range sources {
+		sources[i] = sources[i][:len(sums)]
+	}
+	done := addFourWeightedVectors(sums, sources, weights)
+	for i, values := range sources {
+		AddWeighted(sums[done:], values[done:], weights[i])
+	}
+}
+
 // Divide sets dst to sums ÷ divisor, rounded to float64 and then to T.
 func Divide[T Float](dst []T, sums []float64, divisor float64) {
 	sums = sums[:len(dst)]

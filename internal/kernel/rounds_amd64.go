@@ -19,6 +19,14 @@ func addWeightedVectors[T Float](sums []float64, values []T, weight float64) (do
 	return done
 }
 
+func addFourWeightedVectors[T Float](sums []float64, sources *[4][]T, weights *[4]float64) (done int) {
+	if done = fours(sources[0]) &^ 15; done > 0 {
+		starts := [4]unsafe.Pointer{start(sources[0]), start(sources[1]), start(sources[2]), start(sources[3])}
+		addFourWeightedFloat32(start(sums), &starts, done, weights)
+	}
+	return done
+}
+
 func divideVectors[T Float](dst []T, sums []float64, divisor float64) (done int) {
 	if done = fours(dst); done > 0 {
 		divideFloat32(start(sums), start(dst), done, divisor)
@@ -37,6 +45,9 @@ func carriesVectors(words []uint64, mask, addend uint64) (all uint64, done int) 
 
 //go:noescape
 func addWeightedFloat32(sums, values unsafe.Pointer, count int, scalar float64)
+
+//go:noescape
+func addFourWeightedFloat32(sums unsafe.Pointer, sources *[4]unsafe.Pointer, count int, weights *[4]float64)
 
 //go:noescape
 func divideFloat32(sums, values unsafe.Pointer, count int, scalar float64)

@@ -27,3 +27,25 @@ func TestRoundKernelsMatchTheirLoopsAtOddLengths(t *testing.T) {
 		require.Equal(t, wantValues, values)
 	}
 }
+
+func TestFourSourcesAddUpAsOneAfterAnother(t *testing.T) {
+	random, weights := rand.New(rand.NewPCG(3, 4)), [4]float64{0.3, 1e-9, 7, 0.11}
+	for length := range 70 {
+		sums := make([]float64, length+2)
+		var sources [4][]float32
+		for i := range sums {
+			sums[i] = random.NormFloat64()
+			for k := range sources {
+				sources[k] = append(sources[k], float32(random.NormFloat64()))
+			}
+		}
+		want := slices.Clone(sums)
+		for k, values := range sources {
+			for i, value := range values[:length] {
+				want[i+1] += float64(weights[k] * float64(value))
+			}
+		}
+		AddFourWeighted(sums[1:length+1], &sources, &weights)
+		require.Equal(t, want, sums)
+	}
+}

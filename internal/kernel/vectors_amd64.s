@@ -3777,6 +3777,90 @@ again381:
 	VZEROUPPER
 	RET
 
+// func addFourWeightedFloat32(sums *byte, sources *[4]*byte, count int, weights *[4]float64)
+// Requires: AVX, MMX+
+TEXT ·addFourWeightedFloat32(SB), NOSPLIT, $0-32
+	MOVQ         sums+0(FP), AX
+	MOVQ         sources+8(FP), CX
+	MOVQ         weights+24(FP), DX
+	MOVQ         (CX), BX
+	VBROADCASTSD (DX), Y0
+	MOVQ         8(CX), SI
+	VBROADCASTSD 8(DX), Y1
+	MOVQ         16(CX), DI
+	VBROADCASTSD 16(DX), Y2
+	MOVQ         24(CX), CX
+	VBROADCASTSD 24(DX), Y3
+	MOVQ         count+16(FP), R8
+	XORQ         DX, DX
+
+again382:
+	PREFETCHT0 2048(BX)(DX*4)
+	PREFETCHT0 2048(SI)(DX*4)
+	PREFETCHT0 2048(DI)(DX*4)
+	PREFETCHT0 2048(CX)(DX*4)
+	VMOVUPD    (AX)(DX*8), Y4
+	VCVTPS2PD  (BX)(DX*4), Y5
+	VMULPD     Y0, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  (SI)(DX*4), Y5
+	VMULPD     Y1, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  (DI)(DX*4), Y5
+	VMULPD     Y2, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  (CX)(DX*4), Y5
+	VMULPD     Y3, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VMOVUPD    Y4, (AX)(DX*8)
+	VMOVUPD    32(AX)(DX*8), Y4
+	VCVTPS2PD  16(BX)(DX*4), Y5
+	VMULPD     Y0, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  16(SI)(DX*4), Y5
+	VMULPD     Y1, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  16(DI)(DX*4), Y5
+	VMULPD     Y2, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  16(CX)(DX*4), Y5
+	VMULPD     Y3, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VMOVUPD    Y4, 32(AX)(DX*8)
+	VMOVUPD    64(AX)(DX*8), Y4
+	VCVTPS2PD  32(BX)(DX*4), Y5
+	VMULPD     Y0, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  32(SI)(DX*4), Y5
+	VMULPD     Y1, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  32(DI)(DX*4), Y5
+	VMULPD     Y2, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  32(CX)(DX*4), Y5
+	VMULPD     Y3, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VMOVUPD    Y4, 64(AX)(DX*8)
+	VMOVUPD    96(AX)(DX*8), Y4
+	VCVTPS2PD  48(BX)(DX*4), Y5
+	VMULPD     Y0, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  48(SI)(DX*4), Y5
+	VMULPD     Y1, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  48(DI)(DX*4), Y5
+	VMULPD     Y2, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VCVTPS2PD  48(CX)(DX*4), Y5
+	VMULPD     Y3, Y5, Y5
+	VADDPD     Y4, Y5, Y4
+	VMOVUPD    Y4, 96(AX)(DX*8)
+	ADDQ       $0x10, DX
+	CMPQ       DX, R8
+	JB         again382
+	VZEROUPPER
+	RET
+
 // func divideFloat32(sums *byte, values *byte, count int, scalar float64)
 // Requires: AVX, AVX2, SSE2
 TEXT ·divideFloat32(SB), NOSPLIT, $0-32
@@ -3787,14 +3871,14 @@ TEXT ·divideFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again382:
+again383:
 	VMOVUPD    (AX)(DX*8), Y1
 	VDIVPD     Y0, Y1, Y1
 	VCVTPD2PSY Y1, X1
 	VMOVUPS    X1, (CX)(DX*4)
 	ADDQ       $0x04, DX
 	CMPQ       DX, BX
-	JB         again382
+	JB         again383
 	VZEROUPPER
 	RET
 
@@ -3812,13 +3896,13 @@ TEXT ·carriesAVX2(SB), NOSPLIT, $0-40
 	MOVQ         count+8(FP), DX
 	XORQ         CX, CX
 
-again383:
+again384:
 	VPAND   (AX)(CX*8), Y0, Y3
 	VPADDQ  Y1, Y3, Y3
 	VPOR    Y3, Y2, Y2
 	ADDQ    $0x04, CX
 	CMPQ    CX, DX
-	JB      again383
+	JB      again384
 	MOVQ    lanes+32(FP), AX
 	VMOVDQU Y2, (AX)
 	VZEROUPPER
@@ -3832,7 +3916,7 @@ TEXT ·copyAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again384:
+again385:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVDQA    Y0, (AX)(DX*1)
@@ -3840,7 +3924,7 @@ again384:
 	VMOVDQA    Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again384
+	JB         again385
 	VZEROUPPER
 	RET
 
@@ -3852,7 +3936,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again385:
+again386:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVNTDQ   Y0, (AX)(DX*1)
@@ -3860,7 +3944,7 @@ again385:
 	VMOVNTDQ   Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again385
+	JB         again386
 	VZEROUPPER
 	SFENCE
 	RET

@@ -8,6 +8,8 @@ func probeVectors[T Float](_, _, _ []T, _ T) (done int) { return 0 }
 
 func addWeightedVectors[T Float]([]float64, []T, float64) (done int) { return 0 }
 
+func addFourWeightedVectors[T Float]([]float64, *[4][]T, *[4]float64) (done int) { return 0 }
+
 func divideVectors[T Float]([]T, []float64, float64) (done int) { return 0 }
 
 func carriesVectors([]uint64, uint64, uint64) (all uint64, done int) { return 0, 0 }

@@ -15,6 +15,7 @@ func roundFunctions() {
 		asm.VADDPD(wide, value, value)
 		asm.VMOVUPD(value, wide)
 	})
+	addFourFunction()
 	fourAtATime("divideFloat32", func(wide, narrow operand.Mem, scalar, value reg.VecVirtual) {
 		asm.VMOVUPD(wide, value)
 		asm.VDIVPD(scalar, value, value)
@@ -69,6 +70,38 @@ func carriesFunction() {
 		asm.VPOR(value, all, all)
 	})
 	asm.VMOVDQU(all, operand.Mem{Base: argument("lanes")})
+	asm.VZEROUPPER()
+	asm.RET()
+}
+
+// addFourFunction adds four sources in order, a cache line of each at a time. The memory serves several streams faster
+// than one.
+func addFourFunction() {
+	declare("addFourWeightedFloat32", "func(sums *byte, sources *[4]*byte, count int, weights *[4]float64)")
+	sums, sourceList, weightList := argument("sums"), argument("sources"), argument("weights")
+	var sources [4]reg.Register
+	var weights [4]reg.VecVirtual
+	for i := range sources {
+		sources[i], weights[i] = asm.GP64(), asm.YMM()
+		asm.MOVQ(operand.Mem{Base: sourceList, Disp: 8 * i}, sources[i])
+		asm.VBROADCASTSD(operand.Mem{Base: weightList, Disp: 8 * i}, weights[i])
+	}
+	countUp(16, func(index reg.Register) {
+		for _, source := range sources {
+			asm.PREFETCHT0(operand.Mem{Base: source, Index: index, Scale: 4, Disp: prefetchBytes})
+		}
+		for at := 0; at < 16; at += 4 {
+			wide, sum := operand.Mem{Base: sums, Index: index, Scale: 8, Disp: 8 * at}, asm.YMM()
+			asm.VMOVUPD(wide, sum)
+			for i, source := range sources {
+				value := asm.YMM()
+				asm.VCVTPS2PD(operand.Mem{Base: source, Index: index, Scale: 4, Disp: 4 * at}, value)
+				asm.VMULPD(weights[i], value, value)
+				asm.VADDPD(sum, value, sum)
+			}
+			asm.VMOVUPD(sum, wide)
+		}
+	})
 	asm.VZEROUPPER()
 	asm.RET()
 }

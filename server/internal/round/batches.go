@@ -82,14 +82,14 @@ func eachMean(tensors []session.Tensor, all []*Contribution, weights []float64, 
 }
 
 func (b *batch) compute(tensors []session.Tensor, all []*Contribution, weights []float64) error {
-	sums, spare := bufpool.Get(8*meanElements), bufpool.Get(8*meanElements)
+	sums, spare := bufpool.Get(8*meanElements), bufpool.Get(together*8*meanElements)
 	defer bufpool.Put(sums)
 	defer bufpool.Put(spare)
 	m := newMean(weights, *sums)
 	for _, p := range b.pieces {
 		t := tensors[p.Tensor].Spec
 		if err := m.of(t, p.Data, func(i int) ([]byte, error) {
-			return all[i].values.Peek((*spare)[:len(p.Data)], all[i].starts[p.Tensor]+p.Offset*t.ElementSize())
+			return all[i].values.Peek((*spare)[i%together*len(p.Data):][:len(p.Data)], all[i].starts[p.Tensor]+p.Offset*t.ElementSize())
 		}); err != nil {
 			return err
 		}

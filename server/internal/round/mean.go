@@ -9,8 +9,12 @@ import (
 	"github.com/optstate/optstate/server/internal/session"
 )
 
-// meanElements is how many elements are combined at a time, so that the sums stay in the cache.
-const meanElements = 32 << 10
+const (
+	// meanElements is how many elements are combined at a time, so that the sums stay in the cache.
+	meanElements = 32 << 10
+	// together is how many contributions are read side by side.
+	together = 4
+)
 
 // mean combines a range of one tensor across the contributions, in their order.
 type mean struct {
@@ -19,7 +23,7 @@ type mean struct {
 	sums    []float64
 }
 
-// source returns one contribution's range, valid until the next call.
+// source returns one contribution's range, valid until it is called for number i + together.
 type source func(i int) ([]byte, error)
 
 // newMean keeps its sums in memory, which must have room for meanElements.
@@ -58,12 +62,19 @@ func (m *mean) of(t *session.Spec, dst []byte, read source) error {
 }
 
 func meanGradient[T float32 | float64](m *mean, dst []T, read source) error {
-	for i, weight := range m.weights {
+	var group [together][]T
+	grouped := len(m.weights) - len(m.weights)%together
+	for i := range m.weights {
 		data, err := read(i)
 		if err != nil {
 			return err
 		}
-		kernel.AddWeighted(m.sums, tensor.View[T](data), weight)
+		place := i % together
+		if group[place] = tensor.View[T](data); i >= grouped {
+			kernel.AddWeighted(m.sums, group[place], m.weights[i])
+		} else if place == together-1 {
+			kernel.AddFourWeighted(m.sums, &group, (*[together]float64)(m.weights[i-place:]))
+		}
 	}
 	kernel.Divide(dst, m.sums, m.total)
 	return nil
