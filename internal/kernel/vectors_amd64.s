@@ -3908,6 +3908,106 @@ again384:
 	VZEROUPPER
 	RET
 
+// func widenFloat16(dst *byte, src *byte, count int)
+// Requires: AVX, F16C
+TEXT ·widenFloat16(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ count+16(FP), BX
+	XORQ DX, DX
+
+again385:
+	VCVTPH2PS (CX)(DX*2), Y0
+	VMOVDQU   Y0, (AX)(DX*4)
+	ADDQ      $0x08, DX
+	CMPQ      DX, BX
+	JB        again385
+	VZEROUPPER
+	RET
+
+// func widenBFloat16(dst *byte, src *byte, count int)
+// Requires: AVX, AVX2
+TEXT ·widenBFloat16(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ count+16(FP), BX
+	XORQ DX, DX
+
+again386:
+	VPMOVZXWD (CX)(DX*2), Y0
+	VPSLLD    $0x10, Y0, Y0
+	VMOVDQU   Y0, (AX)(DX*4)
+	ADDQ      $0x08, DX
+	CMPQ      DX, BX
+	JB        again386
+	VZEROUPPER
+	RET
+
+// func narrowFloat16(dst *byte, src *byte, count int, lanes *[8]uint32)
+// Requires: AVX, AVX2, F16C, MMX+
+TEXT ·narrowFloat16(SB), NOSPLIT, $0-32
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVL         $0x7fffffff, DX
+	VMOVD        DX, X0
+	VPBROADCASTD X0, Y0
+	VPXOR        Y1, Y1, Y1
+	MOVQ         count+16(FP), BX
+	XORQ         DX, DX
+
+again387:
+	PREFETCHT0 2048(CX)(DX*4)
+	VMOVDQU    (CX)(DX*4), Y2
+	VPAND      Y0, Y2, Y3
+	VPMAXUD    Y3, Y1, Y1
+	VCVTPS2PH  $0x00, Y2, (AX)(DX*2)
+	ADDQ       $0x08, DX
+	CMPQ       DX, BX
+	JB         again387
+	MOVQ       lanes+24(FP), AX
+	VMOVDQU    Y1, (AX)
+	VZEROUPPER
+	RET
+
+// func narrowBFloat16(dst *byte, src *byte, count int, lanes *[8]uint32)
+// Requires: AVX, AVX2, MMX+
+TEXT ·narrowBFloat16(SB), NOSPLIT, $0-32
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVL         $0x00000001, DX
+	VMOVD        DX, X0
+	VPBROADCASTD X0, Y0
+	MOVL         $0x00007fff, DX
+	VMOVD        DX, X1
+	VPBROADCASTD X1, Y1
+	MOVL         $0x7fffffff, DX
+	VMOVD        DX, X2
+	VPBROADCASTD X2, Y2
+	VPXOR        Y3, Y3, Y3
+	MOVQ         count+16(FP), BX
+	XORQ         DX, DX
+
+again388:
+	PREFETCHT0   2048(CX)(DX*4)
+	VMOVDQU      (CX)(DX*4), Y4
+	VPAND        Y2, Y4, Y5
+	VPMAXUD      Y5, Y3, Y3
+	VPSRLD       $0x10, Y4, Y5
+	VPAND        Y0, Y5, Y5
+	VPADDD       Y1, Y5, Y5
+	VPADDD       Y4, Y5, Y5
+	VPSRLD       $0x10, Y5, Y5
+	VEXTRACTI128 $0x01, Y5, X4
+	VPACKUSDW    X4, X5, X4
+	VMOVDQU      X4, (AX)(DX*2)
+	ADDQ         $0x08, DX
+	CMPQ         DX, BX
+	JB           again388
+	MOVQ         lanes+24(FP), AX
+	VMOVDQU      Y3, (AX)
+	VZEROUPPER
+	RET
+
 // func copyAVX2(dst *byte, src *byte, count int)
 // Requires: AVX, MMX+
 TEXT ·copyAVX2(SB), NOSPLIT, $0-24
@@ -3916,7 +4016,7 @@ TEXT ·copyAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again385:
+again389:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVDQA    Y0, (AX)(DX*1)
@@ -3924,7 +4024,7 @@ again385:
 	VMOVDQA    Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again385
+	JB         again389
 	VZEROUPPER
 	RET
 
@@ -3936,7 +4036,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again386:
+again390:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVNTDQ   Y0, (AX)(DX*1)
@@ -3944,7 +4044,7 @@ again386:
 	VMOVNTDQ   Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again386
+	JB         again390
 	VZEROUPPER
 	SFENCE
 	RET

@@ -14,4 +14,8 @@ func divideVectors[T Float]([]T, []float64, float64) (done int) { return 0 }
 
 func carriesVectors([]uint64, uint64, uint64) (all uint64, done int) { return 0, 0 }
 
+func widenVectors[T Float]([]T, []uint16, Half) (done int) { return 0 }
+
+func narrowVectors([]uint16, []uint32, Half) (largest uint32, done int) { return 0, 0 }
+
 func copyLines(_, _ []byte, _ bool) (done int) { return 0 }

@@ -3,31 +3,24 @@ package tensor
 import (
 	"math"
 
-	"github.com/x448/float16"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/kernel"
 )
 
 // Widen converts float16 or bfloat16 elements to float32 or float64, which is exact.
 func Widen(dst []byte, wide pb.DType, src []byte, half pb.DType) {
 	if wide == Float32 {
-		widen(View[float32](dst), View[uint16](src), half)
+		kernel.Widen(View[float32](dst), View[uint16](src), kind(half))
 	} else {
-		widen(View[float64](dst), View[uint16](src), half)
+		kernel.Widen(View[float64](dst), View[uint16](src), kind(half))
 	}
 }
 
-func widen[T float32 | float64](dst []T, src []uint16, half pb.DType) {
-	dst = dst[:len(src)]
+func kind(half pb.DType) kernel.Half {
 	if half == BFloat16 {
-		for i, bits := range src {
-			dst[i] = T(math.Float32frombits(uint32(bits) << 16))
-		}
-		return
+		return kernel.BFloat16
 	}
-	for i, bits := range src {
-		dst[i] = T(float16.Frombits(bits).Float32())
-	}
+	return kernel.Float16
 }
 
 // Narrow rounds float32 or float64 elements to the nearest float16 or bfloat16, ties to even. It reports
@@ -35,7 +28,7 @@ func widen[T float32 | float64](dst []T, src []uint16, half pb.DType) {
 func Narrow(dst []byte, half pb.DType, src []byte, wide pb.DType) bool {
 	out := View[uint16](dst)
 	if wide == Float32 {
-		return narrow(out, half, View[uint32](src))
+		return kernel.Narrow(out, View[uint32](src), kind(half))
 	}
 	finite := true
 	var odd [256]uint32
@@ -44,40 +37,10 @@ func Narrow(dst []byte, half pb.DType, src []byte, wide pb.DType) bool {
 		for i, value := range values[:n] {
 			odd[i] = roundToOdd(value)
 		}
-		finite = narrow(out, half, odd[:n]) && finite
+		finite = kernel.Narrow(out, odd[:n], kind(half)) && finite
 		values, out = values[n:], out[n:]
 	}
 	return finite
-}
-
-func narrow(dst []uint16, half pb.DType, src []uint32) bool {
-	const (
-		magnitude        = 0x7fffffff
-		infinity         = 0x7f800000
-		bfloat16Overflow = 0x7f7f8000
-		float16Overflow  = 0x477ff000
-	)
-	dst = dst[:len(src)]
-	var largest uint32
-	if half == Float16 {
-		for i, bits := range src {
-			dst[i] = float16.Fromfloat32(math.Float32frombits(bits)).Bits()
-			largest = max(largest, bits&magnitude)
-		}
-		return largest < float16Overflow
-	}
-	for i, bits := range src {
-		dst[i] = uint16((bits + 0x7fff + bits>>16&1) >> 16)
-		largest = max(largest, bits&magnitude)
-	}
-	if largest > infinity { // Rounding would turn some NaNs into numbers.
-		for i, bits := range src {
-			if bits&magnitude > infinity {
-				dst[i] = 0x7fc0
-			}
-		}
-	}
-	return largest < bfloat16Overflow
 }
 
 // roundToOdd returns the bits of a float32 that rounds to any narrower type as value itself would.
