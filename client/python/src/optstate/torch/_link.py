@@ -15,7 +15,7 @@ from optstate._client import Client
 from optstate._session import Session
 from optstate._state import Hyperparameters, State
 from optstate.torch._names import Names
-from optstate.torch._tensors import all_edits, edits, merge, same_bits, to_array, to_state, write
+from optstate.torch._tensors import edits, merge, same_bits, suspects, to_array, to_state, with_edits, write
 
 T = TypeVar("T")
 
@@ -105,8 +105,12 @@ class Link:
 
     def edits(self) -> dict[str, Tensor]:
         """Marks the elements that the caller has changed, in the parameters that have any."""
+        return self._edited(edits)
+
+    def _edited(self, find: Callable[[str, Tensor, Array], T | None]) -> dict[str, T]:
         written, parameters = self._written, self._names.parameters
-        return all_edits([(name, tensor, written[name]) for name, tensor in parameters.items() if name in written])
+        values = suspects([(name, tensor, written[name]) for name, tensor in parameters.items() if name in written])
+        return {value[0]: found for value in values if (found := find(*value)) is not None}
 
     def settle(self) -> None:
         """Makes sure that the session is where the model is, undoing a step that never reached the model."""
@@ -203,8 +207,8 @@ class Link:
             if name not in stored:
                 added.parameters[name] = to_state(parameter, parameter)
                 added.group_of[name] = self._names.group_of[name]
-        masks = {} if self.session.rule == "nesterov" else self.edits()
-        edited = {name: merge(mask, parameters[name], stored[name]) for name, mask in masks.items() if name in stored}
+        edited = {} if self.session.rule == "nesterov" else self._edited(with_edits)
+        edited = {name: values for name, values in edited.items() if name in stored}
         kept, changed = self.session.buffers, {}
         for name, array in buffers.items():
             if name not in kept:

@@ -116,33 +116,45 @@ def differing(first: Tensor, second: Tensor) -> Tensor:
     return first.detach().view(bits) != second.detach().view(bits)
 
 
-def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
-    """Marks, on the host, the elements that are not what writing an array left there. None if all are."""
-    if parameter.shape != written.shape:
-        raise Unsupported(f"parameter {name!r} has changed shape from {written.shape} to {tuple(parameter.shape)}")
-    if parameter.element_size() > written.itemsize:
+def _as_written(name: str, parameter: Tensor, array: Array) -> Array:
+    """Returns what writing an array to a parameter leaves there."""
+    if parameter.shape != array.shape:
+        raise Unsupported(f"parameter {name!r} has changed shape from {array.shape} to {tuple(parameter.shape)}")
+    if parameter.element_size() > array.itemsize:
         raise Unsupported(
             f"parameter {name!r} has become {parameter.dtype}; convert the model before making the optimizer"
         )
-    if parameter.element_size() != written.itemsize:
-        written = to_array(as_tensor(written).to(parameter.dtype))
+    if parameter.element_size() == array.itemsize:
+        return array
+    return to_array(as_tensor(array).to(parameter.dtype))
+
+
+def edits(name: str, parameter: Tensor, written: Array) -> Tensor | None:
+    """Marks, on the host, the elements that are not what writing an array left there. None if all are."""
+    written = _as_written(name, parameter, written)
     if same_bits(to_array(parameter), written):
         return None
     return differing(parameter.cpu(), as_tensor(written))
 
 
-def all_edits(values: Iterable[tuple[str, Tensor, Array]]) -> dict[str, Tensor]:
-    """Returns the `edits` of the parameters that have any."""
-    spans, plain, suspects = [], [], []
+def with_edits(name: str, parameter: Tensor, written: Array) -> Array | None:
+    """Returns an array that was written to a parameter, with the caller's edits. None if there are none."""
+    if parameter.element_size() != written.itemsize:
+        return None if (mask := edits(name, parameter, written)) is None else merge(mask, parameter, written)
+    values = to_array(parameter)
+    return None if same_bits(values, _as_written(name, parameter, written)) else values
+
+
+def suspects(values: Iterable[tuple[str, Tensor, Array]]) -> list[tuple[str, Tensor, Array]]:
+    """Leaves out parameters that can quickly be seen to have no edits."""
+    spans, plain, others = [], [], []
     for value in values:
         if span := _span(value[1], value[2]):
             spans.append(span)
             plain.append(value)
         else:
-            suspects.append(value)
-    if _memory.differ(spans):
-        suspects += plain
-    return {value[0]: mask for value in suspects if (mask := edits(*value)) is not None}
+            others.append(value)
+    return others + plain if _memory.differ(spans) else others
 
 
 def merge(mask: Tensor, parameter: Tensor, master: Array) -> Array:
