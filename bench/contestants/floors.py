@@ -50,8 +50,9 @@ class _Call:
 
     def __init__(self, address: str) -> None:
         self.outbox: SimpleQueue[Iterable[bytes]] = SimpleQueue()
-        self._channel: Any = grpc.insecure_channel(address, _OPTIONS)  # The call ends with it.
-        self.replies = self._channel.stream_stream("/bench/Call")(chain.from_iterable(iter(self.outbox.get, None)))
+        self._channel = grpc.insecure_channel(address, _OPTIONS)  # The call ends with it.
+        call: Any = self._channel.stream_stream("/bench/Call")
+        self.replies: Iterator[bytes] = call(chain.from_iterable(iter(self.outbox.get, None)))
 
     def exchange_inline(self, answer: Bytes, gradient: Bytes, chunk: int) -> None:
         source, target, starts = gradient.data, answer.data, range(0, gradient.size, chunk)
