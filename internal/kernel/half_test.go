@@ -45,3 +45,14 @@ func TestNarrowingMatchesThePlainLoopAtEveryTie(t *testing.T) {
 		}
 	}
 }
+
+func TestOneOverflowIsReportedAtAnyPosition(t *testing.T) {
+	const length = 19 // Two vectors and a rest.
+	for _, half := range []Half{Float16, BFloat16} {
+		for at := range length {
+			src := make([]uint32, length)
+			src[at] = math.Float32bits(-math.MaxFloat32)
+			require.False(t, Narrow(make([]uint16, length), src, half), "bfloat16 %v, element %d", half, at)
+		}
+	}
+}
