@@ -15,7 +15,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 )
 
@@ -24,7 +24,7 @@ type creation struct {
 	name string
 	id   *pb.RequestId
 	// seed builds the state in a pool. It need not set the request.
-	seed func(*session.Pool) (history.Seed, error)
+	seed func(*state.Pool) (history.Seed, error)
 	// request identifies the call, reading whatever has not been read.
 	request func() (*history.Request, error)
 	// resume, if set, takes a session that someone else created.
@@ -109,7 +109,7 @@ func (s *service) CreateSession(stream pb.OptimizerService_CreateSessionServer) 
 	}
 	first := in.first
 	c := creation{name: first.GetSession(), id: first.GetId(), request: in.request}
-	c.seed = func(pool *session.Pool) (history.Seed, error) {
+	c.seed = func(pool *state.Pool) (history.Seed, error) {
 		if _, err := history.CheckSettings(first.GetSettings(), optimizer.Rule(first.GetState().GetRule())); err != nil {
 			return history.Seed{}, err
 		}
@@ -129,7 +129,7 @@ func (s *service) CreateSession(stream pb.OptimizerService_CreateSessionServer) 
 }
 
 func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSessionRequest]) error {
-	unallocated := &session.Pool{Admit: func(int64) error { return nil }}
+	unallocated := &state.Pool{Admit: func(int64) error { return nil }}
 	wanted, err := unallocated.Load(in.first.GetState(), false)
 	if err != nil {
 		return err
@@ -141,7 +141,7 @@ func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSes
 	if in.ended {
 		return fault.Interrupted("another client created the session meanwhile")
 	}
-	return run.Receive(ctx, in.load, func(state *session.State) error {
+	return run.Receive(ctx, in.load, func(state *state.State) error {
 		return run.Override(ctx, in.print.request(in.first.GetId()), state)
 	})
 }
@@ -150,13 +150,13 @@ func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkRe
 	described, _, err := s.create(ctx, creation{
 		name: request.GetNewSession(), id: request.GetId(),
 		request: func() (*history.Request, error) { return requestOf(request), nil },
-		seed: func(pool *session.Pool) (seed history.Seed, err error) {
+		seed: func(pool *state.Pool) (seed history.Seed, err error) {
 			err = s.viewing(ctx, request, func(view *history.View) (err error) {
 				seed.Settings = cmp.Or(request.GetSettings(), view.Settings)
 				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: view.State.Step}
 				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), view.State.Step)
 				if seed.State, err = view.State.Derive(pool, request.GetChanges()); err == nil {
-					seed.Origin = session.OriginAfter(view.Origin, view.State, seed.State)
+					seed.Origin = state.OriginAfter(view.Origin, view.State, seed.State)
 				}
 				return err
 			})
@@ -186,7 +186,7 @@ func (s *service) Import(stream pb.OptimizerService_ImportServer) error {
 			_, err := io.Copy(io.Discard, file)
 			return content.request(first.GetId()), err
 		},
-		seed: func(pool *session.Pool) (history.Seed, error) {
+		seed: func(pool *state.Pool) (history.Seed, error) {
 			state, origin, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())
 			return history.Seed{State: state, Origin: origin, Settings: first.GetSettings(), Cause: "import"}, err
 		},

@@ -11,7 +11,7 @@ import (
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 )
 
@@ -50,7 +50,7 @@ func (s *service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 	if request.GetOmitValues() {
 		slots = nil
 	} else if len(slots) == 0 {
-		slots = session.StoredSlots[:]
+		slots = state.StoredSlots[:]
 	}
 	return s.viewing(stream.Context(), request, func(view *history.View) error {
 		state := view.State

@@ -6,7 +6,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 func (s *service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckpointRequest) (*pb.CreateCheckpointResponse, error) {
@@ -19,7 +19,7 @@ func (s *service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckp
 func (s *service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpointsRequest) (*pb.ListCheckpointsResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.ListCheckpointsResponse, error) {
 		response := &pb.ListCheckpointsResponse{}
-		return response, entry.Run.Consult(ctx, func(ledger *storagev1.Ledger, _ *session.State) {
+		return response, entry.Run.Consult(ctx, func(ledger *storagev1.Ledger, _ *state.State) {
 			for _, pinned := range ledger.GetCheckpoints() {
 				response.Checkpoints = append(response.Checkpoints, pinned.GetCheckpoint())
 			}

@@ -12,14 +12,14 @@ import (
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
-var defaultReplySlots = []pb.Slot{session.Parameters, session.Probe}
+var defaultReplySlots = []pb.Slot{state.Parameters, state.Probe}
 
 func checkReply(slots []pb.Slot, format *pb.Format) error {
 	for i, slot := range slots {
-		if slot != session.Probe && !slices.Contains(session.StoredSlots[:], slot) || slices.Contains(slots[:i], slot) {
+		if slot != state.Probe && !slices.Contains(state.StoredSlots[:], slot) || slices.Contains(slots[:i], slot) {
 			return fault.Invalid("the slot %s cannot be asked for, or is asked for twice", tensor.SlotName(slot))
 		}
 	}
@@ -40,14 +40,14 @@ type stretch struct {
 	known bool
 }
 
-func whole(state *session.State, index int) stretch {
+func whole(state *state.State, index int) stretch {
 	return stretch{tensor: index, count: state.Tensors[index].Count}
 }
 
-func pack(packer *wire.Packer, state *session.State, s stretch, slots []pb.Slot) error {
-	t := &state.Tensors[s.tensor]
+func pack(packer *wire.Packer, held *state.State, s stretch, slots []pb.Slot) error {
+	t := &held.Tensors[s.tensor]
 	for _, slot := range slots {
-		if !state.Has(t, slot) || s.known && slot == session.Parameters {
+		if !held.Has(t, slot) || s.known && slot == state.Parameters {
 			continue
 		}
 		if err := packer.Add(wire.Run{
@@ -64,7 +64,7 @@ func pack(packer *wire.Packer, state *session.State, s stretch, slots []pb.Slot)
 // neither holds up receiving nor costs memory.
 type reply struct {
 	stream grpc.ServerStream
-	state  *session.State
+	state  *state.State
 	slots  []pb.Slot
 	format *pb.Format
 	packer *wire.Packer
@@ -81,7 +81,7 @@ type reply struct {
 }
 
 // newReply retains the state until close.
-func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *session.State) *reply {
+func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *state.State) *reply {
 	r := &reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots(), format: header.GetReplyFormat()}
 	if len(r.slots) == 0 {
 		r.slots = defaultReplySlots
@@ -118,17 +118,17 @@ func (r *reply) fits(extent *pb.Extent) bool {
 // answersInPlace reports whether the answer to a chunk in shared memory is just the new parameters, in the same form.
 func (r *reply) answersInPlace(chunk *pb.Chunk) bool {
 	isExtra := func(slot pb.Slot) bool {
-		return slot != session.Parameters && (slot != session.Probe || r.state.Rule == optimizer.Nesterov)
+		return slot != state.Parameters && (slot != state.Probe || r.state.Rule == optimizer.Nesterov)
 	}
-	return chunk.GetSlot() == session.Gradient && chunk.GetEncoding() == pb.DType_D_TYPE_UNSPECIFIED && len(chunk.GetValues()) == 0 &&
-		slices.Contains(r.slots, session.Parameters) && !slices.ContainsFunc(r.slots, isExtra) &&
+	return chunk.GetSlot() == state.Gradient && chunk.GetEncoding() == pb.DType_D_TYPE_UNSPECIFIED && len(chunk.GetValues()) == 0 &&
+		slices.Contains(r.slots, state.Parameters) && !slices.ContainsFunc(r.slots, isExtra) &&
 		r.format.GetEncoding() == pb.DType_D_TYPE_UNSPECIFIED && !r.format.GetValues() &&
 		len(r.queue) == 0 && r.packer.CanPlace(int(chunk.GetShared().GetLength()))
 }
 
 // addInPlace notes that the new parameters of a piece lie where its gradient did.
-func (r *reply) addInPlace(p session.Piece, place *pb.Extent) error {
-	return r.packer.Place(&pb.Chunk{Tensor: r.state.Tensors[p.Tensor].Name, Slot: session.Parameters, Offset: uint64(p.Offset), Shared: place})
+func (r *reply) addInPlace(p state.Piece, place *pb.Extent) error {
+	return r.packer.Place(&pb.Chunk{Tensor: r.state.Tensors[p.Tensor].Name, Slot: state.Parameters, Offset: uint64(p.Offset), Shared: place})
 }
 
 // sendPlaced lets the client copy the last results out of shared memory while the disk is waited for, if they are all
@@ -150,7 +150,7 @@ func (r *reply) add(s stretch) {
 	}
 }
 
-func (r *reply) addUpdated(p session.Piece) {
+func (r *reply) addUpdated(p state.Piece) {
 	r.add(stretch{tensor: p.Tensor, offset: p.Offset, count: int64(len(p.Data)) / r.state.Tensors[p.Tensor].ElementSize()})
 }
 

@@ -14,7 +14,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // stepStream is the receiving side of one Step call.
@@ -169,7 +169,7 @@ func (in *stepStream) keepUp(out *reply, several bool) error {
 func (in *stepStream) stepAlone(entry *registry.Entry) error {
 	h := in.header
 	hasWorkers := false
-	if err := entry.Run.Consult(in.ctx, func(ledger *storagev1.Ledger, _ *session.State) {
+	if err := entry.Run.Consult(in.ctx, func(ledger *storagev1.Ledger, _ *state.State) {
 		hasWorkers = ledger.GetSettings().GetRounds() != nil
 	}); err != nil {
 		return err
@@ -178,7 +178,7 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 	}
 	step, err := entry.Run.Begin(in.ctx, history.Claim{
 		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.guard.oust,
-		Edit: &session.Edit{
+		Edit: &state.Edit{
 			Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(), AddTensors: h.GetAddTensors(),
 			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra,
 		},
@@ -191,9 +191,9 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 	defer out.close()
 
 	apply := func(chunk *pb.Chunk, unread sharedChunk) error {
-		return step.Decode(chunk, func(p session.Piece) error {
+		return step.Decode(chunk, func(p state.Piece) error {
 			p.Shared = unread.bytes
-			if err := step.Apply(p); err != nil || p.Slot != session.Gradient {
+			if err := step.Apply(p); err != nil || p.Slot != state.Gradient {
 				return err
 			}
 			if p.Shared != nil {
@@ -246,14 +246,14 @@ func (in *stepStream) repeat(entry *registry.Entry) error {
 	return in.replyWithAll(result.State, &pb.Commit{Position: result.Position, Summary: result.Summary, Repeated: true})
 }
 
-func (in *stepStream) replyWithAll(state *session.State, commit *pb.Commit) error {
+func (in *stepStream) replyWithAll(state *state.State, commit *pb.Commit) error {
 	out := in.newReply(state)
 	defer out.close()
 	out.addAll()
 	return in.answer(out, commit)
 }
 
-func (in *stepStream) newReply(state *session.State) *reply {
+func (in *stepStream) newReply(state *state.State) *reply {
 	out := newReply(in.stream, in.header, state)
 	if in.shared.inUse && in.shared.region != nil { // Without one, the first message is refused.
 		out.share(in.shared.region, in.borrow)

@@ -12,7 +12,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 type stateCarrier interface {
@@ -50,7 +50,7 @@ func receiveState[M stateCarrier](stream grpc.ServerStream, empty M) (*stateStre
 }
 
 // consume reads the rest of the stream into an attempt, or only into the fingerprint if that is nil.
-func (in *stateStream[M]) consume(attempt *session.Attempt) error {
+func (in *stateStream[M]) consume(attempt *state.Attempt) error {
 	defer in.message.Release()
 	for !in.ended {
 		for _, chunk := range in.chunks {
@@ -85,7 +85,7 @@ func (in *stateStream[M]) consume(attempt *session.Attempt) error {
 }
 
 // load builds the state in a pool.
-func (in *stateStream[M]) load(pool *session.Pool) (*session.State, error) {
+func (in *stateStream[M]) load(pool *state.Pool) (*state.State, error) {
 	attempt, err := pool.Load(in.first.GetState(), false)
 	if err != nil {
 		return nil, err
@@ -113,7 +113,7 @@ func (s *service) UploadState(stream pb.OptimizerService_UploadStateServer) erro
 		return err
 	}
 	described, err := with(ctx, s, in.first, func(entry *registry.Entry) (*pb.Session, error) {
-		return describeChanged(ctx, entry, entry.Run.Receive(ctx, in.load, func(state *session.State) error {
+		return describeChanged(ctx, entry, entry.Run.Receive(ctx, in.load, func(state *state.State) error {
 			return entry.Run.Upload(ctx, in.print.request(in.first.GetId()), state, in.first.GetIfDifferent())
 		}))
 	})

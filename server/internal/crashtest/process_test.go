@@ -11,7 +11,7 @@ import (
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/vfs/simdisk"
 	"github.com/optstate/optstate/server/store/local"
 )
@@ -52,7 +52,7 @@ func (p process) read(name string, at *pb.Point) (found point, err error) {
 		defer view.State.Release()
 		w := &view.State.Tensors[0]
 		found = point{Step: view.State.Step, X: make([]float64, w.Count), V: make([]float64, w.Count)}
-		return errors.Join(w.Read(session.Parameters, tensor.Bytes(found.X), 0), w.Read(session.Velocity, tensor.Bytes(found.V), 0))
+		return errors.Join(w.Read(state.Parameters, tensor.Bytes(found.X), 0), w.Read(state.Velocity, tensor.Bytes(found.V), 0))
 	})
 	return found, err
 }

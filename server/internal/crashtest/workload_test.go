@@ -10,7 +10,7 @@ import (
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // action is one request. Doing it again with the same number must be harmless.
@@ -43,7 +43,7 @@ func edit(name string, change func(r run, number uint64) run) func(model, uint64
 }
 
 // seed creates a session, or finds that the same request has.
-func (p process) seed(name string, request *history.Request, settings *pb.Settings, build func(*session.Pool) (*session.State, error)) error {
+func (p process) seed(name string, request *history.Request, settings *pb.Settings, build func(*state.Pool) (*state.State, error)) error {
 	err := p.with(name, func(r *history.Run) error {
 		applied, err := r.Applied(ctx, request.GetId())
 		if err == nil && !applied {
@@ -70,7 +70,7 @@ func (p process) seed(name string, request *history.Request, settings *pb.Settin
 
 func create(name string, size int, durability pb.Durability) action {
 	return action{"create " + name, func(p process, _ model, request *history.Request) error {
-		return p.seed(name, request, &pb.Settings{Durability: durability}, func(pool *session.Pool) (*session.State, error) {
+		return p.seed(name, request, &pb.Settings{Durability: durability}, func(pool *state.Pool) (*state.State, error) {
 			attempt, err := pool.Load(&pb.State{
 				Rule: "heavy-ball", Groups: []*pb.Hyperparameters{{Lr: new(lr), Momentum: new(momentum)}},
 				Tensors: []*pb.Tensor{{Name: "w", Shape: []uint64{uint64(size)}}},
@@ -78,7 +78,7 @@ func create(name string, size int, durability pb.Durability) action {
 			if err != nil {
 				return nil, err
 			}
-			err = attempt.Apply(session.Piece{Slot: session.Parameters, Data: tensor.Bytes(numbers(request.GetId().GetNumber(), size))})
+			err = attempt.Apply(state.Piece{Slot: state.Parameters, Data: tensor.Bytes(numbers(request.GetId().GetNumber(), size))})
 			_, finishErr := attempt.Finish()
 			return attempt.Commit(), errors.Join(err, finishErr)
 		})
@@ -97,14 +97,14 @@ func (p process) step(name string, from uint64, request *history.Request, gradie
 
 func stepRun(r *history.Run, from uint64, request *history.Request, gradient []float64) error {
 	var result *history.Result
-	s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &session.Edit{}})
+	s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &state.Edit{}})
 	if errors.Is(err, history.ErrRepeat) {
 		result, err = r.Repeat(ctx, request)
 	} else if err == nil {
 		defer s.Abort()
 		half := len(gradient) / 2
 		for i, part := range [][]float64{gradient[:half], gradient[half:]} {
-			if err := s.Apply(session.Piece{Slot: session.Gradient, Offset: int64(i * half), Data: tensor.Bytes(part)}); err != nil {
+			if err := s.Apply(state.Piece{Slot: state.Gradient, Offset: int64(i * half), Data: tensor.Bytes(part)}); err != nil {
 				return err
 			}
 		}
@@ -179,7 +179,7 @@ func restore(name, checkpoint string) action {
 
 func fork(parent, checkpoint, name string) action {
 	return action{"fork " + name, func(p process, _ model, request *history.Request) error {
-		return p.seed(name, request, &pb.Settings{}, func(pool *session.Pool) (state *session.State, err error) {
+		return p.seed(name, request, &pb.Settings{}, func(pool *state.Pool) (state *state.State, err error) {
 			err = p.with(parent, func(r *history.Run) error {
 				view, err := r.View(ctx, atCheckpoint(checkpoint))
 				if err != nil {

@@ -8,14 +8,14 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/store"
 )
 
 // Seed is what a new session starts from.
 type Seed struct {
-	State    *session.State
+	State    *state.State
 	Request  *Request
 	Settings *pb.Settings
 	// Origin is the state's own if nil.
@@ -25,7 +25,7 @@ type Seed struct {
 }
 
 // Create stores a new session, and retains its state, which must be of the given pool.
-func Create(name string, seed Seed, pool *session.Pool, options Options) (*Run, error) {
+func Create(name string, seed Seed, pool *state.Pool, options Options) (*Run, error) {
 	settings, err := CheckSettings(seed.Settings, seed.State.Rule)
 	if err != nil {
 		return nil, err
@@ -53,7 +53,7 @@ func Create(name string, seed Seed, pool *session.Pool, options Options) (*Run, 
 
 // writeBase commits a state as the next entry, with a ledger whose lineage is closed. It opens the lineage's
 // next span.
-func (r *Run) writeBase(state *session.State, ledger *storagev1.Ledger) (uint64, error) {
+func (r *Run) writeBase(state *state.State, ledger *storagev1.Ledger) (uint64, error) {
 	seq := r.log.Last() + 1
 	if snapshots := r.log.Snapshots(); len(snapshots) > 0 {
 		ledger.Lineage = slices.DeleteFunc(slices.Clone(ledger.GetLineage()), func(span *storagev1.Span) bool {
@@ -82,7 +82,7 @@ func closed(lineage []*storagev1.Span, seq, step uint64) []*storagev1.Span {
 
 // base is a state on its way to becoming the next entry of a loaded run.
 type base struct {
-	state  *session.State
+	state  *state.State
 	note   *Note
 	ledger *storagev1.Ledger
 	// replaces says that the state is to become the current one. Otherwise it is, or was, the current one.
@@ -90,7 +90,7 @@ type base struct {
 }
 
 // prepareBase needs the turn, and retains the state until commitBase.
-func (r *Run) prepareBase(state *session.State, note *Note) *base {
+func (r *Run) prepareBase(state *state.State, note *Note) *base {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	b := &base{state: state.Retain(), note: note, ledger: proto.CloneOf(r.ledger), replaces: state != r.state}

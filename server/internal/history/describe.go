@@ -10,13 +10,13 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/store"
 )
 
 // summarize returns what a listing shows of a session.
-func summarize(name string, state *session.State, ledger *storagev1.Ledger) *pb.Session {
+func summarize(name string, state *state.State, ledger *storagev1.Ledger) *pb.Session {
 	elements, bytes := state.Size()
 	return &pb.Session{
 		Name: name, Id: ledger.GetId(), Rule: string(state.Rule), Position: &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()},
@@ -26,7 +26,7 @@ func summarize(name string, state *session.State, ledger *storagev1.Ledger) *pb.
 }
 
 // storedSummary returns the summary to commit with a record, so that listing need not load the session.
-func (r *Run) storedSummary(state *session.State, note *Note) []byte {
+func (r *Run) storedSummary(state *state.State, note *Note) []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if note.GetUnsaved() || note.Unsaved == nil && r.ledger.GetUnsaved() {
@@ -70,7 +70,7 @@ func (r *Run) Summary() *pb.Session {
 // Describe returns all but the round. A damaged session is described as far as it can be.
 func (r *Run) Describe(ctx context.Context) (*pb.Session, error) {
 	var described *pb.Session
-	err := r.Consult(ctx, func(ledger *storagev1.Ledger, state *session.State) {
+	err := r.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
 		described = summarize(r.name, state, ledger)
 		description := state.Describe()
 		described.Groups, described.Tensors = description.GetGroups(), description.GetTensors()

@@ -7,7 +7,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -79,10 +79,10 @@ func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.Inspe
 		return nil, err
 	}
 	var probeMomentum *float64
-	if index, existed := found.state.Find(name); existed && found.state.Has(&found.state.Tensors[index], session.Probe) {
+	if index, existed := found.state.Find(name); existed && found.state.Has(&found.state.Tensors[index], state.Probe) {
 		probeMomentum = new(found.state.Tensors[index].ProbeMomentum)
 	}
-	if err := r.replay(ctx, found, found.seq+1, &watcher{piece: func(next *session.State, p session.Piece) error {
+	if err := r.replay(ctx, found, found.seq+1, &watcher{piece: func(next *state.State, p state.Piece) error {
 		if index, known := next.Find(name); known && index == p.Tensor {
 			before[p.Slot] = w.overlay(before[p.Slot], next.Tensors[index].Spec, p)
 		}
@@ -108,8 +108,8 @@ func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.Inspe
 	response := &pb.InspectStepResponse{
 		Rule: string(found.state.Rule), Tensor: name, Offset: request.GetOffset(), Summary: found.recent[len(found.recent)-1],
 		Hyperparameters: found.state.DescribeGroups()[t.Group], Momentum: cmp.Or(group.Momentum, group.Beta1),
-		PreviousParameters: before[session.Parameters], PreviousVelocity: before[session.Velocity], Gradient: before[session.Gradient],
-		Parameters: after[session.Parameters], Velocity: after[session.Velocity],
+		PreviousParameters: before[state.Parameters], PreviousVelocity: before[state.Velocity], Gradient: before[state.Gradient],
+		Parameters: after[state.Parameters], Velocity: after[state.Velocity],
 	}
 	if probeMomentum != nil {
 		response.Momentum = *probeMomentum
@@ -136,18 +136,18 @@ type window struct {
 	offset, count int64
 }
 
-func (w window) length(t *session.Spec) int64 { return max(0, min(w.count, t.Count-w.offset)) }
+func (w window) length(t *state.Spec) int64 { return max(0, min(w.count, t.Count-w.offset)) }
 
 // read returns the window's parameters and velocity, or nothing if the state lacks the tensor.
-func (w window) read(state *session.State) (map[pb.Slot][]float64, error) {
+func (w window) read(held *state.State) (map[pb.Slot][]float64, error) {
 	values := map[pb.Slot][]float64{}
-	index, found := state.Find(w.name)
-	if !found || w.length(state.Tensors[index].Spec) == 0 {
+	index, found := held.Find(w.name)
+	if !found || w.length(held.Tensors[index].Spec) == 0 {
 		return values, nil
 	}
-	t := &state.Tensors[index]
+	t := &held.Tensors[index]
 	data := make([]byte, w.length(t.Spec)*t.ElementSize())
-	for _, slot := range []pb.Slot{session.Parameters, session.Velocity} {
+	for _, slot := range []pb.Slot{state.Parameters, state.Velocity} {
 		if err := t.Read(slot, data, w.offset); err != nil {
 			return nil, err
 		}
@@ -157,7 +157,7 @@ func (w window) read(state *session.State) (map[pb.Slot][]float64, error) {
 }
 
 // overlay copies what a piece holds of the window into values, which it makes if they are nil.
-func (w window) overlay(values []float64, t *session.Spec, p session.Piece) []float64 {
+func (w window) overlay(values []float64, t *state.Spec, p state.Piece) []float64 {
 	if values == nil {
 		values = make([]float64, w.length(t))
 	}

@@ -7,7 +7,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // stretch is a snapshot on the current lineage, and how far the records after it lead.
@@ -79,7 +79,7 @@ func (r *Run) notKept(step uint64) error {
 
 // View is a kept state. Its state must be released.
 type View struct {
-	State    *session.State
+	State    *state.State
 	Position *pb.Position
 	Origin   *storagev1.Origin
 	Settings *pb.Settings
@@ -124,8 +124,8 @@ func (r *Run) locate(point *pb.Point) (target, error) {
 	}}, nil
 }
 
-func stopAfter(step uint64) func(*replica, *session.Edit) bool {
-	return func(before *replica, edit *session.Edit) bool { return before.state.Step == step && !edit.GetAmend() }
+func stopAfter(step uint64) func(*replica, *state.Edit) bool {
+	return func(before *replica, edit *state.Edit) bool { return before.state.Step == step && !edit.GetAmend() }
 }
 
 // View returns the state at a point, for reading while steps go on.

@@ -12,7 +12,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -40,7 +40,7 @@ func noteAt(step uint64, timeline string) *Note {
 	return &Note{Summary: &pb.StepSummary{Position: &pb.Position{Step: step, Timeline: timeline}, Time: timestamppb.Now()}}
 }
 
-func newTimeline(state *session.State, cause string) *Note {
+func newTimeline(state *state.State, cause string) *Note {
 	note := noteAt(state.Step, newID())
 	note.TimelineCause = cause
 	return note

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/optstate/optstate/internal/storagev1"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/store"
 )
@@ -77,7 +77,7 @@ func (r *Run) snapshotIfDue() {
 }
 
 // writeSnapshot releases the state as soon as it has been read, since a step may be waiting for its memory.
-func (r *Run) writeSnapshot(seq uint64, state *session.State, ledger *storagev1.Ledger) error {
+func (r *Run) writeSnapshot(seq uint64, state *state.State, ledger *storagev1.Ledger) error {
 	release := sync.OnceFunc(state.Release)
 	defer release()
 	file, err := statefile.Snapshot(state, ledger)

@@ -8,7 +8,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const keptAutomatic = 3
@@ -80,7 +80,7 @@ func (r *Run) Annotate(ctx context.Context, request *Request, write func(*storag
 }
 
 // Consult shows read the ledger and the current state, which it must not keep without retaining.
-func (r *Run) Consult(ctx context.Context, read func(*storagev1.Ledger, *session.State)) error {
+func (r *Run) Consult(ctx context.Context, read func(*storagev1.Ledger, *state.State)) error {
 	if err := r.ready(ctx); err != nil {
 		return err
 	}
@@ -94,7 +94,7 @@ func (r *Run) Consult(ctx context.Context, read func(*storagev1.Ledger, *session
 
 // replace starts a timeline at another state, and keeps the one that it leaves as an automatic checkpoint.
 // The lineage is the run's own if nil.
-func (m *mutation) replace(state *session.State, lineage []*storagev1.Span, kind, cause string) error {
+func (m *mutation) replace(state *state.State, lineage []*storagev1.Span, kind, cause string) error {
 	r := m.run
 	if _, err := CheckSettings(r.ledger.GetSettings(), state.Rule); err != nil {
 		return err
@@ -161,7 +161,7 @@ func (r *Run) Rewind(ctx context.Context, request *Request, to *pb.Point) error 
 }
 
 // Upload replaces the state with one of the run's pool.
-func (r *Run) Upload(ctx context.Context, request *Request, state *session.State, ifDifferent bool) error {
+func (r *Run) Upload(ctx context.Context, request *Request, state *state.State, ifDifferent bool) error {
 	if ifDifferent {
 		current, err := r.View(ctx, nil)
 		if err != nil {

@@ -4,7 +4,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -14,14 +14,14 @@ const (
 )
 
 // paced slows the writing of a snapshot, so that no one step bears its whole cost.
-func (r *Run) paced(w io.Writer, state *session.State, size int64) io.Writer {
-	if _, bytes := state.Size(); session.IsCheap(bytes) {
+func (r *Run) paced(w io.Writer, held *state.State, size int64) io.Writer {
+	if _, bytes := held.Size(); state.IsCheap(bytes) {
 		return newTricklingWriter(w, size)
 	}
-	return &pausingWriter{Writer: w, busy: func() bool { return r.steppingFrom(state) }, began: time.Now(), untilPause: size / 2}
+	return &pausingWriter{Writer: w, busy: func() bool { return r.steppingFrom(held) }, began: time.Now(), untilPause: size / 2}
 }
 
-func (r *Run) steppingFrom(state *session.State) bool {
+func (r *Run) steppingFrom(state *state.State) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.state == state && r.attempt != nil

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -22,7 +22,7 @@ const maxEditBytes = 32 << 20
 
 var le = binary.LittleEndian
 
-func pieceLabel(label *[pieceLabelSize]byte, p session.Piece) []byte {
+func pieceLabel(label *[pieceLabelSize]byte, p state.Piece) []byte {
 	le.PutUint32(label[0:], uint32(p.Tensor))
 	le.PutUint32(label[4:], uint32(p.Slot))
 	le.PutUint64(label[8:], uint64(p.Offset))
@@ -30,18 +30,18 @@ func pieceLabel(label *[pieceLabelSize]byte, p session.Piece) []byte {
 }
 
 // readEdit returns nil if the record does not change the state.
-func readEdit(record store.Record) (*session.Edit, error) {
+func readEdit(record store.Record) (*state.Edit, error) {
 	_, data, err := record.Next()
 	if errors.Is(err, io.EOF) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	edit := &session.Edit{}
+	edit := &state.Edit{}
 	return edit, proto.Unmarshal(data, edit)
 }
 
-func readPieces(record store.Record, visit func(session.Piece) error) error {
+func readPieces(record store.Record, visit func(state.Piece) error) error {
 	for {
 		label, data, err := record.Next()
 		if errors.Is(err, io.EOF) {
@@ -52,7 +52,7 @@ func readPieces(record store.Record, visit func(session.Piece) error) error {
 		if len(label) != pieceLabelSize {
 			return errors.New("a frame is not a piece of a tensor")
 		}
-		piece := session.Piece{Tensor: int(le.Uint32(label)), Slot: pb.Slot(le.Uint32(label[4:])), Offset: int64(le.Uint64(label[8:])), Data: data}
+		piece := state.Piece{Tensor: int(le.Uint32(label)), Slot: pb.Slot(le.Uint32(label[4:])), Offset: int64(le.Uint64(label[8:])), Data: data}
 		if err := visit(piece); err != nil {
 			return err
 		}
@@ -60,7 +60,7 @@ func readPieces(record store.Record, visit func(session.Piece) error) error {
 }
 
 // commitRecord ends a record that leads to a state. It needs the turn, and leaves the ledger to the caller.
-func (r *Run) commitRecord(record store.RecordWriter, note *Note, state *session.State) error {
+func (r *Run) commitRecord(record store.RecordWriter, note *Note, state *state.State) error {
 	encoded, err := proto.Marshal(note)
 	if err != nil {
 		record.Abort()

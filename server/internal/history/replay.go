@@ -13,14 +13,14 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/store"
 )
 
 // replica is the session as it was at an entry, rebuilt from a snapshot and the records after it.
 type replica struct {
-	state         *session.State
+	state         *state.State
 	ledger        *storagev1.Ledger
 	seq, stateSeq uint64
 	// origin is the snapshot that the replica began as.
@@ -32,8 +32,8 @@ type replica struct {
 // watcher follows a replay. Either of its functions may be nil.
 type watcher struct {
 	// stop ends the replay before a record that changes the state.
-	stop  func(before *replica, edit *session.Edit) bool
-	piece func(next *session.State, p session.Piece) error
+	stop  func(before *replica, edit *state.Edit) bool
+	piece func(next *state.State, p state.Piece) error
 }
 
 var errStopped = errors.New("the replay was stopped")
@@ -120,13 +120,13 @@ func (found *replica) apply(record store.Record, watch *watcher) error {
 	return nil
 }
 
-func (found *replica) applyEdit(record store.Record, edit *session.Edit, watch *watcher) error {
+func (found *replica) applyEdit(record store.Record, edit *state.Edit, watch *watcher) error {
 	attempt, err := found.state.Replay(edit)
 	if err != nil {
 		return err
 	}
 	defer attempt.Abort()
-	if err := readPieces(record, func(p session.Piece) error {
+	if err := readPieces(record, func(p state.Piece) error {
 		found.logSize.bytes += int64(len(p.Data))
 		if watch.piece != nil {
 			if err := watch.piece(attempt.Next(), p); err != nil {

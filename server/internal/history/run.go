@@ -13,7 +13,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -46,7 +46,7 @@ func (g gate) leave() { <-g }
 type Run struct {
 	name    string
 	options Options
-	pool    *session.Pool
+	pool    *state.Pool
 
 	// receiving admits one state on its way in, which takes a state's worth of memory.
 	receiving gate
@@ -64,7 +64,7 @@ type Run struct {
 	mu  sync.Mutex
 	log store.Log
 	// state and ledger are nil until the run is loaded.
-	state  *session.State
+	state  *state.State
 	ledger *storagev1.Ledger
 	// seq is the last entry that the ledger reflects. stateSeq is the last that changed the state or has a
 	// snapshot, which makes it the one for a checkpoint to pin: pruning never passes it.
@@ -84,7 +84,7 @@ type Run struct {
 	confirming bool
 }
 
-func newRun(name string, log store.Log, pool *session.Pool, options Options) *Run {
+func newRun(name string, log store.Log, pool *state.Pool, options Options) *Run {
 	options.Logger = options.Logger.With("session", name)
 	return &Run{
 		name: name, log: log, pool: pool, options: options,
@@ -93,7 +93,7 @@ func newRun(name string, log store.Log, pool *session.Pool, options Options) *Ru
 }
 
 // Open opens a stored session. Its state is recovered when first needed.
-func Open(name string, pool *session.Pool, options Options) (*Run, error) {
+func Open(name string, pool *state.Pool, options Options) (*Run, error) {
 	log, err := options.Store.Open(name)
 	if err != nil {
 		return nil, err
@@ -102,10 +102,10 @@ func Open(name string, pool *session.Pool, options Options) (*Run, error) {
 }
 
 // Pool returns the run's memory.
-func (r *Run) Pool() *session.Pool { return r.pool }
+func (r *Run) Pool() *state.Pool { return r.pool }
 
 // Receive builds a state for Upload or Override, and retains it while use runs. Others wait meanwhile.
-func (r *Run) Receive(ctx context.Context, build func(*session.Pool) (*session.State, error), use func(*session.State) error) error {
+func (r *Run) Receive(ctx context.Context, build func(*state.Pool) (*state.State, error), use func(*state.State) error) error {
 	if err := r.receiving.enter(ctx); err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // CheckSettings refuses settings that make no sense for a rule, and returns them as they are stored.
@@ -30,8 +30,8 @@ func CheckSettings(settings *pb.Settings, rule optimizer.Rule) (*pb.Settings, er
 		return stored, nil
 	}
 	switch deadline := rounds.GetDeadline(); {
-	case rounds.GetWorkers() < 1 || rounds.GetWorkers() > session.MaxWorkers:
-		return nil, fault.Invalid("workers is %d, but must be from 1 to %d", rounds.GetWorkers(), session.MaxWorkers)
+	case rounds.GetWorkers() < 1 || rounds.GetWorkers() > state.MaxWorkers:
+		return nil, fault.Invalid("workers is %d, but must be from 1 to %d", rounds.GetWorkers(), state.MaxWorkers)
 	case rounds.Quorum != nil && (rounds.GetQuorum() < 1 || rounds.GetQuorum() > rounds.GetWorkers()):
 		return nil, fault.Invalid("the quorum is %d, but must be from 1 to the number of workers, %d", rounds.GetQuorum(), rounds.GetWorkers())
 	case deadline != nil && (!deadline.IsValid() || deadline.AsDuration() < 0):

@@ -9,7 +9,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -20,7 +20,7 @@ var ErrRepeat = errors.New("the request was applied before")
 type Claim struct {
 	ID   *pb.RequestId
 	From *pb.Position
-	Edit *session.Edit
+	Edit *state.Edit
 	// Oust, if set, is told when the step should be aborted so that another can go on. It must not block. A step
 	// that has all of its chunks may commit regardless.
 	Oust func(cause error)
@@ -28,7 +28,7 @@ type Claim struct {
 
 // Step is an attempt that is being logged as it is applied. It holds the turn until Commit or Abort.
 type Step struct {
-	*session.Attempt
+	*state.Attempt
 	// Finished, if set, is called by Commit once Next is final, before the store is waited for. It is given the tensors
 	// that changed with no gradient.
 	Finished func(replaced []int)
@@ -45,7 +45,7 @@ type Step struct {
 // Result is a state, the position at which it is current, and the summary of the request that was applied.
 // Its state must be released.
 type Result struct {
-	State    *session.State
+	State    *state.State
 	Position *pb.Position
 	Summary  *pb.StepSummary
 }
@@ -177,7 +177,7 @@ func (r *Run) note() *Note {
 }
 
 // Apply applies a piece and logs it.
-func (s *Step) Apply(p session.Piece) error {
+func (s *Step) Apply(p state.Piece) error {
 	if err := s.Attempt.Apply(p); err != nil || s.record == nil {
 		return err
 	}

@@ -7,7 +7,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -51,7 +51,7 @@ func (g *Registry) deleteUnopened(name, id string) error {
 	if id == "" {
 		return g.Store.Delete(name)
 	}
-	run, err := history.Open(name, &session.Pool{}, g.Options.Options)
+	run, err := history.Open(name, &state.Pool{}, g.Options.Options)
 	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict) {
 		return err
 	} else if err != nil {

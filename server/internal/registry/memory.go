@@ -4,7 +4,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // sessionOverhead stands for what an open session holds beside its tensors, a small description and round included.
@@ -13,22 +13,22 @@ const sessionOverhead = 128 << 10
 // Memory is one session's pool, and its share of the budget: twice the largest state that it has held, and
 // the most that it has held beside that.
 type Memory struct {
-	*session.Pool
+	*state.Pool
 	registry *Registry
 	// The registry's lock guards the rest. stored is false while the session's first state is being received.
 	stored bool
 	// charged is the sum of states and beside.
 	charged, states int64
-	beside          [session.Uses]int64
+	beside          [state.Uses]int64
 	closed          bool
 }
 
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
 func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g}
-	m.Pool = &session.Pool{Admit: m.admit, Cache: &g.copies, Spill: func(data []byte) (session.Spilled, error) { return g.Scratch.Spill(data) }}
+	m.Pool = &state.Pool{Admit: m.admit, Cache: &g.copies, Spill: func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) }}
 	m.MaxTensors = g.MaxTensors
-	m.AdmitBeside = func(use session.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) }
+	m.AdmitBeside = func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) }
 	return m
 }
 

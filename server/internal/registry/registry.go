@@ -17,7 +17,7 @@ import (
 	"github.com/optstate/optstate/server/internal/offheap"
 	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
@@ -74,7 +74,7 @@ type Entry struct {
 func New(options Options) *Registry {
 	return &Registry{
 		Options: options, entries: map[string]*Entry{}, leaving: map[*Memory]chan struct{}{},
-		copies: offheap.Cache{Limit: session.CheapBytes},
+		copies: offheap.Cache{Limit: state.CheapBytes},
 	}
 }
 

@@ -4,7 +4,7 @@ import (
 	"sync"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // Answer is what becomes of a contribution. It comes in two parts, so that the round's result can be on its way to
@@ -17,13 +17,13 @@ type Answer struct {
 	err     error
 
 	mu        sync.Mutex
-	state     *session.State
+	state     *state.State
 	abandoned bool
 }
 
 func newAnswer() *Answer { return &Answer{Closed: make(chan struct{}), settled: make(chan struct{})} }
 
-func (a *Answer) show(state *session.State) {
+func (a *Answer) show(state *state.State) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if !a.abandoned {
@@ -43,7 +43,7 @@ func (a *Answer) settle(commit *pb.Commit, err error) {
 }
 
 // Provisional may be called after Closed. The state counts only if Commit succeeds, and is retained until Abandon.
-func (a *Answer) Provisional() (*session.State, error) {
+func (a *Answer) Provisional() (*state.State, error) {
 	if a.state == nil {
 		return nil, a.err
 	}

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/optstate/optstate/internal/bufpool"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -18,13 +18,13 @@ const (
 
 // batch is consecutive pieces of the mean. Their values are there once done has been received from.
 type batch struct {
-	pieces []session.Piece
+	pieces []state.Piece
 	memory *[]byte
 	done   chan error
 }
 
 // batches cuts the tensors into pieces of at most meanElements, and makes room for them.
-func batches(tensors []session.Tensor) iter.Seq[*batch] {
+func batches(tensors []state.Tensor) iter.Seq[*batch] {
 	const batchBytes = 4 * batchElements
 	return func(yield func(*batch) bool) {
 		var b *batch
@@ -39,7 +39,7 @@ func batches(tensors []session.Tensor) iter.Seq[*batch] {
 					b = &batch{memory: bufpool.Get(batchBytes), done: make(chan error, 1)}
 					room = *b.memory
 				}
-				b.pieces = append(b.pieces, session.Piece{Tensor: index, Slot: slotOf(t.Spec), Offset: offset, Data: room[:size]})
+				b.pieces = append(b.pieces, state.Piece{Tensor: index, Slot: slotOf(t.Spec), Offset: offset, Data: room[:size]})
 				room = room[(size+7)&^7:]
 			}
 		}
@@ -50,7 +50,7 @@ func batches(tensors []session.Tensor) iter.Seq[*batch] {
 }
 
 // eachMean hands the pieces of the contributions' mean to apply, in order, while other cores compute the next.
-func eachMean(tensors []session.Tensor, all []*Contribution, weights []float64, apply func(session.Piece) error) error {
+func eachMean(tensors []state.Tensor, all []*Contribution, weights []float64, apply func(state.Piece) error) error {
 	averagers := min(runtime.GOMAXPROCS(0), maxAveragers)
 	var pending []*batch
 	var running sync.WaitGroup
@@ -81,7 +81,7 @@ func eachMean(tensors []session.Tensor, all []*Contribution, weights []float64, 
 	return nil
 }
 
-func (b *batch) compute(tensors []session.Tensor, all []*Contribution, weights []float64) error {
+func (b *batch) compute(tensors []state.Tensor, all []*Contribution, weights []float64) error {
 	sums, spare := bufpool.Get(8*meanElements), bufpool.Get(together*8*meanElements)
 	defer bufpool.Put(sums)
 	defer bufpool.Put(spare)

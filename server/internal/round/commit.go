@@ -10,7 +10,7 @@ import (
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // commit applies the mean of the contributions as one step. It needs mu.
@@ -19,7 +19,7 @@ func (t *Table) commit() (*pb.Commit, error) {
 	for _, worker := range slices.Sorted(maps.Keys(t.in)) {
 		all = append(all, t.in[worker])
 	}
-	edit := &session.Edit{Hyperparameters: all[0].header.GetHyperparameters(), Groups: all[0].header.GetGroups(), WorkerExtra: map[string][]byte{}}
+	edit := &state.Edit{Hyperparameters: all[0].header.GetHyperparameters(), Groups: all[0].header.GetGroups(), WorkerExtra: map[string][]byte{}}
 	weights := scaledWeights(all)
 	note := &history.Note{Summary: &pb.StepSummary{Metrics: meanMetrics(all, weights)}, Members: map[string]*storagev1.Member{}}
 	for _, c := range all {

@@ -15,7 +15,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // ErrLate says that a contribution's round has closed without it.
@@ -29,8 +29,8 @@ type Contribution struct {
 	// headerBytes counts against the memory budget, since the header stays in memory until the round closes.
 	headerBytes int64
 	// layout describes the tensors. It is not retained, so its values must not be read.
-	layout *session.State
-	intake *session.Intake
+	layout *state.State
+	intake *state.Intake
 	// values holds the tensors one after another, each from its entry in starts.
 	values  *scratch.Buffer
 	starts  []int64
@@ -52,7 +52,7 @@ func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution
 	if _, err := c.standing(ctx); err != nil {
 		return nil, err
 	}
-	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *session.State) { c.layout = state }); err != nil {
+	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *state.State) { c.layout = state }); err != nil {
 		return nil, err
 	}
 	if len(header.GetGroups()) > len(c.layout.Groups) {
@@ -67,7 +67,7 @@ func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution
 		size += (tensor.Bytes() + 7) &^ 7
 	}
 	var err error
-	c.intake = session.NewIntake(c.layout)
+	c.intake = state.NewIntake(c.layout)
 	if c.values, err = t.scratch.Reserve(size); err != nil {
 		return nil, err
 	}
@@ -85,7 +85,7 @@ func (c *Contribution) validate() error {
 	if c.header.GetAmend() || c.header.GetRestart() || len(c.header.GetAddTensors()) > 0 {
 		return fault.Invalid("worker %q: a contribution cannot amend, restart or add tensors; amend the session without a worker's name", worker)
 	}
-	return session.CheckExtra(c.header.GetExtra())
+	return state.CheckExtra(c.header.GetExtra())
 }
 
 // standing refuses a contribution that cannot count now.
@@ -116,9 +116,9 @@ func (c *Contribution) standing(ctx context.Context) (terms, error) {
 }
 
 // groups returns the hyperparameters that the contribution asks for, as a state that has nothing else.
-func (c *Contribution) groups(current *session.State) (*session.State, error) {
+func (c *Contribution) groups(current *state.State) (*state.State, error) {
 	groups, err := current.ChangedGroups(c.header.GetHyperparameters(), c.header.GetGroups())
-	return &session.State{Rule: current.Rule, Groups: groups}, c.blame(err)
+	return &state.State{Rule: current.Rule, Groups: groups}, c.blame(err)
 }
 
 // blame names the worker in a refusal.
@@ -131,16 +131,16 @@ func (c *Contribution) blame(err error) error {
 	return err
 }
 
-func slotOf(t *session.Spec) pb.Slot {
+func slotOf(t *state.Spec) pb.Slot {
 	if t.Buffer {
-		return session.Parameters
+		return state.Parameters
 	}
-	return session.Gradient
+	return state.Gradient
 }
 
 // Add takes the next chunk.
 func (c *Contribution) Add(chunk *pb.Chunk) error {
-	return c.blame(c.intake.Decode(chunk, func(p session.Piece) error {
+	return c.blame(c.intake.Decode(chunk, func(p state.Piece) error {
 		t := c.layout.Tensors[p.Tensor].Spec
 		if _, err := c.intake.Accept(p); err != nil {
 			return err
@@ -190,8 +190,8 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 	if err != nil {
 		return now, err
 	}
-	var current *session.State
-	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *session.State) { current = state }); err != nil {
+	var current *state.State
+	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *state.State) { current = state }); err != nil {
 		return now, err
 	}
 	if err := c.checkWhole(current); err != nil {
@@ -206,7 +206,7 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 			held += other.headerBytes
 		}
 	}
-	if err := t.run.Pool().Beside(session.OpenRound, held); err != nil {
+	if err := t.run.Pool().Beside(state.OpenRound, held); err != nil {
 		return now, c.blame(err)
 	}
 	if !isPresent(now.member) || now.member.GetWriter() != id.GetWriter() {
@@ -215,7 +215,7 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 	return now, err
 }
 
-func (c *Contribution) checkWhole(current *session.State) error {
+func (c *Contribution) checkWhole(current *state.State) error {
 	if err := c.intake.Complete(); err != nil {
 		return err
 	}
@@ -230,7 +230,7 @@ func (c *Contribution) checkWhole(current *session.State) error {
 	return nil
 }
 
-func (c *Contribution) checkAgainstOthers(current *session.State) error {
+func (c *Contribution) checkAgainstOthers(current *state.State) error {
 	worker, id := c.header.GetWorker(), c.header.GetId()
 	mine, err := c.groups(current)
 	if err != nil {
@@ -254,7 +254,7 @@ func (c *Contribution) checkAgainstOthers(current *session.State) error {
 		if theirs, err := other.groups(current); err == nil && !slices.Equal(mine.Groups, theirs.Groups) {
 			var words []string
 			for i, group := range mine.DescribeGroups() {
-				_, differences := session.Difference(theirs.DescribeGroups()[i], group)
+				_, differences := state.Difference(theirs.DescribeGroups()[i], group)
 				words = append(words, differences...)
 			}
 			return fault.Invalid("worker %q: its hyperparameters are not those of the round's other contributions, in which %s", worker, strings.Join(words, ", "))

@@ -6,7 +6,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -35,7 +35,7 @@ func newMean(weights []float64, memory []byte) *mean {
 	return m
 }
 
-func (m *mean) of(t *session.Spec, dst []byte, read source) error {
+func (m *mean) of(t *state.Spec, dst []byte, read source) error {
 	count := len(dst) / int(t.ElementSize())
 	m.sums = m.sums[:count]
 	clear(m.sums)
@@ -81,7 +81,7 @@ func meanGradient[T float32 | float64](m *mean, dst []T, read source) error {
 }
 
 // ofFloatBuffer lets an element on which all agree pass unchanged, infinities included.
-func (m *mean) ofFloatBuffer(t *session.Spec, dst []byte, read source) error {
+func (m *mean) ofFloatBuffer(t *state.Spec, dst []byte, read source) error {
 	var first []float64
 	disputed := make([]bool, len(m.sums))
 	for i, weight := range m.weights {

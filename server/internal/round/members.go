@@ -7,7 +7,7 @@ import (
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 func displaced(worker string) error {
@@ -25,8 +25,8 @@ func mayUse(member *storagev1.Member, writer string) bool {
 func (t *Table) seat(ctx context.Context, request *history.Request, worker, writer string) error {
 	return t.run.Annotate(ctx, request, func(ledger *storagev1.Ledger, note *history.Note) error {
 		member := ledger.GetMembers()[worker]
-		if member == nil && len(ledger.GetMembers()) >= session.MaxWorkers {
-			return fault.Limit("session %q has known %d worker names, which is the limit; use one of them again", t.name, session.MaxWorkers)
+		if member == nil && len(ledger.GetMembers()) >= state.MaxWorkers {
+			return fault.Limit("session %q has known %d worker names, which is the limit; use one of them again", t.name, state.MaxWorkers)
 		}
 		note.Members = map[string]*storagev1.Member{worker: {Writer: writer, CountedStep: member.GetCountedStep()}}
 		if !isPresent(member) && ledger.GetVacancies() > 0 {
@@ -55,7 +55,7 @@ func (t *Table) Join(ctx context.Context, request *history.Request, worker strin
 	}
 	response := &pb.JoinResponse{Dropped: !repeat && t.drop(worker, nil, displaced(worker))}
 	t.advance()
-	return response, t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *session.State) {
+	return response, t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
 		response.Position, response.Extra = &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()}, state.WorkerExtra[worker]
 		if counted := ledger.GetMembers()[worker].GetCountedStep(); counted > 0 {
 			response.CountedStep = &counted

@@ -21,7 +21,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // Table is one session's open round.
@@ -66,7 +66,7 @@ type terms struct {
 
 func (t *Table) terms(ctx context.Context, worker string) (terms, error) {
 	var now terms
-	err := t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *session.State) {
+	err := t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
 		now = terms{
 			rounds: ledger.GetSettings().GetRounds(), position: &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()},
 			timelineCause: ledger.GetTimelineCause(), vacancies: int(ledger.GetVacancies()), member: ledger.GetMembers()[worker],
@@ -81,7 +81,7 @@ func (t *Table) terms(ctx context.Context, worker string) (terms, error) {
 // Status returns the open round, or nil if the session has no workers.
 func (t *Table) Status(ctx context.Context) (round *pb.Round, err error) {
 	shown := t.shown.Load()
-	err = t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *session.State) {
+	err = t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
 		rounds := ledger.GetSettings().GetRounds()
 		if rounds == nil {
 			return

@@ -9,12 +9,12 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 )
 
-func smallPool() *session.Pool {
-	return &session.Pool{Admit: func(bytes int64) error {
+func smallPool() *state.Pool {
+	return &state.Pool{Admit: func(bytes int64) error {
 		if bytes > 1<<20 {
 			return fault.Limit("too large")
 		}
@@ -22,7 +22,7 @@ func smallPool() *session.Pool {
 	}}
 }
 
-func export(t testing.TB, state *session.State) []byte {
+func export(t testing.TB, state *state.State) []byte {
 	file, err := statefile.Export(state, state.Origin())
 	require.NoError(t, err)
 	var written bytes.Buffer

@@ -17,11 +17,11 @@ import (
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // ReadSnapshot loads a snapshot. Its store checks the bytes.
-func ReadSnapshot(r io.Reader, pool *session.Pool) (*session.State, *storagev1.Ledger, error) {
+func ReadSnapshot(r io.Reader, pool *state.Pool) (*state.State, *storagev1.Ledger, error) {
 	header, err := readHeader(r)
 	if err != nil {
 		return nil, nil, err
@@ -45,7 +45,7 @@ func ReadLedger(r io.Reader) (*storagev1.Ledger, error) {
 }
 
 // Import loads an export or a plain file of weights, with changes. Only an export has an origin.
-func Import(r io.Reader, pool *session.Pool, changes *pb.Changes, buffers []string) (*session.State, *storagev1.Origin, error) {
+func Import(r io.Reader, pool *state.Pool, changes *pb.Changes, buffers []string) (*state.State, *storagev1.Origin, error) {
 	header, err := readHeader(r)
 	if err != nil {
 		return nil, nil, err
@@ -55,25 +55,25 @@ func Import(r io.Reader, pool *session.Pool, changes *pb.Changes, buffers []stri
 		if err != nil {
 			return nil, nil, err
 		}
-		state, err := load(r, header, description, pool, false)
-		return state, nil, err
+		held, err := load(r, header, description, pool, false)
+		return held, nil, err
 	}
 	if len(buffers) > 0 {
 		return nil, nil, fault.Invalid("the file is an export, which says itself what its buffers are")
 	}
-	state, origin, err := readExport(r, header, pool)
+	held, origin, err := readExport(r, header, pool)
 	if err != nil || proto.Size(changes) == 0 {
-		return state, origin, err
+		return held, origin, err
 	}
-	defer state.Release()
-	changed, err := state.Derive(pool, changes)
+	defer held.Release()
+	changed, err := held.Derive(pool, changes)
 	if err != nil {
 		return nil, nil, err
 	}
-	return changed, session.OriginAfter(origin, state, changed), nil
+	return changed, state.OriginAfter(origin, held, changed), nil
 }
 
-func readExport(r io.Reader, header *safetensors.Header, pool *session.Pool) (*session.State, *storagev1.Origin, error) {
+func readExport(r io.Reader, header *safetensors.Header, pool *state.Pool) (*state.State, *storagev1.Origin, error) {
 	if _, isSnapshot := header.Metadata[ledgerKey]; isSnapshot {
 		return nil, nil, fault.Invalid("the file is a snapshot from a data directory, and cannot be checked by itself; export the session instead")
 	}
@@ -156,7 +156,7 @@ func describeWeights(header *safetensors.Header, changes *pb.Changes, buffers []
 }
 
 // load reads the bytes after the header into a state of the given description.
-func load(r io.Reader, header *safetensors.Header, description *pb.State, pool *session.Pool, stored bool) (*session.State, error) {
+func load(r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool, stored bool) (*state.State, error) {
 	attempt, err := pool.Load(description, stored)
 	if err != nil {
 		return nil, err
@@ -185,9 +185,9 @@ func load(r io.Reader, header *safetensors.Header, description *pb.State, pool *
 	return attempt.Commit(), nil
 }
 
-func loadExtra(r io.Reader, entry safetensors.Entry, attempt *session.Attempt, worker string, isWorkers bool) error {
-	if entry.Bytes > session.MaxExtra {
-		return fault.Limit("%.200q has %d bytes, and the limit is %d", entry.Name, entry.Bytes, session.MaxExtra)
+func loadExtra(r io.Reader, entry safetensors.Entry, attempt *state.Attempt, worker string, isWorkers bool) error {
+	if entry.Bytes > state.MaxExtra {
+		return fault.Limit("%.200q has %d bytes, and the limit is %d", entry.Name, entry.Bytes, state.MaxExtra)
 	}
 	extra := make([]byte, entry.Bytes)
 	if _, err := io.ReadFull(r, extra); err != nil {
@@ -200,9 +200,9 @@ func loadExtra(r io.Reader, entry safetensors.Entry, attempt *session.Attempt, w
 	return nil
 }
 
-func loadSlot(r io.Reader, entry safetensors.Entry, attempt *session.Attempt) error {
-	chunk := &pb.Chunk{Tensor: entry.Name, Slot: session.Parameters, Encoding: entry.DType}
-	for _, slot := range session.StoredSlots[1:] {
+func loadSlot(r io.Reader, entry safetensors.Entry, attempt *state.Attempt) error {
+	chunk := &pb.Chunk{Tensor: entry.Name, Slot: state.Parameters, Encoding: entry.DType}
+	for _, slot := range state.StoredSlots[1:] {
 		if name, ok := strings.CutPrefix(entry.Name, entryName("", slot)); ok {
 			chunk.Tensor, chunk.Slot = name, slot
 		}
@@ -210,10 +210,10 @@ func loadSlot(r io.Reader, entry safetensors.Entry, attempt *session.Attempt) er
 	if index, ok := attempt.Next().Find(chunk.GetTensor()); ok && !slices.Equal(attempt.Next().Tensors[index].Shape, entry.Shape) {
 		return fault.Invalid("%q has not the shape that the file's description gives", entry.Name)
 	}
-	buffer := bufpool.Get(int(min(entry.Bytes, session.PieceBytes)))
+	buffer := bufpool.Get(int(min(entry.Bytes, state.PieceBytes)))
 	defer bufpool.Put(buffer)
 	for done := int64(0); ; {
-		chunk.Offset, chunk.Data = uint64(done)/uint64(tensor.Size(entry.DType)), (*buffer)[:min(entry.Bytes-done, session.PieceBytes)]
+		chunk.Offset, chunk.Data = uint64(done)/uint64(tensor.Size(entry.DType)), (*buffer)[:min(entry.Bytes-done, state.PieceBytes)]
 		if _, err := io.ReadFull(r, chunk.GetData()); err != nil {
 			return err
 		}

@@ -26,7 +26,7 @@ import (
 	"github.com/optstate/optstate/internal/safetensors"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/internal/tensor"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 const (
@@ -44,7 +44,7 @@ const (
 )
 
 func entryName(tensorName string, slot pb.Slot) string {
-	if slot == session.Parameters {
+	if slot == state.Parameters {
 		return tensorName
 	}
 	return "optstate/" + tensor.SlotName(slot) + "/" + tensorName
@@ -63,14 +63,14 @@ type File struct {
 
 type part struct {
 	safetensors.Entry
-	tensor *session.Tensor
+	tensor *state.Tensor
 	slot   pb.Slot
 	// bytes is the contents if tensor is nil.
 	bytes []byte
 }
 
 // Snapshot lays out a state with the ledger that goes with it.
-func Snapshot(state *session.State, ledger *storagev1.Ledger) (*File, error) {
+func Snapshot(state *state.State, ledger *storagev1.Ledger) (*File, error) {
 	metadata, err := describe(state, ledgerKey, ledger)
 	if err != nil {
 		return nil, err
@@ -79,7 +79,7 @@ func Snapshot(state *session.State, ledger *storagev1.Ledger) (*File, error) {
 }
 
 // Export lays out a state for a user to keep.
-func Export(state *session.State, origin *storagev1.Origin) (*File, error) {
+func Export(state *state.State, origin *storagev1.Origin) (*File, error) {
 	metadata, err := describe(state, originKey, origin)
 	if err != nil {
 		return nil, err
@@ -91,7 +91,7 @@ func Export(state *session.State, origin *storagev1.Origin) (*File, error) {
 	return layOut(state, metadata)
 }
 
-func describe(state *session.State, key string, companion proto.Message) (map[string]string, error) {
+func describe(state *state.State, key string, companion proto.Message) (map[string]string, error) {
 	description := state.Describe()
 	description.Extra = nil
 	metadata := map[string]string{formatKey: formatVersion, "format": "pt"} // Transformers asks for the latter.
@@ -109,7 +109,7 @@ func describe(state *session.State, key string, companion proto.Message) (map[st
 	return metadata, nil
 }
 
-func checksum(metadata map[string]string, state *session.State) string {
+func checksum(metadata map[string]string, state *state.State) string {
 	hash := sha256.New()
 	add := func(field []byte) {
 		fmt.Fprintf(hash, "%d:", len(field))
@@ -126,11 +126,11 @@ func checksum(metadata map[string]string, state *session.State) string {
 	return hex.EncodeToString(hash.Sum(nil))
 }
 
-func layOut(state *session.State, metadata map[string]string) (*File, error) {
+func layOut(held *state.State, metadata map[string]string) (*File, error) {
 	file := &File{Digest: metadata[digestKey]}
-	for i := range state.Tensors {
-		t := &state.Tensors[i]
-		for _, slot := range session.StoredSlots {
+	for i := range held.Tensors {
+		t := &held.Tensors[i]
+		for _, slot := range state.StoredSlots {
 			if t.Holds(slot) {
 				entry := safetensors.Entry{Name: entryName(t.Name, slot), DType: t.DType, Shape: t.Shape, Bytes: t.Bytes()}
 				file.parts = append(file.parts, part{Entry: entry, tensor: t, slot: slot})
@@ -141,11 +141,11 @@ func layOut(state *session.State, metadata map[string]string) (*File, error) {
 		entry := safetensors.Entry{Name: name, DType: tensor.Uint8, Shape: []uint64{uint64(len(data))}, Bytes: int64(len(data))}
 		file.parts = append(file.parts, part{Entry: entry, bytes: data})
 	}
-	if len(state.Extra) > 0 {
-		addBytes(extraEntry, state.Extra)
+	if len(held.Extra) > 0 {
+		addBytes(extraEntry, held.Extra)
 	}
-	for _, worker := range state.Workers() {
-		addBytes(workerExtraPrefix+worker, state.WorkerExtra[worker])
+	for _, worker := range held.Workers() {
+		addBytes(workerExtraPrefix+worker, held.WorkerExtra[worker])
 	}
 	// Wide types come first, so that every tensor is aligned for readers that map the file.
 	slices.SortStableFunc(file.parts, func(a, b part) int { return cmp.Compare(tensor.Size(b.DType), tensor.Size(a.DType)) })

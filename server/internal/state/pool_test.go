@@ -1,4 +1,4 @@
-package session_test
+package state_test
 
 import (
 	"bytes"
@@ -13,7 +13,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/offheap"
-	"github.com/optstate/optstate/server/internal/session"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 type spilled struct {
@@ -24,15 +24,15 @@ type spilled struct {
 // stepper is a session of one float64 tensor with a velocity, each step of which subtracts 1.
 type stepper struct {
 	*testing.T
-	pool    *session.Pool
-	current *session.State
+	pool    *state.Pool
+	current *state.State
 	ones    []byte
 }
 
 func newStepper(t *testing.T, stateBytes uint64, cache *offheap.Cache) *stepper {
-	s := &stepper{T: t, ones: tensor.Bytes(slices.Repeat([]float64{1}, int(stateBytes/16))), pool: &session.Pool{
+	s := &stepper{T: t, ones: tensor.Bytes(slices.Repeat([]float64{1}, int(stateBytes/16))), pool: &state.Pool{
 		Admit: func(int64) error { return nil },
-		Spill: func(data []byte) (session.Spilled, error) {
+		Spill: func(data []byte) (state.Spilled, error) {
 			return spilled{bytes.NewReader(bytes.Clone(data)), io.NopCloser(nil)}, nil
 		},
 		Cache: cache,
@@ -40,7 +40,7 @@ func newStepper(t *testing.T, stateBytes uint64, cache *offheap.Cache) *stepper 
 	tensors := []*pb.Tensor{{Name: "w", Shape: []uint64{stateBytes / 16}}}
 	attempt, err := s.pool.Load(&pb.State{Rule: "momentum", Groups: []*pb.Hyperparameters{{Lr: new(1.0)}}, Tensors: tensors}, false)
 	require.NoError(t, err)
-	s.commit(attempt, session.Parameters)
+	s.commit(attempt, state.Parameters)
 	for range 3 {
 		s.step()
 	}
@@ -52,9 +52,9 @@ func newStepper(t *testing.T, stateBytes uint64, cache *offheap.Cache) *stepper 
 	return s
 }
 
-func (s *stepper) commit(attempt *session.Attempt, slot pb.Slot) {
-	for at := 0; at < len(s.ones); at += session.PieceBytes {
-		require.NoError(s, attempt.Apply(session.Piece{Slot: slot, Offset: int64(at / 8), Data: s.ones[at:][:session.PieceBytes]}))
+func (s *stepper) commit(attempt *state.Attempt, slot pb.Slot) {
+	for at := 0; at < len(s.ones); at += state.PieceBytes {
+		require.NoError(s, attempt.Apply(state.Piece{Slot: slot, Offset: int64(at / 8), Data: s.ones[at:][:state.PieceBytes]}))
 	}
 	_, err := attempt.Finish()
 	require.NoError(s, err)
@@ -64,14 +64,14 @@ func (s *stepper) commit(attempt *session.Attempt, slot pb.Slot) {
 }
 
 func (s *stepper) step() {
-	attempt, err := s.current.Begin(&session.Edit{})
+	attempt, err := s.current.Begin(&state.Edit{})
 	require.NoError(s, err)
-	s.commit(attempt, session.Gradient)
+	s.commit(attempt, state.Gradient)
 }
 
 func TestStepsBesideASlowReaderWaitAndAllocateOnlyOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const stateBytes = session.CheapBytes + 1<<20
+		const stateBytes = state.CheapBytes + 1<<20
 		s := newStepper(t, stateBytes, nil)
 		reader := s.current.Retain()
 		s.step()
@@ -89,7 +89,7 @@ func TestStepsBesideASlowReaderWaitAndAllocateOnlyOnce(t *testing.T) {
 
 func TestAStepOfALargeStateTakesTheMemoryOfAReaderThatIsAboutToFinish(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const stateBytes = session.CheapBytes + 1<<20
+		const stateBytes = state.CheapBytes + 1<<20
 		s, began := newStepper(t, stateBytes, nil), time.Now()
 		time.AfterFunc(time.Millisecond, s.current.Retain().Release)
 		s.step()
@@ -100,7 +100,7 @@ func TestAStepOfALargeStateTakesTheMemoryOfAReaderThatIsAboutToFinish(t *testing
 
 func TestTheThirdCopyOfACheapStateServesTheNextReaderToo(t *testing.T) {
 	const stateBytes = 1 << 20
-	cache := &offheap.Cache{Limit: session.CheapBytes}
+	cache := &offheap.Cache{Limit: state.CheapBytes}
 	t.Cleanup(cache.Trim)
 	s := newStepper(t, stateBytes, cache)
 	for range 3 {
@@ -117,30 +117,30 @@ func TestMemoryIsTwiceTheStateAndThreeTimesWithSlowReaders(t *testing.T) {
 	const count, stateBytes = 1 << 20, 2 * 8 << 20
 	s := newStepper(t, stateBytes, nil)
 	pool := s.pool
-	var readers []*session.State
+	var readers []*state.State
 	for range 6 {
 		readers = append(readers, s.current.Retain())
 		s.step()
 		require.LessOrEqual(t, pool.Allocated(), int64(3*stateBytes))
 	}
-	for _, state := range readers {
+	for _, held := range readers {
 		last := make([]float64, 1)
-		require.NoError(t, state.Tensors[0].Read(session.Parameters, tensor.Bytes(last), count-1))
-		require.Equal(t, 1-float64(state.Step), last[0])
-		state.Release()
+		require.NoError(t, held.Tensors[0].Read(state.Parameters, tensor.Bytes(last), count-1))
+		require.Equal(t, 1-float64(held.Step), last[0])
+		held.Release()
 	}
 	require.LessOrEqual(t, pool.Allocated(), int64(2*stateBytes))
 
 	readers = nil
 	for range 6 { // The replies to steps that were broken off are slow readers too.
-		attempt, err := s.current.Begin(&session.Edit{})
+		attempt, err := s.current.Begin(&state.Edit{})
 		require.NoError(t, err)
-		require.NoError(t, attempt.Apply(session.Piece{Slot: session.Gradient, Data: make([]byte, 8)}))
+		require.NoError(t, attempt.Apply(state.Piece{Slot: state.Gradient, Data: make([]byte, 8)}))
 		readers = append(readers, attempt.Next().Retain())
 		attempt.Abort()
 		require.LessOrEqual(t, pool.Allocated(), int64(3*stateBytes))
 	}
-	for _, state := range readers {
-		state.Release()
+	for _, held := range readers {
+		held.Release()
 	}
 }

@@ -1,9 +1,9 @@
-// Package session is one run's state and the way it changes: Begin, Apply for each chunk, then Commit or
+// Package state is one run's state and the way it changes: Begin, Apply for each chunk, then Commit or
 // Abort. Live steps, rounds, uploads and replay all go this way. It knows neither gRPC nor files.
 //
 // A State never changes once committed. An attempt writes to spare memory and commits a new State that shares
 // what it did not touch, so steps are atomic and readers need no lock against them.
-package session
+package state
 
 import (
 	"fmt"
