@@ -109,7 +109,9 @@ type Session struct {
 	// The size of the snapshots and the log.
 	StoredBytes uint64 `protobuf:"varint,18,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
 	// The open round, if the session has workers.
-	Round         *Round `protobuf:"bytes,19,opt,name=round,proto3" json:"round,omitempty"`
+	Round *Round `protobuf:"bytes,19,opt,name=round,proto3" json:"round,omitempty"`
+	// Set while the current state is unfinished: the step of the last state that ended an iteration.
+	WholeStep     *uint64 `protobuf:"varint,21,opt,name=whole_step,json=wholeStep,proto3,oneof" json:"whole_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -284,6 +286,13 @@ func (x *Session) GetRound() *Round {
 	return nil
 }
 
+func (x *Session) GetWholeStep() uint64 {
+	if x != nil && x.WholeStep != nil {
+		return *x.WholeStep
+	}
+	return 0
+}
+
 // Position names a state of a session.
 type Position struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -339,13 +348,15 @@ func (x *Position) GetTimeline() string {
 	return ""
 }
 
-// Point selects a kept state. If nothing is set, it is the current one.
+// Point selects a kept state. If nothing is set, it is the current one for a download or a digest, and the last
+// whole one for an export or a fork.
 type Point struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Point:
 	//
 	//	*Point_Step
 	//	*Point_Checkpoint
+	//	*Point_Whole
 	Point         isPoint_Point `protobuf_oneof:"point"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -406,12 +417,21 @@ func (x *Point) GetCheckpoint() string {
 	return ""
 }
 
+func (x *Point) GetWhole() bool {
+	if x != nil {
+		if x, ok := x.Point.(*Point_Whole); ok {
+			return x.Whole
+		}
+	}
+	return false
+}
+
 type isPoint_Point interface {
 	isPoint_Point()
 }
 
 type Point_Step struct {
-	// The state after this many steps, with the amendments that followed.
+	// The state after this many steps, with the amendments that followed, up to the last that finished an iteration.
 	Step uint64 `protobuf:"varint,1,opt,name=step,proto3,oneof"`
 }
 
@@ -419,9 +439,16 @@ type Point_Checkpoint struct {
 	Checkpoint string `protobuf:"bytes,2,opt,name=checkpoint,proto3,oneof"`
 }
 
+type Point_Whole struct {
+	// The last state that ended an iteration, which is the current one unless that is unfinished.
+	Whole bool `protobuf:"varint,3,opt,name=whole,proto3,oneof"`
+}
+
 func (*Point_Step) isPoint_Point() {}
 
 func (*Point_Checkpoint) isPoint_Point() {}
+
+func (*Point_Whole) isPoint_Point() {}
 
 // RequestId makes a mutation safe to retry. The server keeps each writer's last receipt, also through
 // restarts: a repeat is told that it was applied, and the same id with other content is refused.
@@ -1101,7 +1128,7 @@ var File_optstate_v1_session_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xa7\x06\n" +
+	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xda\x06\n" +
 	"\aSession\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
@@ -1126,15 +1153,19 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\x04kept\x18\x10 \x03(\v2\x16.optstate.v1.StepRangeR\x04kept\x129\n" +
 	"\vcheckpoints\x18\x11 \x03(\v2\x17.optstate.v1.CheckpointR\vcheckpoints\x12!\n" +
 	"\fstored_bytes\x18\x12 \x01(\x04R\vstoredBytes\x12(\n" +
-	"\x05round\x18\x13 \x01(\v2\x12.optstate.v1.RoundR\x05round\":\n" +
+	"\x05round\x18\x13 \x01(\v2\x12.optstate.v1.RoundR\x05round\x12\"\n" +
+	"\n" +
+	"whole_step\x18\x15 \x01(\x04H\x00R\twholeStep\x88\x01\x01B\r\n" +
+	"\v_whole_step\":\n" +
 	"\bPosition\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x04R\x04step\x12\x1a\n" +
-	"\btimeline\x18\x02 \x01(\tR\btimeline\"H\n" +
+	"\btimeline\x18\x02 \x01(\tR\btimeline\"`\n" +
 	"\x05Point\x12\x14\n" +
 	"\x04step\x18\x01 \x01(\x04H\x00R\x04step\x12 \n" +
 	"\n" +
 	"checkpoint\x18\x02 \x01(\tH\x00R\n" +
-	"checkpointB\a\n" +
+	"checkpoint\x12\x16\n" +
+	"\x05whole\x18\x03 \x01(\bH\x00R\x05wholeB\a\n" +
 	"\x05point\";\n" +
 	"\tRequestId\x12\x16\n" +
 	"\x06writer\x18\x01 \x01(\tR\x06writer\x12\x16\n" +
@@ -1267,9 +1298,11 @@ func file_optstate_v1_session_proto_init() {
 		return
 	}
 	file_optstate_v1_state_proto_init()
+	file_optstate_v1_session_proto_msgTypes[0].OneofWrappers = []any{}
 	file_optstate_v1_session_proto_msgTypes[2].OneofWrappers = []any{
 		(*Point_Step)(nil),
 		(*Point_Checkpoint)(nil),
+		(*Point_Whole)(nil),
 	}
 	file_optstate_v1_session_proto_msgTypes[5].OneofWrappers = []any{}
 	file_optstate_v1_session_proto_msgTypes[6].OneofWrappers = []any{}

@@ -176,6 +176,9 @@ type StepHeader struct {
 	Metrics map[string]float64 `protobuf:"bytes,10,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	// Commit changes between steps: there are no gradients, and the step number stays.
 	Amend bool `protobuf:"varint,11,opt,name=amend,proto3" json:"amend,omitempty"`
+	// This step or amendment is part of an iteration that a later one without the flag finishes. Checkpoints,
+	// exports, forks and rewinds never name the state that it leads to. See `Point.whole`.
+	Unfinished bool `protobuf:"varint,16,opt,name=unfinished,proto3" json:"unfinished,omitempty"`
 	// The slots to send back for each tensor that changed. If empty: the parameters and, under nesterov, the
 	// probe. Values that the request itself set are not echoed unless an update or a round changed them.
 	ReplySlots  []Slot  `protobuf:"varint,12,rep,packed,name=reply_slots,json=replySlots,proto3,enum=optstate.v1.Slot" json:"reply_slots,omitempty"`
@@ -292,6 +295,13 @@ func (x *StepHeader) GetMetrics() map[string]float64 {
 func (x *StepHeader) GetAmend() bool {
 	if x != nil {
 		return x.Amend
+	}
+	return false
+}
+
+func (x *StepHeader) GetUnfinished() bool {
+	if x != nil {
+		return x.Unfinished
 	}
 	return false
 }
@@ -519,7 +529,7 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05share\x18\x04 \x01(\bR\x05share\x12'\n" +
 	"\x04lend\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\x04lend\"%\n" +
 	"\vSharedOffer\x12\x16\n" +
-	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xaf\x05\n" +
+	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xcf\x05\n" +
 	"\n" +
 	"StepHeader\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
@@ -534,7 +544,10 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05extra\x18\t \x01(\fH\x00R\x05extra\x88\x01\x01\x12>\n" +
 	"\ametrics\x18\n" +
 	" \x03(\v2$.optstate.v1.StepHeader.MetricsEntryR\ametrics\x12\x14\n" +
-	"\x05amend\x18\v \x01(\bR\x05amend\x122\n" +
+	"\x05amend\x18\v \x01(\bR\x05amend\x12\x1e\n" +
+	"\n" +
+	"unfinished\x18\x10 \x01(\bR\n" +
+	"unfinished\x122\n" +
 	"\vreply_slots\x18\f \x03(\x0e2\x11.optstate.v1.SlotR\n" +
 	"replySlots\x126\n" +
 	"\freply_format\x18\r \x01(\v2\x13.optstate.v1.FormatR\vreplyFormat\x12\x16\n" +

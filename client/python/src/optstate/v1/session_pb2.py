@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from optstate.v1 import state_pb2 as optstate_dot_v1_dot_state__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19optstate/v1/session.proto\x12\x0boptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xe5\x04\n\x07Session\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\'\n\x08position\x18\x04 \x01(\x0b\x32\x15.optstate.v1.Position\x12\x14\n\x0ctensor_count\x18\x05 \x01(\r\x12\x17\n\x0fparameter_count\x18\x06 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x08settings\x18\n \x01(\x0b\x32\x15.optstate.v1.Settings\x12#\n\x06parent\x18\x0b \x01(\x0b\x32\x13.optstate.v1.Parent\x12\x0c\n\x04node\x18\x14 \x01(\t\x12\x0e\n\x06\x64\x61mage\x18\x0c \x01(\t\x12,\n\x06groups\x18\r \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12$\n\x07tensors\x18\x0e \x03(\x0b\x32\x13.optstate.v1.Tensor\x12\x16\n\x0etimeline_cause\x18\x0f \x01(\t\x12$\n\x04kept\x18\x10 \x03(\x0b\x32\x16.optstate.v1.StepRange\x12,\n\x0b\x63heckpoints\x18\x11 \x03(\x0b\x32\x17.optstate.v1.Checkpoint\x12\x14\n\x0cstored_bytes\x18\x12 \x01(\x04\x12!\n\x05round\x18\x13 \x01(\x0b\x32\x12.optstate.v1.Round\"*\n\x08Position\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x10\n\x08timeline\x18\x02 \x01(\t\"6\n\x05Point\x12\x0e\n\x04step\x18\x01 \x01(\x04H\x00\x12\x14\n\ncheckpoint\x18\x02 \x01(\tH\x00\x42\x07\n\x05point\"+\n\tRequestId\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\x87\x01\n\x08Settings\x12+\n\ndurability\x18\x01 \x01(\x0e\x32\x17.optstate.v1.Durability\x12)\n\tretention\x18\x02 \x01(\x0b\x32\x16.optstate.v1.Retention\x12#\n\x06rounds\x18\x03 \x01(\x0b\x32\x13.optstate.v1.Rounds\"O\n\tRetention\x12\x12\n\x05\x62ytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tsnapshots\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x08\n\x06_bytesB\x0c\n\n_snapshots\"}\n\x06Rounds\x12\x0f\n\x07workers\x18\x01 \x01(\r\x12\x13\n\x06quorum\x18\x02 \x01(\rH\x00\x88\x01\x01\x12+\n\x08\x64\x65\x61\x64line\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rmax_staleness\x18\x04 \x01(\rB\t\n\x07_quorum\"z\n\x05Round\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x13\n\x0b\x63ontributed\x18\x02 \x03(\t\x12\x0f\n\x07missing\x18\x03 \x03(\t\x12\x0f\n\x07unnamed\x18\x04 \x01(\r\x12,\n\x08\x64\x65\x61\x64line\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\'\n\x06Parent\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\"(\n\tStepRange\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"l\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tautomatic\x18\x04 \x01(\x08\"\xcd\x02\n\x0bStepSummary\x12\'\n\x08position\x18\x01 \x01(\x0b\x32\x15.optstate.v1.Position\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rgradient_norm\x18\x03 \x01(\x01\x12\x15\n\rvelocity_norm\x18\x04 \x01(\x01\x12\x19\n\x11\x64isplacement_norm\x18\x05 \x01(\x01\x12\n\n\x02lr\x18\x06 \x01(\x01\x12\x36\n\x07metrics\x18\x07 \x03(\x0b\x32%.optstate.v1.StepSummary.MetricsEntry\x12.\n\x0c\x63ontributors\x18\x08 \x03(\x0b\x32\x18.optstate.v1.Contributor\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\";\n\x0b\x43ontributor\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0c\n\x04step\x18\x03 \x01(\x04*X\n\nDurability\x12\x1a\n\x16\x44URABILITY_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x44URABILITY_STEP\x10\x01\x12\x19\n\x15\x44URABILITY_CHECKPOINT\x10\x02\x42>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19optstate/v1/session.proto\x12\x0boptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\x8d\x05\n\x07Session\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\'\n\x08position\x18\x04 \x01(\x0b\x32\x15.optstate.v1.Position\x12\x14\n\x0ctensor_count\x18\x05 \x01(\r\x12\x17\n\x0fparameter_count\x18\x06 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x08settings\x18\n \x01(\x0b\x32\x15.optstate.v1.Settings\x12#\n\x06parent\x18\x0b \x01(\x0b\x32\x13.optstate.v1.Parent\x12\x0c\n\x04node\x18\x14 \x01(\t\x12\x0e\n\x06\x64\x61mage\x18\x0c \x01(\t\x12,\n\x06groups\x18\r \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12$\n\x07tensors\x18\x0e \x03(\x0b\x32\x13.optstate.v1.Tensor\x12\x16\n\x0etimeline_cause\x18\x0f \x01(\t\x12$\n\x04kept\x18\x10 \x03(\x0b\x32\x16.optstate.v1.StepRange\x12,\n\x0b\x63heckpoints\x18\x11 \x03(\x0b\x32\x17.optstate.v1.Checkpoint\x12\x14\n\x0cstored_bytes\x18\x12 \x01(\x04\x12!\n\x05round\x18\x13 \x01(\x0b\x32\x12.optstate.v1.Round\x12\x17\n\nwhole_step\x18\x15 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_whole_step\"*\n\x08Position\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x10\n\x08timeline\x18\x02 \x01(\t\"G\n\x05Point\x12\x0e\n\x04step\x18\x01 \x01(\x04H\x00\x12\x14\n\ncheckpoint\x18\x02 \x01(\tH\x00\x12\x0f\n\x05whole\x18\x03 \x01(\x08H\x00\x42\x07\n\x05point\"+\n\tRequestId\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\x87\x01\n\x08Settings\x12+\n\ndurability\x18\x01 \x01(\x0e\x32\x17.optstate.v1.Durability\x12)\n\tretention\x18\x02 \x01(\x0b\x32\x16.optstate.v1.Retention\x12#\n\x06rounds\x18\x03 \x01(\x0b\x32\x13.optstate.v1.Rounds\"O\n\tRetention\x12\x12\n\x05\x62ytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tsnapshots\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x08\n\x06_bytesB\x0c\n\n_snapshots\"}\n\x06Rounds\x12\x0f\n\x07workers\x18\x01 \x01(\r\x12\x13\n\x06quorum\x18\x02 \x01(\rH\x00\x88\x01\x01\x12+\n\x08\x64\x65\x61\x64line\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rmax_staleness\x18\x04 \x01(\rB\t\n\x07_quorum\"z\n\x05Round\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x13\n\x0b\x63ontributed\x18\x02 \x03(\t\x12\x0f\n\x07missing\x18\x03 \x03(\t\x12\x0f\n\x07unnamed\x18\x04 \x01(\r\x12,\n\x08\x64\x65\x61\x64line\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\'\n\x06Parent\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\"(\n\tStepRange\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\"l\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tautomatic\x18\x04 \x01(\x08\"\xcd\x02\n\x0bStepSummary\x12\'\n\x08position\x18\x01 \x01(\x0b\x32\x15.optstate.v1.Position\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rgradient_norm\x18\x03 \x01(\x01\x12\x15\n\rvelocity_norm\x18\x04 \x01(\x01\x12\x19\n\x11\x64isplacement_norm\x18\x05 \x01(\x01\x12\n\n\x02lr\x18\x06 \x01(\x01\x12\x36\n\x07metrics\x18\x07 \x03(\x0b\x32%.optstate.v1.StepSummary.MetricsEntry\x12.\n\x0c\x63ontributors\x18\x08 \x03(\x0b\x32\x18.optstate.v1.Contributor\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\";\n\x0b\x43ontributor\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0c\n\x04step\x18\x03 \x01(\x04*X\n\nDurability\x12\x1a\n\x16\x44URABILITY_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x44URABILITY_STEP\x10\x01\x12\x19\n\x15\x44URABILITY_CHECKPOINT\x10\x02\x42>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,34 +37,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1'
   _globals['_STEPSUMMARY_METRICSENTRY']._loaded_options = None
   _globals['_STEPSUMMARY_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_DURABILITY']._serialized_start=1953
-  _globals['_DURABILITY']._serialized_end=2041
+  _globals['_DURABILITY']._serialized_start=2010
+  _globals['_DURABILITY']._serialized_end=2098
   _globals['_SESSION']._serialized_start=133
-  _globals['_SESSION']._serialized_end=746
-  _globals['_POSITION']._serialized_start=748
-  _globals['_POSITION']._serialized_end=790
-  _globals['_POINT']._serialized_start=792
-  _globals['_POINT']._serialized_end=846
-  _globals['_REQUESTID']._serialized_start=848
-  _globals['_REQUESTID']._serialized_end=891
-  _globals['_SETTINGS']._serialized_start=894
-  _globals['_SETTINGS']._serialized_end=1029
-  _globals['_RETENTION']._serialized_start=1031
-  _globals['_RETENTION']._serialized_end=1110
-  _globals['_ROUNDS']._serialized_start=1112
-  _globals['_ROUNDS']._serialized_end=1237
-  _globals['_ROUND']._serialized_start=1239
-  _globals['_ROUND']._serialized_end=1361
-  _globals['_PARENT']._serialized_start=1363
-  _globals['_PARENT']._serialized_end=1402
-  _globals['_STEPRANGE']._serialized_start=1404
-  _globals['_STEPRANGE']._serialized_end=1444
-  _globals['_CHECKPOINT']._serialized_start=1446
-  _globals['_CHECKPOINT']._serialized_end=1554
-  _globals['_STEPSUMMARY']._serialized_start=1557
-  _globals['_STEPSUMMARY']._serialized_end=1890
-  _globals['_STEPSUMMARY_METRICSENTRY']._serialized_start=1844
-  _globals['_STEPSUMMARY_METRICSENTRY']._serialized_end=1890
-  _globals['_CONTRIBUTOR']._serialized_start=1892
-  _globals['_CONTRIBUTOR']._serialized_end=1951
+  _globals['_SESSION']._serialized_end=786
+  _globals['_POSITION']._serialized_start=788
+  _globals['_POSITION']._serialized_end=830
+  _globals['_POINT']._serialized_start=832
+  _globals['_POINT']._serialized_end=903
+  _globals['_REQUESTID']._serialized_start=905
+  _globals['_REQUESTID']._serialized_end=948
+  _globals['_SETTINGS']._serialized_start=951
+  _globals['_SETTINGS']._serialized_end=1086
+  _globals['_RETENTION']._serialized_start=1088
+  _globals['_RETENTION']._serialized_end=1167
+  _globals['_ROUNDS']._serialized_start=1169
+  _globals['_ROUNDS']._serialized_end=1294
+  _globals['_ROUND']._serialized_start=1296
+  _globals['_ROUND']._serialized_end=1418
+  _globals['_PARENT']._serialized_start=1420
+  _globals['_PARENT']._serialized_end=1459
+  _globals['_STEPRANGE']._serialized_start=1461
+  _globals['_STEPRANGE']._serialized_end=1501
+  _globals['_CHECKPOINT']._serialized_start=1503
+  _globals['_CHECKPOINT']._serialized_end=1611
+  _globals['_STEPSUMMARY']._serialized_start=1614
+  _globals['_STEPSUMMARY']._serialized_end=1947
+  _globals['_STEPSUMMARY_METRICSENTRY']._serialized_start=1901
+  _globals['_STEPSUMMARY_METRICSENTRY']._serialized_end=1947
+  _globals['_CONTRIBUTOR']._serialized_start=1949
+  _globals['_CONTRIBUTOR']._serialized_end=2008
 # @@protoc_insertion_point(module_scope)

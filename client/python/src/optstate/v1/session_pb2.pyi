@@ -19,7 +19,7 @@ DURABILITY_STEP: Durability
 DURABILITY_CHECKPOINT: Durability
 
 class Session(_message.Message):
-    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round")
+    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round", "whole_step")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Session(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_STEP_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     rule: str
@@ -60,7 +61,8 @@ class Session(_message.Message):
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     stored_bytes: int
     round: Round
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., node: _Optional[str] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ...) -> None: ...
+    whole_step: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., node: _Optional[str] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., whole_step: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("step", "timeline")
@@ -71,12 +73,14 @@ class Position(_message.Message):
     def __init__(self, step: _Optional[int] = ..., timeline: _Optional[str] = ...) -> None: ...
 
 class Point(_message.Message):
-    __slots__ = ("step", "checkpoint")
+    __slots__ = ("step", "checkpoint", "whole")
     STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
     step: int
     checkpoint: str
-    def __init__(self, step: _Optional[int] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    whole: bool
+    def __init__(self, step: _Optional[int] = ..., checkpoint: _Optional[str] = ..., whole: bool = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("writer", "number")
