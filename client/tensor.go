@@ -28,6 +28,17 @@ const (
 	Uint32   = tensor.Uint32
 	Uint64   = tensor.Uint64
 	Bool     = tensor.Bool
+
+	// These are stored as they are: fill and read their Data. The last three are packed as in safetensors.
+	Float8E4M3FN   = tensor.Float8E4M3FN
+	Float8E4M3FNUZ = tensor.Float8E4M3FNUZ
+	Float8E5M2     = tensor.Float8E5M2
+	Float8E5M2FNUZ = tensor.Float8E5M2FNUZ
+	Float8E8M0FNU  = tensor.Float8E8M0FNU
+	Complex64      = tensor.Complex64
+	Float4E2M1FN   = tensor.Float4E2M1FN
+	Float6E2M3FN   = tensor.Float6E2M3FN
+	Float6E3M2FN   = tensor.Float6E3M2FN
 )
 
 // Element is a Go type that a tensor can hold.
@@ -95,9 +106,9 @@ func (t Tensor) Float32s() []float32 { return Elements[float32](t) }
 // Float64s is [Elements] for a Float64 tensor.
 func (t Tensor) Float64s() []float64 { return Elements[float64](t) }
 
-// Values returns a copy of the elements of a tensor of any type, as float64.
+// Values returns a copy of the elements of a tensor as float64, or nil for a type that is only stored.
 func (t Tensor) Values() []float64 {
-	if tensor.Size(t.DType) == 0 {
+	if tensor.Size(t.DType) == 0 || tensor.IsOpaque(t.DType) {
 		return nil
 	}
 	return tensor.Values(t.Data, t.DType)
@@ -155,7 +166,7 @@ func (t Tensor) declare(name string) (*pb.Tensor, error) {
 	if size == 0 {
 		return nil, invalid("tensor %q has no element type; make it with NewTensor", name)
 	}
-	if count, ok := tensor.Count(shape); !ok || count*size != int64(len(t.Data)) {
+	if count, ok := tensor.Count(t.DType, shape); !ok || count*size != int64(len(t.Data)) {
 		return nil, invalid("tensor %q has %d elements, which do not fill the shape %v", name, t.count(), t.Shape)
 	}
 	return &pb.Tensor{
@@ -173,7 +184,7 @@ func declared(d *pb.Tensor) (Tensor, int, error) {
 	for i, extent := range d.GetShape() {
 		t.Shape[i] = int(extent)
 	}
-	count, ok := tensor.Count(d.GetShape())
+	count, ok := tensor.Count(t.DType, d.GetShape())
 	if !ok || tensor.Size(t.DType) == 0 {
 		return t, 0, badReply("tensor %q has type %v and shape %v", d.GetName(), t.DType, d.GetShape())
 	}

@@ -113,7 +113,7 @@ func content(h *pb.StepHeader) *pb.StepHeader {
 	return &pb.StepHeader{
 		Step: h.GetStep(), Timeline: h.GetTimeline(), Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(),
 		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(), Amend: h.GetAmend(),
-		Worker: h.GetWorker(), Weight: h.Weight,
+		Worker: h.GetWorker(), Weight: h.Weight, RemoveTensors: h.GetRemoveTensors(),
 	}
 }
 
@@ -180,7 +180,7 @@ func (in *stepStream) stepAlone(entry *registry.Entry) error {
 		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.guard.oust,
 		Edit: &state.Edit{
 			Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(), AddTensors: h.GetAddTensors(),
-			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra,
+			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra, RemoveTensors: h.GetRemoveTensors(),
 		},
 	})
 	if err != nil {

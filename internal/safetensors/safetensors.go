@@ -27,6 +27,9 @@ var typeNames = map[pb.DType]string{
 	tensor.Float32: "F32", tensor.Float64: "F64", tensor.Float16: "F16", tensor.BFloat16: "BF16",
 	tensor.Int8: "I8", tensor.Int16: "I16", tensor.Int32: "I32", tensor.Int64: "I64",
 	tensor.Uint8: "U8", tensor.Uint16: "U16", tensor.Uint32: "U32", tensor.Uint64: "U64", tensor.Bool: "BOOL",
+	tensor.Float8E4M3FN: "F8_E4M3", tensor.Float8E4M3FNUZ: "F8_E4M3FNUZ", tensor.Float8E8M0FNU: "F8_E8M0",
+	tensor.Float8E5M2: "F8_E5M2", tensor.Float8E5M2FNUZ: "F8_E5M2FNUZ", tensor.Complex64: "C64",
+	tensor.Float4E2M1FN: "F4", tensor.Float6E2M3FN: "F6_E2M3", tensor.Float6E3M2FN: "F6_E3M2",
 }
 
 // Header lists a file's tensors in the order of their bytes, which have no gaps.
@@ -161,7 +164,7 @@ func arrange(placed map[string]jsonEntry) ([]Entry, error) {
 	for i, name := range names {
 		found := placed[name]
 		dtype, known := types[found.DType]
-		count, countable := tensor.Count(found.Shape)
+		count, countable := tensor.Count(dtype, found.Shape)
 		size := count * int64(tensor.Size(dtype))
 		switch {
 		case !known:

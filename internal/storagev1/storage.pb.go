@@ -499,8 +499,10 @@ type Edit struct {
 	Amend           bool                   `protobuf:"varint,5,opt,name=amend,proto3" json:"amend,omitempty"`
 	Extra           []byte                 `protobuf:"bytes,6,opt,name=extra,proto3,oneof" json:"extra,omitempty"`
 	WorkerExtra     map[string][]byte      `protobuf:"bytes,7,rep,name=worker_extra,json=workerExtra,proto3" json:"worker_extra,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Applied before `add_tensors`. The chunks number the tensors that remain, and then the added ones.
+	RemoveTensors []string `protobuf:"bytes,8,rep,name=remove_tensors,json=removeTensors,proto3" json:"remove_tensors,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Edit) Reset() {
@@ -578,6 +580,13 @@ func (x *Edit) GetExtra() []byte {
 func (x *Edit) GetWorkerExtra() map[string][]byte {
 	if x != nil {
 		return x.WorkerExtra
+	}
+	return nil
+}
+
+func (x *Edit) GetRemoveTensors() []string {
+	if x != nil {
+		return x.RemoveTensors
 	}
 	return nil
 }
@@ -816,7 +825,7 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x06Member\x12\x16\n" +
 	"\x06writer\x18\x01 \x01(\tR\x06writer\x12!\n" +
 	"\fcounted_step\x18\x02 \x01(\x04R\vcountedStep\x12\x12\n" +
-	"\x04left\x18\x03 \x01(\bR\x04left\"\x9e\x03\n" +
+	"\x04left\x18\x03 \x01(\bR\x04left\"\xc5\x03\n" +
 	"\x04Edit\x12F\n" +
 	"\x0fhyperparameters\x18\x01 \x01(\v2\x1c.optstate.v1.HyperparametersR\x0fhyperparameters\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x124\n" +
@@ -825,7 +834,8 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\arestart\x18\x04 \x01(\bR\arestart\x12\x14\n" +
 	"\x05amend\x18\x05 \x01(\bR\x05amend\x12\x19\n" +
 	"\x05extra\x18\x06 \x01(\fH\x00R\x05extra\x88\x01\x01\x12M\n" +
-	"\fworker_extra\x18\a \x03(\v2*.optstate.storage.v1.Edit.WorkerExtraEntryR\vworkerExtra\x1a>\n" +
+	"\fworker_extra\x18\a \x03(\v2*.optstate.storage.v1.Edit.WorkerExtraEntryR\vworkerExtra\x12%\n" +
+	"\x0eremove_tensors\x18\b \x03(\tR\rremoveTensors\x1a>\n" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +

@@ -13,7 +13,8 @@ type number interface {
 	float32 | float64 | int8 | int16 | int32 | int64 | uint8 | uint16 | uint32 | uint64
 }
 
-// ToValues fills dst with the elements of src. Only 64-bit integers past 2^53 are rounded.
+// ToValues fills dst with the elements of src. Only 64-bit integers past 2^53 are rounded, and those of an opaque
+// type read as NaN.
 func ToValues(dst []float64, src []byte, dtype pb.DType) {
 	switch dtype {
 	case Float16, BFloat16:
@@ -36,8 +37,12 @@ func ToValues(dst []float64, src []byte, dtype pb.DType) {
 		convert(dst, View[uint32](src))
 	case Uint64:
 		convert(dst, View[uint64](src))
-	default:
+	case Float64:
 		copy(Bytes(dst), src)
+	default:
+		for i := range len(src) / Size(dtype) {
+			dst[i] = math.NaN()
+		}
 	}
 }
 
@@ -51,6 +56,9 @@ func Values(src []byte, dtype pb.DType) []float64 {
 // FromValues fills dst with values rounded to dtype. A value that is not a member of an integer type is an
 // error.
 func FromValues(dst []byte, dtype pb.DType, values []float64) error {
+	if IsOpaque(dtype) {
+		return fmt.Errorf("%s elements cannot be given as values; send them as data", TypeName(dtype))
+	}
 	if !IsFloat(dtype) {
 		low, limit := integerRange(dtype)
 		outside := func(value float64) bool { return value != math.Trunc(value) || value < low || value >= limit }
@@ -86,13 +94,13 @@ func FromValues(dst []byte, dtype pb.DType, values []float64) error {
 }
 
 func integerRange(dtype pb.DType) (low, limit float64) {
-	switch width := 8 * Size(dtype); dtype {
+	switch dtype {
 	case Bool:
 		return 0, 2
 	case Int8, Int16, Int32, Int64:
-		return -math.Ldexp(1, width-1), math.Ldexp(1, width-1)
+		return -math.Ldexp(1, width(dtype)-1), math.Ldexp(1, width(dtype)-1)
 	default:
-		return 0, math.Ldexp(1, width)
+		return 0, math.Ldexp(1, width(dtype))
 	}
 }
 

@@ -166,6 +166,7 @@ func (p *Packer) encode(run Run, offset int64, data []byte) *pb.Chunk {
 	chunk := &pb.Chunk{Tensor: run.Tensor, Slot: run.Slot, Offset: uint64(offset), Data: data}
 	// A chunk that the chosen form would spoil travels in its own type.
 	switch {
+	case tensor.IsOpaque(run.DType):
 	case p.format.GetValues():
 		if values := tensor.Values(data, run.DType); exactIntegers(values, run.DType) {
 			chunk.Data, chunk.Values = nil, values

@@ -109,6 +109,19 @@ const (
 	DType_D_TYPE_UINT64      DType = 12
 	// One byte, 0 or 1.
 	DType_D_TYPE_BOOL DType = 13
+	// The types from here on are opaque: they travel only as `data`, and are stored without a look at their values.
+	DType_D_TYPE_FLOAT8_E4M3FN   DType = 14
+	DType_D_TYPE_FLOAT8_E4M3FNUZ DType = 15
+	DType_D_TYPE_FLOAT8_E5M2     DType = 16
+	DType_D_TYPE_FLOAT8_E5M2FNUZ DType = 17
+	DType_D_TYPE_FLOAT8_E8M0FNU  DType = 18
+	// Two float32, the real part first.
+	DType_D_TYPE_COMPLEX64 DType = 19
+	// These three are packed as in safetensors. The shape counts 4-bit or 6-bit numbers, which must fill whole bytes,
+	// and a chunk's offset counts bytes.
+	DType_D_TYPE_FLOAT4_E2M1FN DType = 20
+	DType_D_TYPE_FLOAT6_E2M3FN DType = 21
+	DType_D_TYPE_FLOAT6_E3M2FN DType = 22
 )
 
 // Enum value maps for DType.
@@ -128,22 +141,40 @@ var (
 		11: "D_TYPE_UINT32",
 		12: "D_TYPE_UINT64",
 		13: "D_TYPE_BOOL",
+		14: "D_TYPE_FLOAT8_E4M3FN",
+		15: "D_TYPE_FLOAT8_E4M3FNUZ",
+		16: "D_TYPE_FLOAT8_E5M2",
+		17: "D_TYPE_FLOAT8_E5M2FNUZ",
+		18: "D_TYPE_FLOAT8_E8M0FNU",
+		19: "D_TYPE_COMPLEX64",
+		20: "D_TYPE_FLOAT4_E2M1FN",
+		21: "D_TYPE_FLOAT6_E2M3FN",
+		22: "D_TYPE_FLOAT6_E3M2FN",
 	}
 	DType_value = map[string]int32{
-		"D_TYPE_UNSPECIFIED": 0,
-		"D_TYPE_FLOAT32":     1,
-		"D_TYPE_FLOAT64":     2,
-		"D_TYPE_FLOAT16":     3,
-		"D_TYPE_BFLOAT16":    4,
-		"D_TYPE_INT8":        5,
-		"D_TYPE_INT16":       6,
-		"D_TYPE_INT32":       7,
-		"D_TYPE_INT64":       8,
-		"D_TYPE_UINT8":       9,
-		"D_TYPE_UINT16":      10,
-		"D_TYPE_UINT32":      11,
-		"D_TYPE_UINT64":      12,
-		"D_TYPE_BOOL":        13,
+		"D_TYPE_UNSPECIFIED":     0,
+		"D_TYPE_FLOAT32":         1,
+		"D_TYPE_FLOAT64":         2,
+		"D_TYPE_FLOAT16":         3,
+		"D_TYPE_BFLOAT16":        4,
+		"D_TYPE_INT8":            5,
+		"D_TYPE_INT16":           6,
+		"D_TYPE_INT32":           7,
+		"D_TYPE_INT64":           8,
+		"D_TYPE_UINT8":           9,
+		"D_TYPE_UINT16":          10,
+		"D_TYPE_UINT32":          11,
+		"D_TYPE_UINT64":          12,
+		"D_TYPE_BOOL":            13,
+		"D_TYPE_FLOAT8_E4M3FN":   14,
+		"D_TYPE_FLOAT8_E4M3FNUZ": 15,
+		"D_TYPE_FLOAT8_E5M2":     16,
+		"D_TYPE_FLOAT8_E5M2FNUZ": 17,
+		"D_TYPE_FLOAT8_E8M0FNU":  18,
+		"D_TYPE_COMPLEX64":       19,
+		"D_TYPE_FLOAT4_E2M1FN":   20,
+		"D_TYPE_FLOAT6_E2M3FN":   21,
+		"D_TYPE_FLOAT6_E3M2FN":   22,
 	}
 )
 
@@ -822,7 +853,7 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x16SLOT_MAX_SECOND_MOMENT\x10\x04\x12\x11\n" +
 	"\rSLOT_GRADIENT\x10\x05\x12\x0e\n" +
 	"\n" +
-	"SLOT_PROBE\x10\x06*\x93\x02\n" +
+	"SLOT_PROBE\x10\x06*\xfc\x03\n" +
 	"\x05DType\x12\x16\n" +
 	"\x12D_TYPE_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eD_TYPE_FLOAT32\x10\x01\x12\x12\n" +
@@ -838,7 +869,16 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x12\x11\n" +
 	"\rD_TYPE_UINT32\x10\v\x12\x11\n" +
 	"\rD_TYPE_UINT64\x10\f\x12\x0f\n" +
-	"\vD_TYPE_BOOL\x10\rB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\vD_TYPE_BOOL\x10\r\x12\x18\n" +
+	"\x14D_TYPE_FLOAT8_E4M3FN\x10\x0e\x12\x1a\n" +
+	"\x16D_TYPE_FLOAT8_E4M3FNUZ\x10\x0f\x12\x16\n" +
+	"\x12D_TYPE_FLOAT8_E5M2\x10\x10\x12\x1a\n" +
+	"\x16D_TYPE_FLOAT8_E5M2FNUZ\x10\x11\x12\x19\n" +
+	"\x15D_TYPE_FLOAT8_E8M0FNU\x10\x12\x12\x14\n" +
+	"\x10D_TYPE_COMPLEX64\x10\x13\x12\x18\n" +
+	"\x14D_TYPE_FLOAT4_E2M1FN\x10\x14\x12\x18\n" +
+	"\x14D_TYPE_FLOAT6_E2M3FN\x10\x15\x12\x18\n" +
+	"\x14D_TYPE_FLOAT6_E3M2FN\x10\x16B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_state_proto_rawDescOnce sync.Once

@@ -168,6 +168,9 @@ type StepHeader struct {
 	Groups []*Hyperparameters `protobuf:"bytes,6,rep,name=groups,proto3" json:"groups,omitempty"`
 	// New tensors. Their parameters, and any other slots, come as chunks.
 	AddTensors []*Tensor `protobuf:"bytes,7,rep,name=add_tensors,json=addTensors,proto3" json:"add_tensors,omitempty"`
+	// Tensors to drop with all their slots, before `add_tensors` are added. A name in both starts afresh, and may have
+	// another shape, type or group, or turn from a buffer into a trained tensor and back.
+	RemoveTensors []string `protobuf:"bytes,17,rep,name=remove_tensors,json=removeTensors,proto3" json:"remove_tensors,omitempty"`
 	// Zero every tensor's velocity after the update.
 	Restart bool `protobuf:"varint,8,opt,name=restart,proto3" json:"restart,omitempty"`
 	// Replaces the harness state, or in a round this worker's. At most 1 MiB.
@@ -267,6 +270,13 @@ func (x *StepHeader) GetGroups() []*Hyperparameters {
 func (x *StepHeader) GetAddTensors() []*Tensor {
 	if x != nil {
 		return x.AddTensors
+	}
+	return nil
+}
+
+func (x *StepHeader) GetRemoveTensors() []string {
+	if x != nil {
+		return x.RemoveTensors
 	}
 	return nil
 }
@@ -529,7 +539,7 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05share\x18\x04 \x01(\bR\x05share\x12'\n" +
 	"\x04lend\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\x04lend\"%\n" +
 	"\vSharedOffer\x12\x16\n" +
-	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xcf\x05\n" +
+	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xf6\x05\n" +
 	"\n" +
 	"StepHeader\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
@@ -539,7 +549,8 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x0fhyperparameters\x18\x05 \x01(\v2\x1c.optstate.v1.HyperparametersR\x0fhyperparameters\x124\n" +
 	"\x06groups\x18\x06 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x124\n" +
 	"\vadd_tensors\x18\a \x03(\v2\x13.optstate.v1.TensorR\n" +
-	"addTensors\x12\x18\n" +
+	"addTensors\x12%\n" +
+	"\x0eremove_tensors\x18\x11 \x03(\tR\rremoveTensors\x12\x18\n" +
 	"\arestart\x18\b \x01(\bR\arestart\x12\x19\n" +
 	"\x05extra\x18\t \x01(\fH\x00R\x05extra\x88\x01\x01\x12>\n" +
 	"\ametrics\x18\n" +

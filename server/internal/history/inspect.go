@@ -79,11 +79,20 @@ func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.Inspe
 		return nil, err
 	}
 	var probeMomentum *float64
-	if index, existed := found.state.Find(name); existed && found.state.Has(&found.state.Tensors[index], state.Probe) {
-		probeMomentum = new(found.state.Tensors[index].ProbeMomentum)
+	var declared *state.Spec
+	if index, existed := found.state.Find(name); existed {
+		t := &found.state.Tensors[index]
+		declared = t.Spec
+		if found.state.Has(t, state.Probe) {
+			probeMomentum = new(t.ProbeMomentum)
+		}
 	}
 	if err := r.replay(ctx, found, found.seq+1, &watcher{piece: func(next *state.State, p state.Piece) error {
 		if index, known := next.Find(name); known && index == p.Tensor {
+			if declared != next.Tensors[index].Spec { // The step declares it anew.
+				declared, probeMomentum = next.Tensors[index].Spec, nil
+				clear(before)
+			}
 			before[p.Slot] = w.overlay(before[p.Slot], next.Tensors[index].Spec, p)
 		}
 		return nil
@@ -99,6 +108,9 @@ func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.Inspe
 	t := &found.state.Tensors[index]
 	if w.offset >= max(t.Count, 1) {
 		return nil, fault.Invalid("tensor %q has %d elements, so there is none at offset %d", name, t.Count, request.GetOffset())
+	}
+	if tensor.IsOpaque(t.DType) {
+		return nil, fault.Invalid("tensor %q is %s, whose values are stored but not shown", name, tensor.TypeName(t.DType))
 	}
 	after, err := w.read(found.state)
 	if err != nil {

@@ -56,7 +56,8 @@ func differ(origin *storagev1.Origin, held, wanted *state.State) []string {
 		}
 	}
 	for _, name := range origin.GetTensors() {
-		if _, found := wanted.Find(name); !found {
+		_, remains := held.Find(name)
+		if _, found := wanted.Find(name); remains && !found {
 			differences = append(differences, fmt.Sprintf("its tensor %q is missing", name))
 		}
 	}

@@ -82,8 +82,8 @@ func (c *Contribution) validate() error {
 	if math.IsNaN(c.weight) || c.weight <= 0 || math.IsInf(c.weight, 0) {
 		return fault.Invalid("worker %q: the weight is %v, but must be finite and above 0", worker, c.weight)
 	}
-	if c.header.GetAmend() || c.header.GetRestart() || len(c.header.GetAddTensors()) > 0 {
-		return fault.Invalid("worker %q: a contribution cannot amend, restart or add tensors; amend the session without a worker's name", worker)
+	if c.header.GetAmend() || c.header.GetRestart() || len(c.header.GetAddTensors())+len(c.header.GetRemoveTensors()) > 0 {
+		return fault.Invalid("worker %q: a contribution cannot amend, restart, or add or remove tensors; amend the session without a worker's name", worker)
 	}
 	return state.CheckExtra(c.header.GetExtra())
 }

@@ -54,7 +54,7 @@ func (m *mean) of(t *state.Spec, dst []byte, read source) error {
 		}
 		if i == 0 {
 			copy(dst, data)
-		} else {
+		} else if !tensor.IsOpaque(t.DType) {
 			integerMaxima[t.DType](dst, data)
 		}
 	}

@@ -85,7 +85,9 @@ func (a *Attempt) Apply(p Piece) error {
 	return a.replace(p, first)
 }
 
-func (a *Attempt) isNew(index int) bool { return index >= len(a.base.Tensors) }
+func (a *Attempt) isNew(index int) bool {
+	return index >= len(a.base.Tensors)-len(a.edit.GetRemoveTensors())
+}
 
 func (a *Attempt) replace(p Piece, first bool) error {
 	t := &a.next.Tensors[p.Tensor]
@@ -115,7 +117,7 @@ func (a *Attempt) replace(p Piece, first bool) error {
 func (a *Attempt) own(index int, slot pb.Slot) error {
 	t := &a.next.Tensors[index]
 	shared := t.blocks[slot]
-	if shared != nil && (a.stored || a.isNew(index) || shared != a.base.Tensors[index].blocks[slot]) {
+	if shared != nil && (a.stored || a.isNew(index) || shared != a.base.counterpart(a.next, index).blocks[slot]) {
 		return nil
 	}
 	spare, err := a.next.pool.acquire(t.Bytes())
@@ -251,7 +253,8 @@ type Outcome struct {
 	Norms optimizer.SquaredNorms
 	// Replaced lists the tensors that changed with no gradient, and so are final only now.
 	Replaced []int
-	// Moved says that the point at which to take a gradient has changed for one of those, and it is not new.
+	// Moved says that the point at which to take a gradient has changed for one of those that is not new, or that
+	// a trained tensor was removed.
 	Moved bool
 }
 
@@ -260,6 +263,9 @@ func (a *Attempt) Finish() (Outcome, error) {
 	outcome := Outcome{Norms: a.norms}
 	if err := a.Complete(); err != nil {
 		return outcome, err
+	}
+	for _, name := range a.edit.GetRemoveTensors() {
+		outcome.Moved = outcome.Moved || !a.base.Tensors[a.base.index[name]].Buffer
 	}
 	for index := range a.next.Tensors {
 		if a.Begun(index, Gradient) || !a.isNew(index) && !a.Begun(index, Parameters) && !a.restarts(index) {

@@ -45,6 +45,12 @@ func (s *State) edit(edit *Edit) error {
 	mayGrow := len(edit.GetAddTensors()) > 0 || !slices.EqualFunc(groups, s.Groups, sameSlots) || len(edit.GetWorkerExtra()) > 0 ||
 		len(edit.GetExtra()) > len(s.Extra)
 	s.Groups = groups
+	if err := s.removeTensors(edit.GetRemoveTensors()); err != nil {
+		return err
+	}
+	if len(s.Tensors)+len(edit.GetAddTensors()) == 0 {
+		return fault.Invalid("the change removes every tensor; keep or add one, or delete the session")
+	}
 	if len(edit.GetAddTensors()) > 0 {
 		if err := s.addTensors(edit.GetAddTensors()); err != nil {
 			return err
@@ -98,6 +104,31 @@ func (s *State) setWorkerExtra(changes map[string][]byte) error {
 	return nil
 }
 
+// removeTensors keeps the order of the tensors that remain.
+func (s *State) removeTensors(names []string) error {
+	if len(names) == 0 {
+		return nil
+	}
+	s.index = maps.Clone(s.index)
+	for _, name := range names {
+		if _, found := s.index[name]; !found {
+			return fault.Invalid("the session has no tensor %.600q to remove, or it is listed twice", name)
+		}
+		delete(s.index, name)
+	}
+	remaining := make([]Tensor, 0, len(s.index))
+	for _, t := range s.Tensors {
+		if _, stays := s.index[t.Name]; stays {
+			s.index[t.Name] = len(remaining)
+			remaining = append(remaining, t)
+		} else {
+			t.eachBlock((*block).release)
+		}
+	}
+	s.Tensors = remaining
+	return nil
+}
+
 func (s *State) addTensors(added []*pb.Tensor) error {
 	if count, most := len(s.Tensors)+len(added), s.pool.MaxTensors; most > 0 && count > most {
 		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, or raise --max-tensors", count, most)
@@ -127,7 +158,7 @@ func (s *State) addTensors(added []*pb.Tensor) error {
 func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 	name, dtype := described.GetName(), cmp.Or(described.GetDtype(), tensor.Float64)
 	_, repeated := s.index[name]
-	count, countable := tensor.Count(described.GetShape())
+	count, countable := tensor.Count(dtype, described.GetShape())
 	var err error
 	switch momentum := described.GetProbeMomentum(); {
 	case name == "" || len(name) > maxNameBytes || !utf8.ValidString(name):
@@ -142,6 +173,8 @@ func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 		err = fault.Invalid("tensor %q is %s; send float32 or float64, or mark it as a buffer", name, tensor.TypeName(dtype))
 	case len(described.GetShape()) > maxRank:
 		err = fault.Limit("tensor %q has %d dimensions, and the limit is %d", name, len(described.GetShape()), maxRank)
+	case !countable && tensor.IsPacked(dtype):
+		err = fault.Invalid("tensor %q is %s, and the shape %v does not fill whole bytes", name, tensor.TypeName(dtype), described.GetShape())
 	case !countable:
 		err = fault.Limit("tensor %q has the shape %v, which is past any limit on size", name, described.GetShape())
 	case int(described.GetGroup()) >= len(s.Groups):

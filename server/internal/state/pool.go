@@ -123,8 +123,9 @@ func (p *Pool) Retire(s, live *State) {
 
 func (p *Pool) retire(s, successor *State) {
 	for i := range s.Tensors {
+		later := successor.counterpart(s, i)
 		for slot, b := range s.Tensors[i].blocks {
-			kept := successor != nil && i < len(successor.Tensors) && successor.Tensors[i].blocks[slot] == b
+			kept := later != nil && later.blocks[slot] == b
 			if b != nil && !kept && b.entry == nil {
 				b.entry = p.retired.PushBack(b)
 				p.retiredBytes += b.size

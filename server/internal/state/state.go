@@ -78,12 +78,31 @@ func (s *State) Release() {
 
 func (s *State) eachBlock(visit func(*block)) {
 	for i := range s.Tensors {
-		for _, b := range s.Tensors[i].blocks {
-			if b != nil {
-				visit(b)
-			}
+		s.Tensors[i].eachBlock(visit)
+	}
+}
+
+func (t *Tensor) eachBlock(visit func(*block)) {
+	for _, b := range t.blocks {
+		if b != nil {
+			visit(b)
 		}
 	}
+}
+
+// counterpart returns this state's version of tensor number index of a related state, or nil if it has none.
+func (s *State) counterpart(related *State, index int) *Tensor {
+	if s == nil {
+		return nil
+	}
+	spec := related.Tensors[index].Spec
+	if index >= len(s.Tensors) || s.Tensors[index].Spec != spec {
+		index = s.index[spec.Name] // Removals have moved it.
+	}
+	if index >= len(s.Tensors) || s.Tensors[index].Spec != spec {
+		return nil
+	}
+	return &s.Tensors[index]
 }
 
 // successor returns a state with the same contents, whose fields and blocks may be replaced.

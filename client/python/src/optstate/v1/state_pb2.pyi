@@ -32,6 +32,15 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     D_TYPE_UINT32: _ClassVar[DType]
     D_TYPE_UINT64: _ClassVar[DType]
     D_TYPE_BOOL: _ClassVar[DType]
+    D_TYPE_FLOAT8_E4M3FN: _ClassVar[DType]
+    D_TYPE_FLOAT8_E4M3FNUZ: _ClassVar[DType]
+    D_TYPE_FLOAT8_E5M2: _ClassVar[DType]
+    D_TYPE_FLOAT8_E5M2FNUZ: _ClassVar[DType]
+    D_TYPE_FLOAT8_E8M0FNU: _ClassVar[DType]
+    D_TYPE_COMPLEX64: _ClassVar[DType]
+    D_TYPE_FLOAT4_E2M1FN: _ClassVar[DType]
+    D_TYPE_FLOAT6_E2M3FN: _ClassVar[DType]
+    D_TYPE_FLOAT6_E3M2FN: _ClassVar[DType]
 SLOT_UNSPECIFIED: Slot
 SLOT_PARAMETERS: Slot
 SLOT_VELOCITY: Slot
@@ -53,6 +62,15 @@ D_TYPE_UINT16: DType
 D_TYPE_UINT32: DType
 D_TYPE_UINT64: DType
 D_TYPE_BOOL: DType
+D_TYPE_FLOAT8_E4M3FN: DType
+D_TYPE_FLOAT8_E4M3FNUZ: DType
+D_TYPE_FLOAT8_E5M2: DType
+D_TYPE_FLOAT8_E5M2FNUZ: DType
+D_TYPE_FLOAT8_E8M0FNU: DType
+D_TYPE_COMPLEX64: DType
+D_TYPE_FLOAT4_E2M1FN: DType
+D_TYPE_FLOAT6_E2M3FN: DType
+D_TYPE_FLOAT6_E3M2FN: DType
 
 class State(_message.Message):
     __slots__ = ("rule", "step", "groups", "tensors", "chunks", "extra", "worker_extra")

@@ -28,7 +28,7 @@ class SharedOffer(_message.Message):
     def __init__(self, socket: _Optional[str] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "restart", "extra", "metrics", "amend", "unfinished", "reply_slots", "reply_format", "worker", "weight")
+    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "remove_tensors", "restart", "extra", "metrics", "amend", "unfinished", "reply_slots", "reply_format", "worker", "weight")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class StepHeader(_message.Message):
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     ADD_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     RESTART_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +60,7 @@ class StepHeader(_message.Message):
     hyperparameters: _state_pb2.Hyperparameters
     groups: _containers.RepeatedCompositeFieldContainer[_state_pb2.Hyperparameters]
     add_tensors: _containers.RepeatedCompositeFieldContainer[_state_pb2.Tensor]
+    remove_tensors: _containers.RepeatedScalarFieldContainer[str]
     restart: bool
     extra: bytes
     metrics: _containers.ScalarMap[str, float]
@@ -68,7 +70,7 @@ class StepHeader(_message.Message):
     reply_format: _state_pb2.Format
     worker: str
     weight: float
-    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., remove_tensors: _Optional[_Iterable[str]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("chunks", "commit", "waiting", "offer", "returned", "wants_more")
