@@ -60,3 +60,6 @@ func Has(err error, reasons ...pb.Reason) bool {
 	}
 	return false
 }
+
+// ErrStopping is what calls get once the server has begun to stop.
+var ErrStopping = Interrupted("the server is stopping")

@@ -22,9 +22,6 @@ import (
 	"github.com/optstate/optstate/server/store"
 )
 
-// ErrStopping is what calls get once the server has begun to stop.
-var ErrStopping = fault.Interrupted("the server is stopping")
-
 // Options must all be set, but for Placement.
 type Options struct {
 	history.Options
@@ -100,7 +97,7 @@ func (g *Registry) lookUp(ctx context.Context, name string) (*Entry, error) {
 		switch {
 		case g.closed:
 			g.mu.Unlock()
-			return nil, ErrStopping
+			return nil, fault.ErrStopping
 		case e == nil:
 			return &Entry{name: name, registry: g}, nil
 		case e.seized == nil:
@@ -254,7 +251,7 @@ func (g *Registry) Close() error {
 	g.mu.Unlock()
 	var errs []error
 	for _, e := range entries {
-		errs = append(errs, e.close(ErrStopping, e.Run.Close))
+		errs = append(errs, e.close(fault.ErrStopping, e.Run.Close))
 	}
 	g.Scratch.Trim()
 	g.copies.Trim()

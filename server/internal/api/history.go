@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"context"
@@ -7,16 +7,17 @@ import (
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
-func (s *service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckpointRequest) (*pb.CreateCheckpointResponse, error) {
+func (s *Service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckpointRequest) (*pb.CreateCheckpointResponse, error) {
 	checkpoint, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Checkpoint, error) {
-		return entry.Run.Checkpoint(ctx, requestOf(request), request.GetName(), request.GetReplace())
+		return entry.Run.Checkpoint(ctx, stepio.RequestOf(request), request.GetName(), request.GetReplace())
 	})
 	return &pb.CreateCheckpointResponse{Checkpoint: checkpoint}, err
 }
 
-func (s *service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpointsRequest) (*pb.ListCheckpointsResponse, error) {
+func (s *Service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpointsRequest) (*pb.ListCheckpointsResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.ListCheckpointsResponse, error) {
 		response := &pb.ListCheckpointsResponse{}
 		return response, entry.Run.Consult(ctx, func(ledger *storagev1.Ledger, _ *state.State) {
@@ -27,35 +28,35 @@ func (s *service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpoin
 	})
 }
 
-func (s *service) DeleteCheckpoint(ctx context.Context, request *pb.DeleteCheckpointRequest) (*pb.DeleteCheckpointResponse, error) {
+func (s *Service) DeleteCheckpoint(ctx context.Context, request *pb.DeleteCheckpointRequest) (*pb.DeleteCheckpointResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.DeleteCheckpointResponse, error) {
-		return &pb.DeleteCheckpointResponse{}, entry.Run.DeleteCheckpoint(ctx, requestOf(request), request.GetName())
+		return &pb.DeleteCheckpointResponse{}, entry.Run.DeleteCheckpoint(ctx, stepio.RequestOf(request), request.GetName())
 	})
 }
 
-func (s *service) Rewind(ctx context.Context, request *pb.RewindRequest) (*pb.RewindResponse, error) {
+func (s *Service) Rewind(ctx context.Context, request *pb.RewindRequest) (*pb.RewindResponse, error) {
 	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) {
-		return describeChanged(ctx, entry, entry.Run.Rewind(ctx, requestOf(request), request.GetTo()))
+		return describeChanged(ctx, entry, entry.Run.Rewind(ctx, stepio.RequestOf(request), request.GetTo()))
 	})
 	return &pb.RewindResponse{Session: described}, err
 }
 
-func (s *service) ListSteps(ctx context.Context, request *pb.ListStepsRequest) (*pb.ListStepsResponse, error) {
+func (s *Service) ListSteps(ctx context.Context, request *pb.ListStepsRequest) (*pb.ListStepsResponse, error) {
 	steps, err := with(ctx, s, request, func(entry *registry.Entry) ([]*pb.StepSummary, error) {
 		return entry.Run.Steps(ctx, request.After, request.GetLimit())
 	})
 	return &pb.ListStepsResponse{Steps: steps}, err
 }
 
-func (s *service) InspectStep(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
+func (s *Service) InspectStep(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.InspectStepResponse, error) { return entry.Run.Inspect(ctx, request) })
 }
 
-func (s *service) VerifySession(ctx context.Context, request *pb.VerifySessionRequest) (*pb.VerifySessionResponse, error) {
+func (s *Service) VerifySession(ctx context.Context, request *pb.VerifySessionRequest) (*pb.VerifySessionResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.VerifySessionResponse, error) { return entry.Run.Verify(ctx) })
 }
 
-func (s *service) RecoverSession(ctx context.Context, request *pb.RecoverSessionRequest) (*pb.RecoverSessionResponse, error) {
+func (s *Service) RecoverSession(ctx context.Context, request *pb.RecoverSessionRequest) (*pb.RecoverSessionResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.RecoverSessionResponse, error) {
 		keptIn, err := entry.Run.Recover(ctx, request.GetStep())
 		described, err := describeChanged(ctx, entry, err)

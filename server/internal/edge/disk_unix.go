@@ -1,6 +1,6 @@
 //go:build linux || darwin || freebsd
 
-package server
+package edge
 
 import "golang.org/x/sys/unix"
 

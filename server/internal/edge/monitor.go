@@ -1,4 +1,4 @@
-package server
+package edge
 
 import (
 	"fmt"
@@ -12,31 +12,31 @@ import (
 )
 
 // Metrics returns the server's metrics, and those of the process.
-func (s *Server) Metrics() prometheus.Gatherer { return s.metrics.registry }
+func (e *Edge) Metrics() prometheus.Gatherer { return e.metrics.registry }
 
 // Monitoring returns handlers by their patterns for an [http.ServeMux]. The probes need no token, and the
 // metrics need one that covers all sessions.
-func (s *Server) Monitoring() map[string]http.Handler {
+func (e *Edge) Monitoring() map[string]http.Handler {
 	return map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }),
-		"GET /readyz":  http.HandlerFunc(s.serveReadiness),
-		"GET /metrics": s.forAllSessions(promhttp.HandlerFor(s.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8})),
+		"GET /readyz":  http.HandlerFunc(e.serveReadiness),
+		"GET /metrics": e.forAllSessions(promhttp.HandlerFor(e.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8})),
 	}
 }
 
 // serveReadiness does not count a full disk, on which reads and deletes must still reach the server.
-func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+func (e *Edge) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 	select {
-	case <-s.stopping:
+	case <-e.config.Stopping:
 		http.Error(w, "stopping", http.StatusServiceUnavailable)
 		return
 	default:
 	}
-	if _, err := os.Stat(s.config.Data); err != nil && s.config.Data != "" {
+	if _, err := os.Stat(e.config.Data); err != nil && e.config.Data != "" {
 		http.Error(w, "the data directory cannot be reached", http.StatusServiceUnavailable)
 		return
 	}
-	if fleet := s.config.Placement; fleet != nil {
+	if fleet := e.config.Placement; fleet != nil {
 		if _, err := fleet.Nodes(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
@@ -45,14 +45,14 @@ func (s *Server) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 	fmt.Fprintln(w, "ok")
 }
 
-func (s *Server) forAllSessions(next http.Handler) http.Handler {
+func (e *Edge) forAllSessions(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 		if !strings.EqualFold(scheme, "bearer") {
 			token = ""
 		}
-		refuse := func(code int, err error) { http.Error(w, status.Convert(s.toStatus(err)).Message(), code) }
-		if key, err := s.identify(token); err != nil {
+		refuse := func(code int, err error) { http.Error(w, status.Convert(e.toStatus(err)).Message(), code) }
+		if key, err := e.identify(token); err != nil {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, err)
 		} else if key != nil && key.Prefix != "" {

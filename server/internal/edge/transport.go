@@ -1,4 +1,4 @@
-package server
+package edge
 
 import (
 	"context"
@@ -55,42 +55,42 @@ func (c Config) CheckAddress(address net.Addr) error {
 	return fmt.Errorf("%w: other machines can reach %s; give %s, or --insecure if something else guards the network", ErrExposed, address, missing)
 }
 
-func (s *Server) loadCredentials() (err error) {
-	if s.config.TLS != (access.TLSFiles{}) {
-		s.certificates, err = access.LoadCertificates(s.config.TLS, s.config.Logger)
+func (e *Edge) loadCredentials() (err error) {
+	if e.config.TLS != (access.TLSFiles{}) {
+		e.certificates, err = access.LoadCertificates(e.config.TLS, e.config.Logger)
 	}
-	if s.config.Tokens != "" && err == nil {
-		s.keyring, err = access.Watch(s.config.Tokens, s.config.Logger)
+	if e.config.Tokens != "" && err == nil {
+		e.keyring, err = access.Watch(e.config.Tokens, e.config.Logger)
 	}
 	return err
 }
 
 // TLSConfig returns the server's TLS settings for another listener, or nil if it has none.
-func (s *Server) TLSConfig() *tls.Config {
-	if s.certificates == nil {
+func (e *Edge) TLSConfig() *tls.Config {
+	if e.certificates == nil {
 		return nil
 	}
-	return s.certificates.Config()
+	return e.certificates.Config()
 }
 
-func (s *Server) transportOptions() []grpc.ServerOption {
-	g := &gate{TransportCredentials: insecure.NewCredentials(), server: s}
-	if config := s.TLSConfig(); config != nil {
+func (e *Edge) transportOptions() []grpc.ServerOption {
+	g := &gate{TransportCredentials: insecure.NewCredentials(), edge: e}
+	if config := e.TLSConfig(); config != nil {
 		g.TransportCredentials = credentials.NewTLS(config)
 	}
 	return []grpc.ServerOption{
-		grpc.Creds(g), grpc.StatsHandler(meter{s.metrics}),
+		grpc.Creds(g), grpc.StatsHandler(meter{e.metrics}),
 		grpc.ConnectionTimeout(handshakeTimeout), grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: idleTimeout}),
 		// Clients wait in silence at this limit, so it lies above their share, at which they are told why.
-		grpc.MaxConcurrentStreams(uint32(min(s.config.MaxStreams+8, math.MaxInt32))),
+		grpc.MaxConcurrentStreams(uint32(min(e.config.MaxStreams+8, math.MaxInt32))),
 	}
 }
 
 // gate counts and encrypts connections from the network. It hands the user's own on as they are.
 type gate struct {
 	credentials.TransportCredentials
-	server *Server
+	edge *Edge
 }
 
 type linkInfo struct {
@@ -102,7 +102,7 @@ func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, er
 	if isPrivate(raw.LocalAddr()) {
 		return insecure.NewCredentials().ServerHandshake(raw)
 	}
-	link, err := g.server.links.Admit(raw)
+	link, err := g.edge.links.Admit(raw)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -110,7 +110,7 @@ func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, er
 	if err != nil {
 		_ = link.Close()             // It may be closed already.
 		if !errors.Is(err, io.EOF) { // That is a probe of the port.
-			g.server.connectionClosed(raw.RemoteAddr(), "handshake", err)
+			g.edge.connectionClosed(raw.RemoteAddr(), "handshake", err)
 		}
 		return nil, nil, err
 	}
@@ -119,22 +119,20 @@ func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, er
 
 func (g *gate) Clone() credentials.TransportCredentials { return new(*g) }
 
-func (s *Server) connectionClosed(remote net.Addr, kind string, cause error) {
-	s.metrics.closedConnections.WithLabelValues(kind).Inc()
-	if s.logBudget.Allow() {
-		s.config.Logger.Warn("closed a connection", "peer", remote.String(), "cause", cause)
+func (e *Edge) connectionClosed(remote net.Addr, kind string, cause error) {
+	e.metrics.closedConnections.WithLabelValues(kind).Inc()
+	if e.logBudget.Allow() {
+		e.config.Logger.Warn("closed a connection", "peer", remote.String(), "cause", cause)
 	}
 }
 
 // meter counts bytes, and takes those that reach a handler off their connection's backlog.
 type meter struct{ metrics *metrics }
 
-type linkKey struct{}
-
 func (meter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context {
 	if client, ok := peer.FromContext(ctx); ok {
 		if info, ok := client.AuthInfo.(linkInfo); ok {
-			return context.WithValue(ctx, linkKey{}, info.link)
+			return limit.WithLink(ctx, info.link)
 		}
 	}
 	return ctx
@@ -158,7 +156,7 @@ func (m meter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	default:
 		return
 	}
-	if link, ok := ctx.Value(linkKey{}).(*limit.Link); ok {
+	if link := limit.LinkOf(ctx); link != nil {
 		link.Hold(int64(held))
 	}
 }

@@ -1,4 +1,4 @@
-package server
+package edge
 
 import (
 	"context"
@@ -18,6 +18,7 @@ import (
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/access"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/limit"
 )
 
 // roles is the least role that may make each call. Nobody with a token may make one that is not here.
@@ -69,38 +70,34 @@ func keyOf(ctx context.Context) *access.Key {
 	return key
 }
 
-func isOurs(method string) bool {
-	return strings.HasPrefix(method, "/"+pb.OptimizerService_ServiceDesc.ServiceName+"/")
-}
-
 // Authenticate returns nil if a token is valid, or if the server asks for none. Otherwise it returns a gRPC status.
-func (s *Server) Authenticate(token string) error {
-	_, err := s.identify(token)
-	return s.toStatus(err)
+func (e *Edge) Authenticate(token string) error {
+	_, err := e.identify(token)
+	return e.toStatus(err)
 }
 
 // identify returns no key and no error if the server asks for no tokens.
-func (s *Server) identify(token string) (*access.Key, error) {
-	if s.keyring == nil {
+func (e *Edge) identify(token string) (*access.Key, error) {
+	if e.keyring == nil {
 		return nil, nil
 	}
 	if token = strings.TrimSpace(token); token == "" {
 		return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED, "this server needs a bearer token, and none was sent; its operator makes one with `optstate token create`")
 	}
-	if key := s.keyring.Find(token); key != nil {
+	if key := e.keyring.Find(token); key != nil {
 		return key, nil
 	}
 	return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED, "the token is not one of this server's: it is mistyped, or has been revoked")
 }
 
 // authenticate checks all that is known before a call's first message.
-func (s *Server) authenticate(ctx context.Context) (context.Context, error) {
+func (e *Edge) authenticate(ctx context.Context) (context.Context, error) {
 	method, _ := grpc.Method(ctx)
 	token, _ := auth.AuthFromMD(ctx, "bearer") // A header of another kind is no token.
 	if token == "" && method == healthpb.Health_Check_FullMethodName {
 		return ctx, nil // Probes have no token. A client that connects learns here that its own is wrong.
 	}
-	key, err := s.identify(token)
+	key, err := e.identify(token)
 	if key == nil {
 		return ctx, err
 	}
@@ -160,23 +157,23 @@ func authorize(key *access.Key, message proto.Message, first bool) error {
 	return nil
 }
 
-func (s *Server) authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *Edge) authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	key := keyOf(ctx)
-	if key == nil || !isOurs(info.FullMethod) {
+	if key == nil || !limit.IsOurs(info.FullMethod) {
 		return handler(ctx, request)
 	}
 	if err := authorize(key, wire.MessageOf(request), true); err != nil {
 		return nil, err
 	}
 	if named, ok := request.(interface{ GetSession() string }); ok && roles[info.FullMethod] == access.Admin {
-		s.config.Logger.Info("allowed an admin's call", "method", info.FullMethod, "session", named.GetSession()[:min(len(named.GetSession()), 130)], "token", key.Name)
+		e.config.Logger.Info("allowed an admin's call", "method", info.FullMethod, "session", named.GetSession()[:min(len(named.GetSession()), 130)], "token", key.Name)
 	}
 	return handler(ctx, request)
 }
 
 // authorizeStream needs the guard, through which it ends the stream when the token is revoked.
 func authorizeStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	key, guard := keyOf(stream.Context()), guardOf(stream.Context())
+	key, guard := keyOf(stream.Context()), limit.GuardOf(stream.Context())
 	if key == nil {
 		return handler(service, stream)
 	}
@@ -185,9 +182,9 @@ func authorizeStream(service any, stream grpc.ServerStream, info *grpc.StreamSer
 		if errors.Is(context.Cause(key.Valid), access.ErrChanged) {
 			cause = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "what token %q allows has been changed; repeat the request with the same id", key.Name)
 		}
-		guard.change(func() { guard.trip(cause) })
+		guard.Trip(cause)
 	})()
-	if isOurs(info.FullMethod) {
+	if limit.IsOurs(info.FullMethod) {
 		stream = &authorizedStream{ServerStream: stream, key: key}
 	}
 	return handler(service, stream)

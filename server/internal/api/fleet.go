@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"context"
@@ -29,7 +29,7 @@ const (
 	peerCalls       = 32
 )
 
-func (s *service) LocateSession(ctx context.Context, request *pb.LocateSessionRequest) (response *pb.LocateSessionResponse, err error) {
+func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRequest) (response *pb.LocateSessionResponse, err error) {
 	response, fleet := &pb.LocateSessionResponse{}, s.sessions.Placement
 	if fleet == nil {
 		return response, nil
@@ -58,8 +58,8 @@ func vouch(run *history.Run, err error) error {
 	return err
 }
 
-// peers calls the other nodes, always with a client's own token, so that its rights stay the same.
-type peers struct {
+// Peers calls the other nodes, always with a client's own token, so that its rights stay the same.
+type Peers struct {
 	fleet       placement.Placement
 	credentials credentials.TransportCredentials
 
@@ -67,17 +67,16 @@ type peers struct {
 	conns map[string]*grpc.ClientConn
 }
 
-func newPeers(config Config) *peers {
-	p := &peers{fleet: config.Placement, credentials: insecure.NewCredentials(), conns: map[string]*grpc.ClientConn{}}
-	if config.PeerTLS != nil {
-		p.credentials = credentials.NewTLS(config.PeerTLS)
-	} else if config.TLS.Cert != "" {
-		p.credentials = credentials.NewTLS(&tls.Config{})
+// NewPeers calls without TLS if config is nil.
+func NewPeers(fleet placement.Placement, config *tls.Config) *Peers {
+	p := &Peers{fleet: fleet, credentials: insecure.NewCredentials(), conns: map[string]*grpc.ClientConn{}}
+	if config != nil {
+		p.credentials = credentials.NewTLS(config)
 	}
 	return p
 }
 
-func (p *peers) invoke(ctx context.Context, node, method string, request, response any, options ...grpc.CallOption) (err error) {
+func (p *Peers) invoke(ctx context.Context, node, method string, request, response any, options ...grpc.CallOption) (err error) {
 	p.mu.Lock()
 	conn := p.conns[node]
 	if conn == nil {
@@ -94,7 +93,8 @@ func (p *peers) invoke(ctx context.Context, node, method string, request, respon
 	return conn.Invoke(ctx, method, request, response, options...)
 }
 
-func (p *peers) close() {
+// Close closes the connections.
+func (p *Peers) Close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, conn := range p.conns {
@@ -102,8 +102,8 @@ func (p *peers) close() {
 	}
 }
 
-// forward is an interceptor that makes a call at the node that owns its session.
-func (p *peers) forward(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+// Forward is an interceptor that makes a call at the node that owns its session.
+func (p *Peers) Forward(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	named, isNamed := request.(interface{ GetSession() string })
 	if p.fleet == nil || !isNamed {
 		return invoke(ctx, method, request, response, conn, options...)
@@ -125,7 +125,7 @@ func (p *peers) forward(ctx context.Context, method string, request, response an
 
 // completeListing asks for the sessions that only their owners can describe. If one does not answer, its
 // session keeps just a name and a node.
-func (p *peers) completeListing(ctx context.Context, sessions []*pb.Session) {
+func (p *Peers) completeListing(ctx context.Context, sessions []*pb.Session) {
 	ctx = metadata.NewOutgoingContext(ctx, metadata.MD{"authorization": metadata.ValueFromIncomingContext(ctx, "authorization")})
 	ctx, cancel := context.WithTimeout(ctx, listingPatience)
 	defer cancel()

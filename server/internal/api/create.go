@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"cmp"
@@ -17,6 +17,7 @@ import (
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
 // creation is one of the three ways to a new session: from a State, a fork or a file.
@@ -32,7 +33,7 @@ type creation struct {
 }
 
 // create returns the session, and whether its state may be other than the one that was sent.
-func (s *service) create(ctx context.Context, c creation) (described *pb.Session, resumed bool, err error) {
+func (s *Service) create(ctx context.Context, c creation) (described *pb.Session, resumed bool, err error) {
 	if err := history.CheckID(c.id); err != nil {
 		return nil, false, err
 	}
@@ -69,7 +70,7 @@ func (s *service) create(ctx context.Context, c creation) (described *pb.Session
 	return described, true, err
 }
 
-func (s *service) createNew(ctx context.Context, c creation) (entry *registry.Entry, err error) {
+func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.Entry, err error) {
 	memory := s.sessions.NewMemory()
 	defer func() {
 		if entry == nil {
@@ -101,7 +102,7 @@ func repeatCreation(ctx context.Context, entry *registry.Entry, c creation) (*pb
 	return described, !proto.Equal(described.GetUpdateTime(), described.GetCreateTime()), err
 }
 
-func (s *service) CreateSession(stream pb.OptimizerService_CreateSessionServer) error {
+func (s *Service) CreateSession(stream pb.OptimizerService_CreateSessionServer) error {
 	ctx := stream.Context()
 	in, err := receiveState(stream, &pb.CreateSessionRequest{})
 	if err != nil {
@@ -142,14 +143,14 @@ func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSes
 		return fault.Interrupted("another client created the session meanwhile")
 	}
 	return run.Receive(ctx, in.load, func(state *state.State) error {
-		return run.Override(ctx, in.print.request(in.first.GetId()), state)
+		return run.Override(ctx, in.print.Request(in.first.GetId()), state)
 	})
 }
 
-func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkResponse, error) {
+func (s *Service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkResponse, error) {
 	described, _, err := s.create(ctx, creation{
 		name: request.GetNewSession(), id: request.GetId(),
-		request: func() (*history.Request, error) { return requestOf(request), nil },
+		request: func() (*history.Request, error) { return stepio.RequestOf(request), nil },
 		seed: func(pool *state.Pool) (seed history.Seed, err error) {
 			err = s.viewing(ctx, request, func(view *history.View) (err error) {
 				seed.Settings = cmp.Or(request.GetSettings(), view.Settings)
@@ -169,22 +170,22 @@ func (s *service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkRe
 	return &pb.ForkResponse{Session: described}, err
 }
 
-func (s *service) Import(stream pb.OptimizerService_ImportServer) error {
+func (s *Service) Import(stream pb.OptimizerService_ImportServer) error {
 	first, err := stream.Recv()
 	if errors.Is(err, io.EOF) {
 		return errNoRequest
 	} else if err != nil {
 		return err
 	}
-	var content fingerprint
+	var content stepio.Fingerprint
 	file := io.TeeReader(&importReader{stream: stream, data: first.GetData()}, &content)
 	first.Data = nil
-	content.addMessage(first)
+	content.AddMessage(first)
 	described, _, err := s.create(stream.Context(), creation{
 		name: first.GetSession(), id: first.GetId(),
 		request: func() (*history.Request, error) {
 			_, err := io.Copy(io.Discard, file)
-			return content.request(first.GetId()), err
+			return content.Request(first.GetId()), err
 		},
 		seed: func(pool *state.Pool) (history.Seed, error) {
 			state, origin, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())

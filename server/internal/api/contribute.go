@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"context"
@@ -12,10 +12,11 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/round"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
 // contribute receives a worker's step, and answers it when its round has closed.
-func (in *stepStream) contribute(entry *registry.Entry) error {
+func (in *stepCall) contribute(entry *registry.Entry) error {
 	contribution, err := in.submit(entry.Rounds)
 	if errors.Is(err, round.ErrLate) {
 		return in.replyLate(entry)
@@ -30,35 +31,32 @@ func (in *stepStream) contribute(entry *registry.Entry) error {
 	if err != nil {
 		return err
 	}
-	out := in.newReply(state)
-	defer out.close()
-	out.addAll()
-	in.beginAnswer(out)
-	if err := out.packQueued(); err != nil { // The values travel while the round is being stored.
-		return unsent(err)
+	out := in.NewReply(state)
+	defer out.Close()
+	if err := in.SendProvisional(out); err != nil { // The values travel while the round is being stored.
+		return err
 	}
 	commit, err := contribution.Commit()
 	if err != nil {
 		return err
 	}
-	return out.commit(commit)
+	return in.Answer(out, commit)
 }
 
-func (in *stepStream) submit(table *round.Table) (*round.Contribution, error) {
+func (in *stepCall) submit(table *round.Table) (*round.Contribution, error) {
 	contribution, err := table.Begin(in.ctx, in.header)
 	if err != nil {
 		return nil, err
 	}
-	add := func(chunk *pb.Chunk, _ sharedChunk) error { return contribution.Add(chunk) }
-	if err := in.consume(add, nil); err != nil {
+	if err := in.Read(contribution.Add); err != nil {
 		contribution.Discard()
 		return nil, err
 	}
-	return contribution, contribution.Submit(in.ctx, in.print.request(in.header.GetId()))
+	return contribution, contribution.Submit(in.ctx, in.Request())
 }
 
-func (in *stepStream) replyLate(entry *registry.Entry) error {
-	if err := in.consume(nil, nil); err != nil {
+func (in *stepCall) replyLate(entry *registry.Entry) error {
+	if err := in.Skip(); err != nil {
 		return err
 	}
 	if err := entry.Run.Confirm(); err != nil {
@@ -69,12 +67,12 @@ func (in *stepStream) replyLate(entry *registry.Entry) error {
 		return err
 	}
 	defer view.State.Release()
-	return in.replyWithAll(view.State, &pb.Commit{Position: view.Position, Late: true})
+	return in.ReplyWithAll(view.State, &pb.Commit{Position: view.Position, Late: true})
 }
 
 // await keeps the worker told whom it waits for. Large rounds are looked at less often, since every worker is
 // sent every name.
-func (in *stepStream) await(table *round.Table, contribution *round.Contribution) error {
+func (in *stepCall) await(table *round.Table, contribution *round.Contribution) error {
 	var told *pb.Round
 	for wait := time.Millisecond; ; {
 		select {
@@ -95,7 +93,7 @@ func (in *stepStream) await(table *round.Table, contribution *round.Contribution
 		if proto.Equal(status, told) || !slices.Contains(status.GetContributed(), in.header.GetWorker()) {
 			continue
 		}
-		if err := in.stream.SendMsg(&pb.StepResponse{Waiting: status}); err != nil {
+		if err := in.SendWaiting(status); err != nil {
 			return err
 		}
 		told = status
@@ -105,15 +103,15 @@ func (in *stepStream) await(table *round.Table, contribution *round.Contribution
 var errRoundCut = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the server is stopping; repeat the contribution with the same id")
 
 // Join takes a worker's name.
-func (s *service) Join(ctx context.Context, request *pb.JoinRequest) (*pb.JoinResponse, error) {
+func (s *Service) Join(ctx context.Context, request *pb.JoinRequest) (*pb.JoinResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.JoinResponse, error) {
-		return entry.Rounds.Join(ctx, requestOf(request), request.GetWorker())
+		return entry.Rounds.Join(ctx, stepio.RequestOf(request), request.GetWorker())
 	})
 }
 
 // Leave gives up a worker's name.
-func (s *service) Leave(ctx context.Context, request *pb.LeaveRequest) (*pb.LeaveResponse, error) {
+func (s *Service) Leave(ctx context.Context, request *pb.LeaveRequest) (*pb.LeaveResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.LeaveResponse, error) {
-		return &pb.LeaveResponse{}, entry.Rounds.Leave(ctx, requestOf(request), request.GetWorker(), request.GetForce())
+		return &pb.LeaveResponse{}, entry.Rounds.Leave(ctx, stepio.RequestOf(request), request.GetWorker(), request.GetForce())
 	})
 }

@@ -1,4 +1,4 @@
-package server
+package edge
 
 import (
 	"errors"
@@ -8,9 +8,6 @@ import (
 	"strings"
 	"syscall"
 )
-
-// DefaultAddress is on loopback, so that nothing beyond the machine reaches a server unasked.
-const DefaultAddress = "127.0.0.1:7420"
 
 // Listen listens on HOST:PORT, or on unix:PATH. A Unix socket is private to the user, and replaces one that a
 // dead server left behind.

@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"cmp"
@@ -6,21 +6,13 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
 const maxPageSize = 1000
 
-// service implements the API. Its methods return plain errors, which toStatus maps.
-type service struct {
-	pb.UnimplementedOptimizerServiceServer
-	sessions *registry.Registry
-	peers    *peers
-	stopping <-chan struct{}
-	metrics  *metrics
-}
-
 // with runs use on the session that a request names.
-func with[T any](ctx context.Context, s *service, request interface{ GetSession() string }, use func(*registry.Entry) (T, error)) (T, error) {
+func with[T any](ctx context.Context, s *Service, request interface{ GetSession() string }, use func(*registry.Entry) (T, error)) (T, error) {
 	entry, err := s.sessions.Acquire(ctx, request.GetSession())
 	if err != nil {
 		var nothing T
@@ -47,25 +39,25 @@ func describeChanged(ctx context.Context, entry *registry.Entry, err error) (*pb
 	return describe(ctx, entry)
 }
 
-func (s *service) GetSession(ctx context.Context, request *pb.GetSessionRequest) (*pb.GetSessionResponse, error) {
+func (s *Service) GetSession(ctx context.Context, request *pb.GetSessionRequest) (*pb.GetSessionResponse, error) {
 	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) { return describe(ctx, entry) })
 	return &pb.GetSessionResponse{Session: described}, err
 }
 
-func (s *service) ListSessions(ctx context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
+func (s *Service) ListSessions(ctx context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
 	size := min(cmp.Or(request.GetPageSize(), maxPageSize), maxPageSize)
 	sessions, next, err := s.sessions.List(ctx, request.GetPrefix(), request.GetPageToken(), int(size))
 	s.peers.completeListing(ctx, sessions)
 	return &pb.ListSessionsResponse{Sessions: sessions, NextPageToken: next}, err
 }
 
-func (s *service) UpdateSession(ctx context.Context, request *pb.UpdateSessionRequest) (*pb.UpdateSessionResponse, error) {
+func (s *Service) UpdateSession(ctx context.Context, request *pb.UpdateSessionRequest) (*pb.UpdateSessionResponse, error) {
 	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) {
-		return describeChanged(ctx, entry, entry.Run.Update(ctx, requestOf(request), request.GetRetention(), request.GetRounds()))
+		return describeChanged(ctx, entry, entry.Run.Update(ctx, stepio.RequestOf(request), request.GetRetention(), request.GetRounds()))
 	})
 	return &pb.UpdateSessionResponse{Session: described}, err
 }
 
-func (s *service) DeleteSession(ctx context.Context, request *pb.DeleteSessionRequest) (*pb.DeleteSessionResponse, error) {
+func (s *Service) DeleteSession(ctx context.Context, request *pb.DeleteSessionRequest) (*pb.DeleteSessionResponse, error) {
 	return &pb.DeleteSessionResponse{}, s.sessions.Delete(ctx, request.GetSession(), request.GetSessionId())
 }

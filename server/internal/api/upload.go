@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"errors"
@@ -13,6 +13,7 @@ import (
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
 type stateCarrier interface {
@@ -28,7 +29,7 @@ type stateStream[M stateCarrier] struct {
 	first   M
 	message wire.Borrowed[M]
 	chunks  []*pb.Chunk
-	print   fingerprint
+	print   stepio.Fingerprint
 	ended   bool
 }
 
@@ -45,7 +46,7 @@ func receiveState[M stateCarrier](stream grpc.ServerStream, empty M) (*stateStre
 		return nil, fault.Invalid("the first message has no state")
 	}
 	in.chunks, in.first.GetState().Chunks = in.first.GetState().GetChunks(), nil
-	in.print.addMessage(in.first)
+	in.print.AddMessage(in.first)
 	return in, history.CheckID(in.first.GetId())
 }
 
@@ -54,7 +55,7 @@ func (in *stateStream[M]) consume(attempt *state.Attempt) error {
 	defer in.message.Release()
 	for !in.ended {
 		for _, chunk := range in.chunks {
-			if in.print.addChunk(chunk); attempt == nil {
+			if in.print.AddChunk(chunk); attempt == nil {
 				continue
 			}
 			if err := attempt.Decode(chunk, attempt.Apply); err != nil {
@@ -73,7 +74,7 @@ func (in *stateStream[M]) consume(attempt *state.Attempt) error {
 			return fault.Invalid("only the first message of a state may hold more than chunks and worker_extra")
 		}
 		if extra := more.GetWorkerExtra(); len(extra) > 0 {
-			if in.print.addMessage(&pb.State{WorkerExtra: extra}); attempt == nil {
+			if in.print.AddMessage(&pb.State{WorkerExtra: extra}); attempt == nil {
 				continue
 			}
 			if err := attempt.AddWorkerExtra(extra); err != nil {
@@ -103,10 +104,10 @@ func (in *stateStream[M]) load(pool *state.Pool) (*state.State, error) {
 // request identifies the call, reading whatever has not been read.
 func (in *stateStream[M]) request() (*history.Request, error) {
 	err := in.consume(nil)
-	return in.print.request(in.first.GetId()), err
+	return in.print.Request(in.first.GetId()), err
 }
 
-func (s *service) UploadState(stream pb.OptimizerService_UploadStateServer) error {
+func (s *Service) UploadState(stream pb.OptimizerService_UploadStateServer) error {
 	ctx := stream.Context()
 	in, err := receiveState(stream, &pb.UploadStateRequest{})
 	if err != nil {
@@ -114,7 +115,7 @@ func (s *service) UploadState(stream pb.OptimizerService_UploadStateServer) erro
 	}
 	described, err := with(ctx, s, in.first, func(entry *registry.Entry) (*pb.Session, error) {
 		return describeChanged(ctx, entry, entry.Run.Receive(ctx, in.load, func(state *state.State) error {
-			return entry.Run.Upload(ctx, in.print.request(in.first.GetId()), state, in.first.GetIfDifferent())
+			return entry.Run.Upload(ctx, in.print.Request(in.first.GetId()), state, in.first.GetIfDifferent())
 		}))
 	})
 	if err != nil {

@@ -1,4 +1,4 @@
-package server
+package edge
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
+	"github.com/optstate/optstate/server/internal/api"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 )
@@ -23,39 +24,39 @@ import (
 //   - the token's scope, which is in the messages.
 //
 // Each runs once for a call. None reads a tensor's values.
-func (s *Server) interceptors() []grpc.ServerOption {
+func (e *Edge) interceptors() []grpc.ServerOption {
 	logger := logging.LoggerFunc(func(ctx context.Context, level logging.Level, message string, fields ...any) {
-		if level == logging.LevelDebug || level == logging.LevelError || s.logBudget.Allow() {
-			s.config.Logger.Log(ctx, slog.Level(level), message, fields...)
+		if level == logging.LevelDebug || level == logging.LevelError || e.logBudget.Allow() {
+			e.config.Logger.Log(ctx, slog.Level(level), message, fields...)
 		}
 	})
 	logOptions := []logging.Option{logging.WithLogOnEvents(logging.FinishCall), logging.WithLevels(logLevel)}
 	recovered := recovery.WithRecoveryHandler(func(panicked any) error {
-		s.config.Logger.Error("a handler panicked", "panic", panicked, "stack", string(debug.Stack()))
-		return errInternal
+		e.config.Logger.Error("a handler panicked", "panic", panicked, "stack", string(debug.Stack()))
+		return api.ErrInternal
 	})
 	return []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(
-			s.metrics.grpc.UnaryServerInterceptor(),
+			e.metrics.grpc.UnaryServerInterceptor(),
 			logging.UnaryServerInterceptor(logger, logOptions...),
 			func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 				response, err := handler(ctx, request)
-				return response, s.toStatus(err)
+				return response, e.toStatus(err)
 			},
-			auth.UnaryServerInterceptor(s.authenticate),
-			s.limitUnary,
+			auth.UnaryServerInterceptor(e.authenticate),
+			e.limitUnary,
 			recovery.UnaryServerInterceptor(recovered),
-			s.authorizeUnary,
+			e.authorizeUnary,
 		),
 		grpc.ChainStreamInterceptor(
-			s.metrics.grpc.StreamServerInterceptor(),
+			e.metrics.grpc.StreamServerInterceptor(),
 			logging.StreamServerInterceptor(logger, logOptions...),
 			func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-				return s.toStatus(handler(service, stream))
+				return e.toStatus(handler(service, stream))
 			},
-			auth.StreamServerInterceptor(s.authenticate),
-			s.limitStream,
-			s.guardStream,
+			auth.StreamServerInterceptor(e.authenticate),
+			e.limitStream,
+			e.guards.Intercept,
 			recovery.StreamServerInterceptor(recovered),
 			authorizeStream,
 		),

@@ -1,4 +1,4 @@
-package server
+package stepio
 
 import (
 	"slices"
@@ -17,7 +17,7 @@ import (
 
 var defaultReplySlots = []pb.Slot{state.Parameters, state.Probe}
 
-func checkReply(slots []pb.Slot, format *pb.Format) error {
+func CheckReply(slots []pb.Slot, format *pb.Format) error {
 	for i, slot := range slots {
 		if slot != state.Probe && !slices.Contains(state.StoredSlots[:], slot) || slices.Contains(slots[:i], slot) {
 			return fault.Invalid("the slot %s cannot be asked for, or is asked for twice", tensor.SlotName(slot))
@@ -60,9 +60,9 @@ func pack(packer *wire.Packer, held *state.State, s stretch, slots []pb.Slot) er
 	return nil
 }
 
-// reply is the sending side of one step. It queues ranges, not bytes, so a client that reads slowly or late
+// Reply is the sending side of one step. It queues ranges, not bytes, so a client that reads slowly or late
 // neither holds up receiving nor costs memory.
-type reply struct {
+type Reply struct {
 	stream grpc.ServerStream
 	state  *state.State
 	slots  []pb.Slot
@@ -81,8 +81,8 @@ type reply struct {
 }
 
 // newReply retains the state until close.
-func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *state.State) *reply {
-	r := &reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots(), format: header.GetReplyFormat()}
+func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *state.State) *Reply {
+	r := &Reply{stream: stream, state: state.Retain(), slots: header.GetReplySlots(), format: header.GetReplyFormat()}
 	if len(r.slots) == 0 {
 		r.slots = defaultReplySlots
 	}
@@ -90,19 +90,19 @@ func newReply(stream grpc.ServerStream, header *pb.StepHeader, state *state.Stat
 	return r
 }
 
-func (r *reply) send(chunks []*pb.Chunk) error {
+func (r *Reply) send(chunks []*pb.Chunk) error {
 	return r.stream.SendMsg(r.packer.Response(&pb.StepResponse{Chunks: chunks, Returned: r.packer.Extent(), WantsMore: r.wantsMore}))
 }
 
 // share has chunks written to extents of shared memory. Plain numbers stay in their messages.
-func (r *reply) share(region *shm.Region, borrow func() (*pb.Extent, error)) {
+func (r *Reply) share(region *shm.Region, borrow func() (*pb.Extent, error)) {
 	if !r.format.GetValues() {
 		r.packer.Share(region.Bytes, borrow)
 	}
 }
 
 // fits reports whether all that is queued can be sent in one message, with one extent.
-func (r *reply) fits(extent *pb.Extent) bool {
+func (r *Reply) fits(extent *pb.Extent) bool {
 	budget := r.packer.Budget(extent)
 	for _, s := range r.queue {
 		t := &r.state.Tensors[s.tensor]
@@ -116,7 +116,7 @@ func (r *reply) fits(extent *pb.Extent) bool {
 }
 
 // answersInPlace reports whether the answer to a chunk in shared memory is just the new parameters, in the same form.
-func (r *reply) answersInPlace(chunk *pb.Chunk) bool {
+func (r *Reply) answersInPlace(chunk *pb.Chunk) bool {
 	isExtra := func(slot pb.Slot) bool {
 		return slot != state.Parameters && (slot != state.Probe || r.state.Rule == optimizer.Nesterov)
 	}
@@ -127,20 +127,20 @@ func (r *reply) answersInPlace(chunk *pb.Chunk) bool {
 }
 
 // addInPlace notes that the new parameters of a piece lie where its gradient did.
-func (r *reply) addInPlace(p state.Piece, place *pb.Extent) error {
+func (r *Reply) addInPlace(p state.Piece, place *pb.Extent) error {
 	return r.packer.Place(&pb.Chunk{Tensor: r.state.Tensors[p.Tensor].Name, Slot: state.Parameters, Offset: uint64(p.Offset), Shared: place})
 }
 
 // sendPlaced lets the client copy the last results out of shared memory while the disk is waited for, if they are all
 // there and worth a message.
-func (r *reply) sendPlaced() {
+func (r *Reply) sendPlaced() {
 	if len(r.queue) == 0 && r.packer.SharedBytes() >= wire.MaxChunkBytes {
 		_ = r.packer.Flush() // A failure ends the stream, and sending the commit reports it.
 		wire.Hurry()
 	}
 }
 
-func (r *reply) add(s stretch) {
+func (r *Reply) add(s stretch) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if n := len(r.queue); n > 0 && r.queue[n-1].tensor == s.tensor {
@@ -150,11 +150,11 @@ func (r *reply) add(s stretch) {
 	}
 }
 
-func (r *reply) addUpdated(p state.Piece) {
+func (r *Reply) addUpdated(p state.Piece) {
 	r.add(stretch{tensor: p.Tensor, offset: p.Offset, count: int64(len(p.Data)) / r.state.Tensors[p.Tensor].ElementSize()})
 }
 
-func (r *reply) addReplaced(indices []int) {
+func (r *Reply) AddReplaced(indices []int) {
 	for _, index := range indices {
 		s := whole(r.state, index)
 		s.known = true
@@ -162,16 +162,16 @@ func (r *reply) addReplaced(indices []int) {
 	}
 }
 
-func (r *reply) addAll() {
+func (r *Reply) addAll() {
 	for index := range r.state.Tensors {
 		r.add(whole(r.state, index))
 	}
 }
 
-func (r *reply) started() bool { return r.wake != nil }
+func (r *Reply) started() bool { return r.wake != nil }
 
 // sendInBackground has what is queued sent without waiting for it.
-func (r *reply) sendInBackground() {
+func (r *Reply) sendInBackground() {
 	if !r.started() {
 		r.wake, r.done = make(chan struct{}, 1), make(chan error, 1)
 		state := r.state.Retain()
@@ -186,7 +186,7 @@ func (r *reply) sendInBackground() {
 	}
 }
 
-func (r *reply) sendUntilEnded() error {
+func (r *Reply) sendUntilEnded() error {
 	for range r.wake {
 		if err := r.packQueued(); err != nil {
 			return err
@@ -198,7 +198,7 @@ func (r *reply) sendUntilEnded() error {
 	return nil
 }
 
-func (r *reply) packQueued() error {
+func (r *Reply) packQueued() error {
 	r.mu.Lock()
 	queue := r.queue
 	r.queue = nil
@@ -212,7 +212,7 @@ func (r *reply) packQueued() error {
 }
 
 // commit sends what remains, and then the acknowledgement.
-func (r *reply) commit(commit *pb.Commit) (err error) {
+func (r *Reply) commit(commit *pb.Commit) (err error) {
 	if r.started() {
 		r.endBackground()
 		err = <-r.done
@@ -236,18 +236,28 @@ func unsent(cause error) error {
 	return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the answer could not be sent: %v", cause)
 }
 
-func (r *reply) endBackground() {
+func (r *Reply) endBackground() {
 	if r.started() && !r.ended {
 		r.ended = true
 		close(r.wake)
 	}
 }
 
-// close does not wait for a send that is blocked, which ends with the stream.
-func (r *reply) close() {
+// Close does not wait for a send that is blocked, which ends with the stream.
+func (r *Reply) Close() {
 	r.mu.Lock()
 	r.queue = nil
 	r.mu.Unlock()
 	r.endBackground()
 	r.state.Release()
+}
+
+// PackWhole adds the given slots of every tensor of a state to a packer.
+func PackWhole(packer *wire.Packer, held *state.State, slots []pb.Slot) error {
+	for index := range held.Tensors {
+		if err := pack(packer, held, whole(held, index), slots); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -1,9 +1,8 @@
-package server
+package edge
 
 import (
 	"io/fs"
 	"os"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -14,6 +13,8 @@ import (
 	"golang.org/x/time/rate"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/api"
+	"github.com/optstate/optstate/server/internal/registry"
 )
 
 // dataSizeInterval keeps frequent scrapes from walking a large data directory every time.
@@ -50,8 +51,10 @@ func newMetrics() *metrics {
 		Name: "optstate_closed_connections_total", Help: "Connections that the server refused or cut.",
 	}, []string{"cause"})
 	// A series that starts at zero shows its first increase.
-	for reason := range reasonCodes {
-		m.refusals.WithLabelValues(reasonName(reason))
+	for reason := range pb.Reason_name {
+		if reason != 0 {
+			m.refusals.WithLabelValues(api.ReasonName(pb.Reason(reason)))
+		}
 	}
 	for _, cause := range []string{"connections", "transfer_memory", "handshake"} {
 		m.closedConnections.WithLabelValues(cause)
@@ -59,9 +62,9 @@ func newMetrics() *metrics {
 	return m
 }
 
-func reasonName(reason pb.Reason) string { return strings.TrimPrefix(reason.String(), "REASON_") }
-
-func (m *metrics) stepped(header *pb.StepHeader, began time.Time) {
+// Stepped records a step that has succeeded.
+func (e *Edge) Stepped(header *pb.StepHeader, began time.Time) {
+	m := e.metrics
 	kind := m.steps
 	if header.GetWorker() != "" {
 		kind = m.contributions
@@ -71,37 +74,38 @@ func (m *metrics) stepped(header *pb.StepHeader, began time.Time) {
 	kind.Observe(time.Since(began).Seconds())
 }
 
-func (m *metrics) synced(took time.Duration) { m.sync.Observe(took.Seconds()) }
+// Synced records the time that it took to make a record durable.
+func (e *Edge) Synced(took time.Duration) { e.metrics.sync.Observe(took.Seconds()) }
 
 // registerGauges adds the figures that are read from the server when it is scraped.
-func (s *Server) registerGauges() {
+func (e *Edge) registerGauges(sessions *registry.Registry) {
 	gauge := func(name, help string, read func() int64) {
-		promauto.With(s.metrics.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: "optstate_" + name, Help: help}, func() float64 { return float64(read()) })
+		promauto.With(e.metrics.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: "optstate_" + name, Help: help}, func() float64 { return float64(read()) })
 	}
-	gauge("memory_budget_bytes", "The memory that loaded sessions may take.", func() int64 { return s.config.MemoryBudget })
-	gauge("session_memory_bytes", "The memory budget that loaded sessions hold.", func() int64 { return s.sessions.Usage().Bytes })
-	gauge("loaded_sessions", "Sessions in memory.", func() int64 { return s.sessions.Usage().Loaded })
-	gauge("transfer_backlog_bytes", "An upper estimate of the bytes received that no call has taken yet.", s.links.Backlog)
-	gauge("open_connections", "Open connections from the network.", func() int64 { return int64(s.links.Open()) })
-	gauge("open_streams", "Streams and other calls in progress.", func() int64 { return int64(s.calls.Open()) })
-	promauto.With(s.metrics.registry).NewCounterFunc(prometheus.CounterOpts{
+	gauge("memory_budget_bytes", "The memory that loaded sessions may take.", func() int64 { return sessions.MemoryBudget })
+	gauge("session_memory_bytes", "The memory budget that loaded sessions hold.", func() int64 { return sessions.Usage().Bytes })
+	gauge("loaded_sessions", "Sessions in memory.", func() int64 { return sessions.Usage().Loaded })
+	gauge("transfer_backlog_bytes", "An upper estimate of the bytes received that no call has taken yet.", e.links.Backlog)
+	gauge("open_connections", "Open connections from the network.", func() int64 { return int64(e.links.Open()) })
+	gauge("open_streams", "Streams and other calls in progress.", func() int64 { return int64(e.calls.Open()) })
+	promauto.With(e.metrics.registry).NewCounterFunc(prometheus.CounterOpts{
 		Name: "optstate_unloaded_sessions_total", Help: "Idle sessions unloaded to stay within the memory budget.",
-	}, func() float64 { return float64(s.sessions.Usage().Unloaded) })
-	if s.certificates != nil {
-		gauge("certificate_expiry_timestamp_seconds", "When the server's certificate ends.", func() int64 { return s.certificates.Expiry().Unix() })
+	}, func() float64 { return float64(sessions.Usage().Unloaded) })
+	if e.certificates != nil {
+		gauge("certificate_expiry_timestamp_seconds", "When the server's certificate ends.", func() int64 { return e.certificates.Expiry().Unix() })
 	}
-	if s.config.Data == "" {
+	if e.config.Data == "" {
 		return
 	}
 	var dataBytes atomic.Int64
 	walk := &rate.Sometimes{Interval: dataSizeInterval}
 	gauge("data_bytes", "The size of the files in the data directory.", func() int64 {
-		walk.Do(func() { dataBytes.Store(directorySize(s.config.Data)) })
+		walk.Do(func() { dataBytes.Store(directorySize(e.config.Data)) })
 		return dataBytes.Load()
 	})
-	if _, err := freeBytes(s.config.Data); err == nil {
+	if _, err := freeBytes(e.config.Data); err == nil {
 		gauge("disk_free_bytes", "The space left for the data directory.", func() int64 {
-			free, _ := freeBytes(s.config.Data) // A disk that has gone has none.
+			free, _ := freeBytes(e.config.Data) // A disk that has gone has none.
 			return free
 		})
 	}

@@ -1,9 +1,10 @@
-package server
+package api
 
 import (
 	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"os"
 	"strings"
 	"syscall"
@@ -21,7 +22,8 @@ import (
 // maxMessageBytes keeps a status within the 8 KiB that other gRPC implementations accept as trailers.
 const maxMessageBytes = 1200
 
-var errInternal = fault.New(pb.Reason_REASON_INTERNAL, "the server failed; its log has the details")
+// ErrInternal is all that a client learns of a failure that nobody foresaw.
+var ErrInternal = fault.New(pb.Reason_REASON_INTERNAL, "the server failed; its log has the details")
 
 var reasonCodes = map[pb.Reason]codes.Code{
 	pb.Reason_REASON_INVALID:              codes.InvalidArgument,
@@ -50,8 +52,12 @@ var reasonCodes = map[pb.Reason]codes.Code{
 	pb.Reason_REASON_INTERNAL:             codes.Internal,
 }
 
-// toStatus is the one place where errors become gRPC statuses.
-func (s *Server) toStatus(err error) error {
+// ReasonName is a reason as clients and metrics see it.
+func ReasonName(reason pb.Reason) string { return strings.TrimPrefix(reason.String(), "REASON_") }
+
+// Status is the one place where errors become gRPC statuses. It logs those that no client should see, and tells
+// refused of each reason that it gives.
+func Status(err error, logger *slog.Logger, refused func(pb.Reason)) error {
 	if _, isStatus := status.FromError(err); isStatus {
 		return err
 	}
@@ -60,17 +66,17 @@ func (s *Server) toStatus(err error) error {
 	}
 	refusal := toFault(err)
 	if refusal == nil {
-		s.config.Logger.Error("a call failed unexpectedly", "error", err)
-		refusal = errInternal
+		logger.Error("a call failed unexpectedly", "error", err)
+		refusal = ErrInternal
 	}
-	s.metrics.refusals.WithLabelValues(reasonName(refusal.Reason)).Inc()
+	refused(refusal.Reason)
 	message := refusal.Message
 	if len(message) > maxMessageBytes {
 		message = message[:maxMessageBytes/2] + " … " + message[len(message)-maxMessageBytes/2:]
 	}
 	plain := status.New(reasonCodes[refusal.Reason], strings.ToValidUTF8(message, ""))
 	detailed, err := plain.WithDetails(&errdetails.ErrorInfo{
-		Domain: "optstate", Reason: reasonName(refusal.Reason), Metadata: refusal.Metadata,
+		Domain: "optstate", Reason: ReasonName(refusal.Reason), Metadata: refusal.Metadata,
 	})
 	if err != nil {
 		return plain.Err()

@@ -1,4 +1,4 @@
-package server
+package stepio
 
 import (
 	"github.com/zeebo/xxh3"
@@ -9,9 +9,9 @@ import (
 	"github.com/optstate/optstate/server/internal/history"
 )
 
-// fingerprint hashes the content of a request, to tell its repeat from another with the same id. It does not
+// Fingerprint hashes the content of a request, to tell its repeat from another with the same id. It does not
 // depend on the size of the chunks or the order of the tensors, unless their chunks interleave.
-type fingerprint struct {
+type Fingerprint struct {
 	sum uint64
 	// The rest is about the run of chunks since the tensor or slot last changed. It is hashed in fixed blocks,
 	// which is several times faster than XXH3's own streaming.
@@ -22,12 +22,12 @@ type fingerprint struct {
 
 const fingerprintBlock = 8 << 10
 
-func (f *fingerprint) addMessage(message proto.Message) {
+func (f *Fingerprint) AddMessage(message proto.Message) {
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(message) // It was unmarshalled, so it marshals.
 	f.sum += xxh3.HashSeed(encoded, xxh3.HashString(string(proto.MessageName(message))))
 }
 
-func (f *fingerprint) addChunk(chunk *pb.Chunk) {
+func (f *Fingerprint) AddChunk(chunk *pb.Chunk) {
 	if f.first == nil || chunk.GetTensor() != f.first.GetTensor() || chunk.GetSlot() != f.first.GetSlot() {
 		f.endRun()
 		f.first = chunk
@@ -37,7 +37,7 @@ func (f *fingerprint) addChunk(chunk *pb.Chunk) {
 }
 
 // Write adds bytes of a chunk or a file.
-func (f *fingerprint) Write(p []byte) (int, error) {
+func (f *Fingerprint) Write(p []byte) (int, error) {
 	for left := p; len(left) > 0; {
 		n := min(len(left), fingerprintBlock-len(f.rest))
 		block := left[:n]
@@ -52,7 +52,7 @@ func (f *fingerprint) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (f *fingerprint) endRun() {
+func (f *Fingerprint) endRun() {
 	if first := f.first; first != nil || f.blocks != 0 || len(f.rest) > 0 {
 		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.blocks, xxh3.Hash(f.rest)}
 		f.sum += xxh3.HashSeed(tensor.Bytes(fields[:]), xxh3.HashString(first.GetTensor()))
@@ -60,21 +60,21 @@ func (f *fingerprint) endRun() {
 	f.first, f.blocks, f.rest = nil, 0, f.rest[:0]
 }
 
-func (f *fingerprint) reset() { *f = fingerprint{rest: f.rest[:0]} }
+func (f *Fingerprint) reset() { *f = Fingerprint{rest: f.rest[:0]} }
 
-// request ends the fingerprint.
-func (f *fingerprint) request(id *pb.RequestId) *history.Request {
+// Request ends the fingerprint.
+func (f *Fingerprint) Request(id *pb.RequestId) *history.Request {
 	f.endRun()
 	return &history.Request{Id: id, Fingerprint: f.sum}
 }
 
-// requestOf identifies a mutation that is one message.
-func requestOf(message interface {
+// RequestOf identifies a mutation that is one message.
+func RequestOf(message interface {
 	proto.Message
 	GetId() *pb.RequestId
 },
 ) *history.Request {
-	var f fingerprint
-	f.addMessage(message)
-	return f.request(message.GetId())
+	var f Fingerprint
+	f.AddMessage(message)
+	return f.Request(message.GetId())
 }

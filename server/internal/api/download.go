@@ -1,4 +1,4 @@
-package server
+package api
 
 import (
 	"bufio"
@@ -13,6 +13,7 @@ import (
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
+	"github.com/optstate/optstate/server/internal/stepio"
 )
 
 type pointRequest interface {
@@ -21,7 +22,7 @@ type pointRequest interface {
 }
 
 // viewing runs use on the kept state that a request names.
-func (s *service) viewing(ctx context.Context, request pointRequest, use func(*history.View) error) error {
+func (s *Service) viewing(ctx context.Context, request pointRequest, use func(*history.View) error) error {
 	_, err := with(ctx, s, request, func(entry *registry.Entry) (struct{}, error) {
 		view, err := entry.Run.View(ctx, request.GetAt())
 		if err != nil {
@@ -33,7 +34,7 @@ func (s *service) viewing(ctx context.Context, request pointRequest, use func(*h
 	return err
 }
 
-func (s *service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (*pb.GetDigestResponse, error) {
+func (s *Service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (*pb.GetDigestResponse, error) {
 	response := &pb.GetDigestResponse{}
 	return response, s.viewing(ctx, request, func(view *history.View) (err error) {
 		response.Position = view.Position
@@ -42,9 +43,9 @@ func (s *service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (
 	})
 }
 
-func (s *service) DownloadState(request *pb.DownloadStateRequest, stream pb.OptimizerService_DownloadStateServer) error {
+func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.OptimizerService_DownloadStateServer) error {
 	slots := request.GetSlots()
-	if err := checkReply(slots, request.GetFormat()); err != nil {
+	if err := stepio.CheckReply(slots, request.GetFormat()); err != nil {
 		return err
 	}
 	if request.GetOmitValues() {
@@ -83,16 +84,14 @@ func (s *service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 			return err
 		}
 		packer := wire.NewPacker(request.GetFormat(), send)
-		for index := range state.Tensors {
-			if err := pack(packer, state, whole(state, index), slots); err != nil {
-				return err
-			}
+		if err := stepio.PackWhole(packer, state, slots); err != nil {
+			return err
 		}
 		return packer.Finish(send)
 	})
 }
 
-func (s *service) Export(request *pb.ExportRequest, stream pb.OptimizerService_ExportServer) error {
+func (s *Service) Export(request *pb.ExportRequest, stream pb.OptimizerService_ExportServer) error {
 	return s.viewing(stream.Context(), request, func(view *history.View) error {
 		file, err := statefile.Export(view.State, view.Origin)
 		if err != nil {

@@ -1,4 +1,4 @@
-package server
+package stepio
 
 import (
 	"google.golang.org/grpc/peer"
@@ -30,7 +30,7 @@ func isBareLoan(message *pb.StepRequest) bool {
 }
 
 // offer answers a request for shared memory. Where there is none to give, the client goes on with the stream.
-func (in *stepStream) offer() error {
+func (in *Stream) offer() error {
 	if message := in.message.Message; in.shared.region != nil || message.GetHeader() != nil || len(message.GetChunks()) > 0 {
 		return fault.Invalid("ask for shared memory once on a stream, in a message of its own")
 	}
@@ -58,7 +58,7 @@ type sharedChunk struct {
 // eachChunk visits a message's chunks. One in shared memory is read only once, into private memory, so whatever the
 // client writes there meanwhile, the log and the state get the same bytes. If the reply, which may be nil, can answer
 // it in place, that reading is left to the update.
-func (s *sharedMemory) eachChunk(message *pb.StepRequest, out *reply, visit func(*pb.Chunk, sharedChunk) error) error {
+func (s *sharedMemory) eachChunk(message *pb.StepRequest, out *Reply, visit func(*pb.Chunk, sharedChunk) error) error {
 	if s.inUse || message.GetLend() != nil {
 		if err := s.accept(message.GetLend()); err != nil {
 			return err
@@ -107,7 +107,7 @@ func lieInOrder(message *pb.StepRequest) bool {
 }
 
 // returnLoan gives back the extent of a message that was not the step's last, with the results so far if they fit.
-func (in *stepStream) returnLoan(out *reply) error {
+func (in *Stream) returnLoan(out *Reply) error {
 	defer wire.Hurry()
 	if out != nil && out.fits(in.shared.loan) {
 		if err := out.packQueued(); err != nil {
@@ -121,7 +121,7 @@ func (in *stepStream) returnLoan(out *reply) error {
 }
 
 // borrow returns an extent for the answer: the last message's, and after that those that the client lends alone.
-func (in *stepStream) borrow() (*pb.Extent, error) {
+func (in *Stream) borrow() (*pb.Extent, error) {
 	if in.shared.loan == nil {
 		if err := in.receive(); err != nil {
 			return nil, err
