@@ -499,6 +499,8 @@ type Edit struct {
 	Amend           bool                   `protobuf:"varint,5,opt,name=amend,proto3" json:"amend,omitempty"`
 	Extra           []byte                 `protobuf:"bytes,6,opt,name=extra,proto3,oneof" json:"extra,omitempty"`
 	WorkerExtra     map[string][]byte      `protobuf:"bytes,7,rep,name=worker_extra,json=workerExtra,proto3" json:"worker_extra,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Set for a save, which has no chunks. It replaces the step number and all tensors, and clears the groups.
+	Save *Manifest `protobuf:"bytes,20,opt,name=save,proto3" json:"save,omitempty"`
 	// Applied before `add_tensors`. The chunks number the tensors that remain, and then the added ones.
 	RemoveTensors []string `protobuf:"bytes,8,rep,name=remove_tensors,json=removeTensors,proto3" json:"remove_tensors,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -584,6 +586,13 @@ func (x *Edit) GetWorkerExtra() map[string][]byte {
 	return nil
 }
 
+func (x *Edit) GetSave() *Manifest {
+	if x != nil {
+		return x.Save
+	}
+	return nil
+}
+
 func (x *Edit) GetRemoveTensors() []string {
 	if x != nil {
 		return x.RemoveTensors
@@ -609,8 +618,10 @@ type Note struct {
 	Members           map[string]*Member `protobuf:"bytes,9,rep,name=members,proto3" json:"members,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Vacancies         *uint32            `protobuf:"varint,10,opt,name=vacancies,proto3,oneof" json:"vacancies,omitempty"`
 	Unsaved           *bool              `protobuf:"varint,11,opt,name=unsaved,proto3,oneof" json:"unsaved,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// For a save: the metrics of the iterations since the last.
+	Series        []*v1.MetricSeries `protobuf:"bytes,20,rep,name=series,proto3" json:"series,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Note) Reset() {
@@ -720,6 +731,13 @@ func (x *Note) GetUnsaved() bool {
 	return false
 }
 
+func (x *Note) GetSeries() []*v1.MetricSeries {
+	if x != nil {
+		return x.Series
+	}
+	return nil
+}
+
 // Request identifies a mutation and its content.
 type Request struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -773,11 +791,221 @@ func (x *Request) GetFingerprint() uint64 {
 	return 0
 }
 
+// Manifest says where the values of a saved state lie.
+type Manifest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Step  uint64                 `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
+	Parts []*Part                `protobuf:"bytes,2,rep,name=parts,proto3" json:"parts,omitempty"`
+	// The shards of one tensor are neighbours.
+	Shards        []*Shard `protobuf:"bytes,3,rep,name=shards,proto3" json:"shards,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Manifest) Reset() {
+	*x = Manifest{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Manifest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Manifest) ProtoMessage() {}
+
+func (x *Manifest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Manifest.ProtoReflect.Descriptor instead.
+func (*Manifest) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Manifest) GetStep() uint64 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *Manifest) GetParts() []*Part {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+func (x *Manifest) GetShards() []*Shard {
+	if x != nil {
+		return x.Shards
+	}
+	return nil
+}
+
+// Part is an object of the store that holds values.
+type Part struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Part) Reset() {
+	*x = Part{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Part) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Part) ProtoMessage() {}
+
+func (x *Part) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Part.ProtoReflect.Descriptor instead.
+func (*Part) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Part) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Part) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+// Shard is a tensor or a block of one. Its bytes are cut into blocks of 4 MiB, of which the last may be shorter.
+type Shard struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Dtype v1.DType               `protobuf:"varint,2,opt,name=dtype,proto3,enum=optstate.v1.DType" json:"dtype,omitempty"`
+	Shape []uint64               `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
+	// Unset for a whole tensor.
+	Box *v1.Box `protobuf:"bytes,4,opt,name=box,proto3" json:"box,omitempty"`
+	// For each block: its XXH3-128, an index into the parts, and its place in that part.
+	Checksums     []byte   `protobuf:"bytes,5,opt,name=checksums,proto3" json:"checksums,omitempty"`
+	Parts         []uint32 `protobuf:"varint,6,rep,packed,name=parts,proto3" json:"parts,omitempty"`
+	Offsets       []uint64 `protobuf:"varint,7,rep,packed,name=offsets,proto3" json:"offsets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Shard) Reset() {
+	*x = Shard{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Shard) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Shard) ProtoMessage() {}
+
+func (x *Shard) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Shard.ProtoReflect.Descriptor instead.
+func (*Shard) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Shard) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Shard) GetDtype() v1.DType {
+	if x != nil {
+		return x.Dtype
+	}
+	return v1.DType(0)
+}
+
+func (x *Shard) GetShape() []uint64 {
+	if x != nil {
+		return x.Shape
+	}
+	return nil
+}
+
+func (x *Shard) GetBox() *v1.Box {
+	if x != nil {
+		return x.Box
+	}
+	return nil
+}
+
+func (x *Shard) GetChecksums() []byte {
+	if x != nil {
+		return x.Checksums
+	}
+	return nil
+}
+
+func (x *Shard) GetParts() []uint32 {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+func (x *Shard) GetOffsets() []uint64 {
+	if x != nil {
+		return x.Offsets
+	}
+	return nil
+}
+
 var File_optstate_storage_v1_storage_proto protoreflect.FileDescriptor
 
 const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\n" +
-	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xd9\x06\n" +
+	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xd9\x06\n" +
 	"\x06Ledger\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
 	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
@@ -825,7 +1053,7 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x06Member\x12\x16\n" +
 	"\x06writer\x18\x01 \x01(\tR\x06writer\x12!\n" +
 	"\fcounted_step\x18\x02 \x01(\x04R\vcountedStep\x12\x12\n" +
-	"\x04left\x18\x03 \x01(\bR\x04left\"\xc5\x03\n" +
+	"\x04left\x18\x03 \x01(\bR\x04left\"\xf8\x03\n" +
 	"\x04Edit\x12F\n" +
 	"\x0fhyperparameters\x18\x01 \x01(\v2\x1c.optstate.v1.HyperparametersR\x0fhyperparameters\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x124\n" +
@@ -834,12 +1062,13 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\arestart\x18\x04 \x01(\bR\arestart\x12\x14\n" +
 	"\x05amend\x18\x05 \x01(\bR\x05amend\x12\x19\n" +
 	"\x05extra\x18\x06 \x01(\fH\x00R\x05extra\x88\x01\x01\x12M\n" +
-	"\fworker_extra\x18\a \x03(\v2*.optstate.storage.v1.Edit.WorkerExtraEntryR\vworkerExtra\x12%\n" +
+	"\fworker_extra\x18\a \x03(\v2*.optstate.storage.v1.Edit.WorkerExtraEntryR\vworkerExtra\x121\n" +
+	"\x04save\x18\x14 \x01(\v2\x1d.optstate.storage.v1.ManifestR\x04save\x12%\n" +
 	"\x0eremove_tensors\x18\b \x03(\tR\rremoveTensors\x1a>\n" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +
-	"\x06_extra\"\x8d\x05\n" +
+	"\x06_extra\"\xc0\x05\n" +
 	"\x04Note\x122\n" +
 	"\asummary\x18\x01 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x18\n" +
 	"\astepped\x18\x02 \x01(\bR\astepped\x128\n" +
@@ -852,7 +1081,8 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\amembers\x18\t \x03(\v2&.optstate.storage.v1.Note.MembersEntryR\amembers\x12!\n" +
 	"\tvacancies\x18\n" +
 	" \x01(\rH\x00R\tvacancies\x88\x01\x01\x12\x1d\n" +
-	"\aunsaved\x18\v \x01(\bH\x01R\aunsaved\x88\x01\x01\x1aW\n" +
+	"\aunsaved\x18\v \x01(\bH\x01R\aunsaved\x88\x01\x01\x121\n" +
+	"\x06series\x18\x14 \x03(\v2\x19.optstate.v1.MetricSeriesR\x06series\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
 	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01B\f\n" +
@@ -862,7 +1092,22 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\b_unsaved\"S\n" +
 	"\aRequest\x12&\n" +
 	"\x02id\x18\x01 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12 \n" +
-	"\vfingerprint\x18\x02 \x01(\x06R\vfingerprintB@Z>github.com/optstate/optstate/internal/storagev1;storagev1b\x06proto3"
+	"\vfingerprint\x18\x02 \x01(\x06R\vfingerprint\"\x83\x01\n" +
+	"\bManifest\x12\x12\n" +
+	"\x04step\x18\x01 \x01(\x04R\x04step\x12/\n" +
+	"\x05parts\x18\x02 \x03(\v2\x19.optstate.storage.v1.PartR\x05parts\x122\n" +
+	"\x06shards\x18\x03 \x03(\v2\x1a.optstate.storage.v1.ShardR\x06shards\"0\n" +
+	"\x04Part\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xcd\x01\n" +
+	"\x05Shard\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
+	"\x05dtype\x18\x02 \x01(\x0e2\x12.optstate.v1.DTypeR\x05dtype\x12\x14\n" +
+	"\x05shape\x18\x03 \x03(\x04R\x05shape\x12\"\n" +
+	"\x03box\x18\x04 \x01(\v2\x10.optstate.v1.BoxR\x03box\x12\x1c\n" +
+	"\tchecksums\x18\x05 \x01(\fR\tchecksums\x12\x14\n" +
+	"\x05parts\x18\x06 \x03(\rR\x05parts\x12\x18\n" +
+	"\aoffsets\x18\a \x03(\x04R\aoffsetsB@Z>github.com/optstate/optstate/internal/storagev1;storagev1b\x06proto3"
 
 var (
 	file_optstate_storage_v1_storage_proto_rawDescOnce sync.Once
@@ -876,7 +1121,7 @@ func file_optstate_storage_v1_storage_proto_rawDescGZIP() []byte {
 	return file_optstate_storage_v1_storage_proto_rawDescData
 }
 
-var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Ledger)(nil),                // 0: optstate.storage.v1.Ledger
 	(*Origin)(nil),                // 1: optstate.storage.v1.Origin
@@ -887,51 +1132,63 @@ var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Edit)(nil),                  // 6: optstate.storage.v1.Edit
 	(*Note)(nil),                  // 7: optstate.storage.v1.Note
 	(*Request)(nil),               // 8: optstate.storage.v1.Request
-	nil,                           // 9: optstate.storage.v1.Ledger.ReceiptsEntry
-	nil,                           // 10: optstate.storage.v1.Ledger.MembersEntry
-	nil,                           // 11: optstate.storage.v1.Edit.WorkerExtraEntry
-	nil,                           // 12: optstate.storage.v1.Note.MembersEntry
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*v1.Settings)(nil),           // 14: optstate.v1.Settings
-	(*v1.Parent)(nil),             // 15: optstate.v1.Parent
-	(*v1.Hyperparameters)(nil),    // 16: optstate.v1.Hyperparameters
-	(*v1.Checkpoint)(nil),         // 17: optstate.v1.Checkpoint
-	(*v1.StepSummary)(nil),        // 18: optstate.v1.StepSummary
-	(*v1.Tensor)(nil),             // 19: optstate.v1.Tensor
-	(*v1.RequestId)(nil),          // 20: optstate.v1.RequestId
+	(*Manifest)(nil),              // 9: optstate.storage.v1.Manifest
+	(*Part)(nil),                  // 10: optstate.storage.v1.Part
+	(*Shard)(nil),                 // 11: optstate.storage.v1.Shard
+	nil,                           // 12: optstate.storage.v1.Ledger.ReceiptsEntry
+	nil,                           // 13: optstate.storage.v1.Ledger.MembersEntry
+	nil,                           // 14: optstate.storage.v1.Edit.WorkerExtraEntry
+	nil,                           // 15: optstate.storage.v1.Note.MembersEntry
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*v1.Settings)(nil),           // 17: optstate.v1.Settings
+	(*v1.Parent)(nil),             // 18: optstate.v1.Parent
+	(*v1.Hyperparameters)(nil),    // 19: optstate.v1.Hyperparameters
+	(*v1.Checkpoint)(nil),         // 20: optstate.v1.Checkpoint
+	(*v1.StepSummary)(nil),        // 21: optstate.v1.StepSummary
+	(*v1.Tensor)(nil),             // 22: optstate.v1.Tensor
+	(*v1.MetricSeries)(nil),       // 23: optstate.v1.MetricSeries
+	(*v1.RequestId)(nil),          // 24: optstate.v1.RequestId
+	(v1.DType)(0),                 // 25: optstate.v1.DType
+	(*v1.Box)(nil),                // 26: optstate.v1.Box
 }
 var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
-	13, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
-	13, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
-	14, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
-	15, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
+	16, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
+	16, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
+	17, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
+	18, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
 	1,  // 4: optstate.storage.v1.Ledger.origin:type_name -> optstate.storage.v1.Origin
 	2,  // 5: optstate.storage.v1.Ledger.lineage:type_name -> optstate.storage.v1.Span
 	3,  // 6: optstate.storage.v1.Ledger.checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	9,  // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
-	10, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
-	16, // 9: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
-	17, // 10: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
-	18, // 11: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
-	16, // 12: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	16, // 13: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
-	19, // 14: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
-	11, // 15: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
-	18, // 16: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
-	8,  // 17: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
-	3,  // 18: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	14, // 19: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
-	1,  // 20: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
-	12, // 21: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
-	20, // 22: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
-	4,  // 23: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
-	5,  // 24: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	5,  // 25: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	12, // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
+	13, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
+	19, // 9: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
+	20, // 10: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
+	21, // 11: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
+	19, // 12: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	19, // 13: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
+	22, // 14: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
+	14, // 15: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
+	9,  // 16: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
+	21, // 17: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
+	8,  // 18: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
+	3,  // 19: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	17, // 20: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
+	1,  // 21: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
+	15, // 22: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
+	23, // 23: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
+	24, // 24: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
+	10, // 25: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
+	11, // 26: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
+	25, // 27: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
+	26, // 28: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
+	4,  // 29: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
+	5,  // 30: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	5,  // 31: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_optstate_storage_v1_storage_proto_init() }
@@ -947,7 +1204,7 @@ func file_optstate_storage_v1_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_storage_v1_storage_proto_rawDesc), len(file_optstate_storage_v1_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

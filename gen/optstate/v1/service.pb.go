@@ -2716,7 +2716,7 @@ var File_optstate_v1_service_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
+	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
 	"\x14CreateSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12(\n" +
 	"\x05state\x18\x02 \x01(\v2\x12.optstate.v1.StateR\x05state\x121\n" +
@@ -2901,7 +2901,7 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\"\x0f\n" +
-	"\rLeaveResponse2\xcb\x0e\n" +
+	"\rLeaveResponse2\x99\x10\n" +
 	"\x10OptimizerService\x12X\n" +
 	"\rCreateSession\x12!.optstate.v1.CreateSessionRequest\x1a\".optstate.v1.CreateSessionResponse(\x01\x12M\n" +
 	"\n" +
@@ -2910,7 +2910,10 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\rUpdateSession\x12!.optstate.v1.UpdateSessionRequest\x1a\".optstate.v1.UpdateSessionResponse\x12V\n" +
 	"\rDeleteSession\x12!.optstate.v1.DeleteSessionRequest\x1a\".optstate.v1.DeleteSessionResponse\x12V\n" +
 	"\rLocateSession\x12!.optstate.v1.LocateSessionRequest\x1a\".optstate.v1.LocateSessionResponse\x12?\n" +
-	"\x04Step\x12\x18.optstate.v1.StepRequest\x1a\x19.optstate.v1.StepResponse(\x010\x01\x12X\n" +
+	"\x04Step\x12\x18.optstate.v1.StepRequest\x1a\x19.optstate.v1.StepResponse(\x010\x01\x12?\n" +
+	"\x04Save\x12\x18.optstate.v1.SaveRequest\x1a\x19.optstate.v1.SaveResponse(\x010\x01\x12?\n" +
+	"\x04Load\x12\x18.optstate.v1.LoadRequest\x1a\x19.optstate.v1.LoadResponse(\x010\x01\x12J\n" +
+	"\tGetTicket\x12\x1d.optstate.v1.GetTicketRequest\x1a\x1e.optstate.v1.GetTicketResponse\x12X\n" +
 	"\rDownloadState\x12!.optstate.v1.DownloadStateRequest\x1a\".optstate.v1.DownloadStateResponse0\x01\x12R\n" +
 	"\vUploadState\x12\x1f.optstate.v1.UploadStateRequest\x1a .optstate.v1.UploadStateResponse(\x01\x12J\n" +
 	"\tGetDigest\x12\x1d.optstate.v1.GetDigestRequest\x1a\x1e.optstate.v1.GetDigestResponse\x12_\n" +
@@ -3001,7 +3004,13 @@ var file_optstate_v1_service_proto_goTypes = []any{
 	(*Hyperparameters)(nil),          // 56: optstate.v1.Hyperparameters
 	(*StepSummary)(nil),              // 57: optstate.v1.StepSummary
 	(*StepRequest)(nil),              // 58: optstate.v1.StepRequest
-	(*StepResponse)(nil),             // 59: optstate.v1.StepResponse
+	(*SaveRequest)(nil),              // 59: optstate.v1.SaveRequest
+	(*LoadRequest)(nil),              // 60: optstate.v1.LoadRequest
+	(*GetTicketRequest)(nil),         // 61: optstate.v1.GetTicketRequest
+	(*StepResponse)(nil),             // 62: optstate.v1.StepResponse
+	(*SaveResponse)(nil),             // 63: optstate.v1.SaveResponse
+	(*LoadResponse)(nil),             // 64: optstate.v1.LoadResponse
+	(*GetTicketResponse)(nil),        // 65: optstate.v1.GetTicketResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
 	45, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
@@ -3058,47 +3067,53 @@ var file_optstate_v1_service_proto_depIdxs = []int32{
 	10, // 51: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
 	4,  // 52: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
 	58, // 53: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
-	12, // 54: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
-	14, // 55: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
-	16, // 56: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
-	18, // 57: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
-	20, // 58: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
-	22, // 59: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
-	24, // 60: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
-	27, // 61: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
-	29, // 62: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
-	31, // 63: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
-	33, // 64: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	35, // 65: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	37, // 66: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	39, // 67: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	41, // 68: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	43, // 69: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	1,  // 70: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 71: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	7,  // 72: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	9,  // 73: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	11, // 74: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	5,  // 75: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
-	59, // 76: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	13, // 77: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	15, // 78: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	17, // 79: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	19, // 80: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	21, // 81: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	23, // 82: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	25, // 83: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	28, // 84: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	30, // 85: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	32, // 86: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	34, // 87: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	36, // 88: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	38, // 89: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	40, // 90: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	42, // 91: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	44, // 92: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	70, // [70:93] is the sub-list for method output_type
-	47, // [47:70] is the sub-list for method input_type
+	59, // 54: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
+	60, // 55: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
+	61, // 56: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
+	12, // 57: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
+	14, // 58: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
+	16, // 59: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
+	18, // 60: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
+	20, // 61: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
+	22, // 62: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
+	24, // 63: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
+	27, // 64: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
+	29, // 65: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
+	31, // 66: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
+	33, // 67: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
+	35, // 68: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	37, // 69: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	39, // 70: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	41, // 71: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	43, // 72: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	1,  // 73: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 74: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 75: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	9,  // 76: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	11, // 77: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 78: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	62, // 79: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	63, // 80: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
+	64, // 81: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
+	65, // 82: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
+	13, // 83: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	15, // 84: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	17, // 85: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	19, // 86: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	21, // 87: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	23, // 88: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	25, // 89: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	28, // 90: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	30, // 91: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	32, // 92: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	34, // 93: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	36, // 94: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	38, // 95: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	40, // 96: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	42, // 97: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	44, // 98: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	73, // [73:99] is the sub-list for method output_type
+	47, // [47:73] is the sub-list for method input_type
 	47, // [47:47] is the sub-list for extension type_name
 	47, // [47:47] is the sub-list for extension extendee
 	0,  // [0:47] is the sub-list for field type_name
@@ -3109,6 +3124,7 @@ func file_optstate_v1_service_proto_init() {
 	if File_optstate_v1_service_proto != nil {
 		return
 	}
+	file_optstate_v1_save_proto_init()
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()
 	file_optstate_v1_step_proto_init()

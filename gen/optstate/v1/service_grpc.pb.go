@@ -26,6 +26,9 @@ const (
 	OptimizerService_DeleteSession_FullMethodName    = "/optstate.v1.OptimizerService/DeleteSession"
 	OptimizerService_LocateSession_FullMethodName    = "/optstate.v1.OptimizerService/LocateSession"
 	OptimizerService_Step_FullMethodName             = "/optstate.v1.OptimizerService/Step"
+	OptimizerService_Save_FullMethodName             = "/optstate.v1.OptimizerService/Save"
+	OptimizerService_Load_FullMethodName             = "/optstate.v1.OptimizerService/Load"
+	OptimizerService_GetTicket_FullMethodName        = "/optstate.v1.OptimizerService/GetTicket"
 	OptimizerService_DownloadState_FullMethodName    = "/optstate.v1.OptimizerService/DownloadState"
 	OptimizerService_UploadState_FullMethodName      = "/optstate.v1.OptimizerService/UploadState"
 	OptimizerService_GetDigest_FullMethodName        = "/optstate.v1.OptimizerService/GetDigest"
@@ -67,6 +70,13 @@ type OptimizerServiceClient interface {
 	// Each is all or nothing. The server answers chunks as they arrive, and never waits for the client to
 	// read. An error ends the stream; the session stays usable on a new one.
 	Step(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[StepRequest, StepResponse], error)
+	// Save replaces the state of a session whose rule is "none". A stream carries any number of saves, one after
+	// another. Each is all or nothing. An error ends the stream; the session stays usable on a new one.
+	Save(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SaveRequest, SaveResponse], error)
+	// Load reads any tensors, or blocks of them, from a state of such a session.
+	Load(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[LoadRequest, LoadResponse], error)
+	// GetTicket lets several processes write one save, or read the last one, each on any node.
+	GetTicket(ctx context.Context, in *GetTicketRequest, opts ...grpc.CallOption) (*GetTicketResponse, error)
 	// DownloadState reads the current state or a kept one, while steps go on. It displaces nobody.
 	DownloadState(ctx context.Context, in *DownloadStateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DownloadStateResponse], error)
 	// UploadState replaces the whole state, on a new timeline. The old one stays as an automatic checkpoint.
@@ -187,9 +197,45 @@ func (c *optimizerServiceClient) Step(ctx context.Context, opts ...grpc.CallOpti
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type OptimizerService_StepClient = grpc.BidiStreamingClient[StepRequest, StepResponse]
 
+func (c *optimizerServiceClient) Save(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SaveRequest, SaveResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[2], OptimizerService_Save_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[SaveRequest, SaveResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_SaveClient = grpc.BidiStreamingClient[SaveRequest, SaveResponse]
+
+func (c *optimizerServiceClient) Load(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[LoadRequest, LoadResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[3], OptimizerService_Load_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[LoadRequest, LoadResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_LoadClient = grpc.BidiStreamingClient[LoadRequest, LoadResponse]
+
+func (c *optimizerServiceClient) GetTicket(ctx context.Context, in *GetTicketRequest, opts ...grpc.CallOption) (*GetTicketResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetTicketResponse)
+	err := c.cc.Invoke(ctx, OptimizerService_GetTicket_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *optimizerServiceClient) DownloadState(ctx context.Context, in *DownloadStateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DownloadStateResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[2], OptimizerService_DownloadState_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[4], OptimizerService_DownloadState_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -208,7 +254,7 @@ type OptimizerService_DownloadStateClient = grpc.ServerStreamingClient[DownloadS
 
 func (c *optimizerServiceClient) UploadState(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UploadStateRequest, UploadStateResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[3], OptimizerService_UploadState_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[5], OptimizerService_UploadState_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -281,7 +327,7 @@ func (c *optimizerServiceClient) Fork(ctx context.Context, in *ForkRequest, opts
 
 func (c *optimizerServiceClient) Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[4], OptimizerService_Export_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[6], OptimizerService_Export_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -300,7 +346,7 @@ type OptimizerService_ExportClient = grpc.ServerStreamingClient[ExportResponse]
 
 func (c *optimizerServiceClient) Import(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportRequest, ImportResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[5], OptimizerService_Import_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[7], OptimizerService_Import_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -394,6 +440,13 @@ type OptimizerServiceServer interface {
 	// Each is all or nothing. The server answers chunks as they arrive, and never waits for the client to
 	// read. An error ends the stream; the session stays usable on a new one.
 	Step(grpc.BidiStreamingServer[StepRequest, StepResponse]) error
+	// Save replaces the state of a session whose rule is "none". A stream carries any number of saves, one after
+	// another. Each is all or nothing. An error ends the stream; the session stays usable on a new one.
+	Save(grpc.BidiStreamingServer[SaveRequest, SaveResponse]) error
+	// Load reads any tensors, or blocks of them, from a state of such a session.
+	Load(grpc.BidiStreamingServer[LoadRequest, LoadResponse]) error
+	// GetTicket lets several processes write one save, or read the last one, each on any node.
+	GetTicket(context.Context, *GetTicketRequest) (*GetTicketResponse, error)
 	// DownloadState reads the current state or a kept one, while steps go on. It displaces nobody.
 	DownloadState(*DownloadStateRequest, grpc.ServerStreamingServer[DownloadStateResponse]) error
 	// UploadState replaces the whole state, on a new timeline. The old one stays as an automatic checkpoint.
@@ -458,6 +511,15 @@ func (UnimplementedOptimizerServiceServer) LocateSession(context.Context, *Locat
 }
 func (UnimplementedOptimizerServiceServer) Step(grpc.BidiStreamingServer[StepRequest, StepResponse]) error {
 	return status.Error(codes.Unimplemented, "method Step not implemented")
+}
+func (UnimplementedOptimizerServiceServer) Save(grpc.BidiStreamingServer[SaveRequest, SaveResponse]) error {
+	return status.Error(codes.Unimplemented, "method Save not implemented")
+}
+func (UnimplementedOptimizerServiceServer) Load(grpc.BidiStreamingServer[LoadRequest, LoadResponse]) error {
+	return status.Error(codes.Unimplemented, "method Load not implemented")
+}
+func (UnimplementedOptimizerServiceServer) GetTicket(context.Context, *GetTicketRequest) (*GetTicketResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetTicket not implemented")
 }
 func (UnimplementedOptimizerServiceServer) DownloadState(*DownloadStateRequest, grpc.ServerStreamingServer[DownloadStateResponse]) error {
 	return status.Error(codes.Unimplemented, "method DownloadState not implemented")
@@ -631,6 +693,38 @@ func _OptimizerService_Step_Handler(srv interface{}, stream grpc.ServerStream) e
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type OptimizerService_StepServer = grpc.BidiStreamingServer[StepRequest, StepResponse]
+
+func _OptimizerService_Save_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(OptimizerServiceServer).Save(&grpc.GenericServerStream[SaveRequest, SaveResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_SaveServer = grpc.BidiStreamingServer[SaveRequest, SaveResponse]
+
+func _OptimizerService_Load_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(OptimizerServiceServer).Load(&grpc.GenericServerStream[LoadRequest, LoadResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_LoadServer = grpc.BidiStreamingServer[LoadRequest, LoadResponse]
+
+func _OptimizerService_GetTicket_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetTicketRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OptimizerServiceServer).GetTicket(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OptimizerService_GetTicket_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OptimizerServiceServer).GetTicket(ctx, req.(*GetTicketRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
 
 func _OptimizerService_DownloadState_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(DownloadStateRequest)
@@ -912,6 +1006,10 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _OptimizerService_LocateSession_Handler,
 		},
 		{
+			MethodName: "GetTicket",
+			Handler:    _OptimizerService_GetTicket_Handler,
+		},
+		{
 			MethodName: "GetDigest",
 			Handler:    _OptimizerService_GetDigest_Handler,
 		},
@@ -969,6 +1067,18 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Step",
 			Handler:       _OptimizerService_Step_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "Save",
+			Handler:       _OptimizerService_Save_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "Load",
+			Handler:       _OptimizerService_Load_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
 		},

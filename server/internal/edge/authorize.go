@@ -36,6 +36,8 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_ListSessions_FullMethodName:    access.Read,
 	pb.OptimizerService_LocateSession_FullMethodName:   access.Read,
 	pb.OptimizerService_DownloadState_FullMethodName:   access.Read,
+	pb.OptimizerService_Load_FullMethodName:            access.Read,
+	pb.OptimizerService_GetTicket_FullMethodName:       access.Read,
 	pb.OptimizerService_GetDigest_FullMethodName:       access.Read,
 	pb.OptimizerService_ListCheckpoints_FullMethodName: access.Read,
 	pb.OptimizerService_Export_FullMethodName:          access.Read,
@@ -45,6 +47,7 @@ var roles = map[string]access.Role{
 
 	pb.OptimizerService_CreateSession_FullMethodName:    access.Worker,
 	pb.OptimizerService_Step_FullMethodName:             access.Worker,
+	pb.OptimizerService_Save_FullMethodName:             access.Worker,
 	pb.OptimizerService_UploadState_FullMethodName:      access.Worker,
 	pb.OptimizerService_CreateCheckpoint_FullMethodName: access.Worker,
 	pb.OptimizerService_Rewind_FullMethodName:           access.Worker,
@@ -126,6 +129,11 @@ func checkScope(key *access.Key, session string) error {
 func authorize(key *access.Key, message proto.Message, first bool) error {
 	switch m := message.(type) {
 	case *pb.StepRequest:
+		if m.GetHeader() == nil {
+			return nil
+		}
+		return checkScope(key, m.GetHeader().GetSession())
+	case *pb.SaveRequest:
 		if m.GetHeader() == nil {
 			return nil
 		}

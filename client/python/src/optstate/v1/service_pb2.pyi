@@ -1,3 +1,4 @@
+from optstate.v1 import save_pb2 as _save_pb2
 from optstate.v1 import session_pb2 as _session_pb2
 from optstate.v1 import state_pb2 as _state_pb2
 from optstate.v1 import step_pb2 as _step_pb2
