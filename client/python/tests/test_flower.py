@@ -62,6 +62,14 @@ def test_buffers_can_be_chosen(storage, buffers, expected):
     assert list(strategy.session.buffers) == expected
 
 
+def test_arrays_of_many_blocks_and_any_layout_are_averaged(storage):
+    values = np.random.default_rng(0).standard_normal((4, 300, 500), np.float32)
+    layouts = [np.ascontiguousarray, np.asfortranarray, np.float64, lambda array: array.astype(">f4")]
+    app = nodes(lambda round, node, sent: ({"w": layouts[node](values[node])}, 1 + node))
+    result = run(FedAvgM(**storage), app, {"w": np.ones((300, 500), np.float32)}, 1)
+    assert_allclose(final(result), np.average(values, axis=0, weights=[1, 2, 3, 4]), atol=1e-6)
+
+
 def test_what_no_client_changes_keeps_its_bits(storage):
     initial = {"w": np.float32([0.1, 1 / 3]), "mask": np.float32([0.1, -np.inf]), "big": np.int64(2**62 + 1)}
     result = run(FedAdam(buffers="mask", **storage), nodes(lambda round, node, sent: (sent, 3 + node)), initial, 3)
@@ -160,19 +168,6 @@ def test_a_subclass_can_schedule_the_rate_and_edit_the_model(storage):
     run(customized(FedAdam)(**storage), CLIMBERS, ZERO, 2)
     result = run(customized(FedAdam)(**storage), CLIMBERS, ZERO, 4)
     assert_allclose(final(result), final(run(customized(theirs.FedAdam)(), CLIMBERS, ZERO, 4)), rtol=1e-6)
-
-
-def test_a_privacy_wrapper_works_but_cannot_start_a_run_over(client, name, storage):
-    def private(strategy):
-        np.random.seed(0)
-        wrapper = theirs.DifferentialPrivacyServerSideFixedClipping(strategy, 1.0, 0.5, 4)
-        return final(run(wrapper, CLIMBERS, ZERO, 3))
-
-    assert_allclose(private(FedAdam(**storage)), private(theirs.FedAdam()), atol=1e-6)
-    before = client.open(name).digest()
-    with pytest.raises(optstate.ResumeMismatch, match="wrapper"):
-        private(FedAdam(**storage))
-    assert client.open(name).digest() == before
 
 
 def test_a_loop_of_ones_own_resumes_and_follows_a_rewind(storage):

@@ -1,6 +1,6 @@
 """Which arrays of a Flower model are statistics and counters. Flower itself does not tell them from weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
@@ -10,15 +10,15 @@ from optstate.errors import InvalidArgument
 Patterns: TypeAlias = str | Iterable[str | int] | None
 
 # The names in PyTorch, Keras and Flax.
-_STATISTICS = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_variance*", "*batch_stats*")
+_VARIANCES = ("*running_var*", "*moving_variance*", "*batch_stats*var")
+_STATISTICS = ("*running_mean*", "*moving_mean*", "*batch_stats*", *_VARIANCES)
 
 
 def choose_buffers(arrays: Mapping[str, Array], patterns: Patterns) -> set[str]:
     """Returns the arrays that match the patterns, or by default the running statistics, and all integer ones."""
     chosen = {name for name, array in arrays.items() if array.dtype.kind in "iub"}
     if patterns is None:
-        named = {name for name in arrays for pattern in _STATISTICS if fnmatchcase(name, pattern)}
-        return chosen | named | _unnamed_statistics(arrays)
+        return chosen.union(_matching(arrays, _STATISTICS), *_unnamed_batch_norms(arrays))
     for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
         matches = {name for name in arrays if name == pattern or fnmatchcase(name, pattern)}
         if not matches:
@@ -27,12 +27,21 @@ def choose_buffers(arrays: Mapping[str, Array], patterns: Patterns) -> set[str]:
     return chosen
 
 
-def _unnamed_statistics(arrays: Mapping[str, Array]) -> set[str]:
+def find_variances(arrays: Mapping[str, Array]) -> set[str]:
+    """Returns the running statistics that cannot be negative."""
+    return _matching(arrays, _VARIANCES) | {variance for _, variance, _ in _unnamed_batch_norms(arrays)}
+
+
+def _matching(names: Iterable[str], patterns: Sequence[str]) -> set[str]:
+    return {name for name in names for pattern in patterns if fnmatchcase(name, pattern)}
+
+
+def _unnamed_batch_norms(arrays: Mapping[str, Array]) -> list[tuple[str, str, str]]:
     """In a record made from a list, PyTorch's BatchNorm shows as two vectors of one length before a counter."""
-    found: set[str] = set()
+    found = []
     names = [name for name in arrays if name.isdecimal()]
     for triple in zip(names, names[1:], names[2:], strict=False):
         mean, variance, counter = (arrays[name] for name in triple)
         if counter.dtype.kind == "i" and counter.ndim == 0 and mean.ndim == 1 and mean.shape == variance.shape:
-            found.update(triple)
+            found.append(triple)
     return found

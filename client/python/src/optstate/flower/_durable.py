@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from math import isfinite
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -12,11 +14,14 @@ from flwr.serverapp.strategy import FedAvg, Result
 
 from optstate._client import Client
 from optstate._session import Session
-from optstate.errors import Error, InvalidArgument, ResumeMismatch
+from optstate.errors import Error, InvalidArgument, ResumeMismatch, SessionNotFound, Unsupported
 from optstate.flower._buffers import Patterns
+from optstate.flower._mean import Update, weighted_mean
+from optstate.flower._mixins import Mixins, update_towards
 from optstate.flower._model import Model
+from optstate.flower._privacy import Privacy, check_resume, refuse_wrappers
 from optstate.flower._progress import Progress
-from optstate.flower._replies import Contribution, Mean, accept
+from optstate.flower._replies import Replies, Sent
 
 _log = logging.getLogger("flwr")
 _STORAGE = ("override", "durability", "keep_bytes", "keep_snapshots")
@@ -32,18 +37,44 @@ class Durable(FedAvg):
         resume: Continue the session if it exists.
         buffers: The names of the arrays to average apart from the rule, in which * stands for any text. By default
             the running statistics. Integer and boolean arrays are always buffers.
+        noise_multiplier, clipping_norm: Together they make the run differentially private.
         options: override, durability, keep_bytes and keep_snapshots, as in `Client.create`.
     """
 
     _rule: ClassVar[str]
+    _original: ClassVar[type]
+    """The strategy of Flower's whose step the rule takes."""
+    _mixins: Mixins
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        # Not in __init__, which a mixin that is listed first would never reach.
+        strategy = super().__new__(cls)
+        strategy._mixins = Mixins(cls, Durable, cls._original)
+        return strategy
 
     def __init__(
-        self, *args: Any, client: Client, session: str, resume: bool = False, buffers: Patterns = None, **options: Any
+        self,
+        *args: Any,
+        client: Client,
+        session: str,
+        resume: bool = False,
+        buffers: Patterns = None,
+        noise_multiplier: float | None = None,
+        clipping_norm: float | None = None,
+        **options: Any,
     ) -> None:
         if not isinstance(client, Client):
             raise InvalidArgument(f"client is {client!r}; give the result of optstate.connect or optstate.local")
         self._storage = {"resume": resume} | {name: options.pop(name) for name in _STORAGE if name in options}
+        self._privacy = Privacy.read(noise_multiplier, clipping_norm, self._storage.get("durability"))
+        self._aggregator = self._mixins.aggregator
+        if self._privacy and self._aggregator:
+            raise Unsupported(
+                f"a private run cannot aggregate with {self._aggregator.__name__}: the noise is sized for the mean"
+            )
+        for_mixins = self._mixins.take_arguments(options)
         super().__init__(*args, **options)
+        self._mixins.initialize(self, for_mixins)
         self._client, self._name, self._buffers = client, session, buffers
         self._opened: Model | None = None
 
@@ -60,10 +91,12 @@ class Durable(FedAvg):
     def open(self, initial_arrays: ArrayRecord) -> ArrayRecord:
         """Creates or resumes the session, and returns the arrays for round `round` + 1. `start` calls it."""
         options = {"rule": self._rule, **self._hyperparameters(), **self._storage}
-        model = Model(self._client, self._name, initial_arrays, self._buffers, options)
-        Progress.of(model.session)
-        self._opened = model
-        return model.record()
+        if self._privacy:
+            options["extra"] = Progress(privacy=self._privacy).extra()
+        if self._storage["resume"]:
+            self._check_stored()
+        self._opened = Model(self._client, self._name, initial_arrays, self._buffers, options)
+        return self._opened.record()
 
     def start(
         self,
@@ -113,6 +146,7 @@ class Durable(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        refuse_wrappers()
         if self._opened is None:  # A wrapper or the caller's own loop stands in for `start`.
             self.open(arrays)
             if self.round:
@@ -129,22 +163,42 @@ class Durable(FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Commits the round: one step of the rule or, if no node replied, only the round's number."""
+        refuse_wrappers()
         progress = self._progress_before(server_round)
-        contributions = self._screen(server_round, list(replies))
-        if not contributions:
+        sent = self._model.sent()
+        screened = Replies(server_round, replies, self.weighted_by_key, sent)
+        update, metrics = self._combine(server_round, screened, sent)
+        if update is None:
             self.session.amend(extra=progress.after(server_round, evaluated=False).extra())
             return None, None
-        mean = Mean(contributions)
-        metrics = self.train_metrics_aggr_fn([c.message.content for c in mean.contributions], self.weighted_by_key)
+        recorded = {"replies": len(screened.contributions)} | _scalars(metrics)
         hyperparameters = self._hyperparameters()
         hyperparameters["lr"] *= self._rate_factor(server_round)
-        self._model.step(
-            mean,
+        self.session.step(
+            update.gradients,
+            buffers=update.buffers,
             extra=progress.after(server_round, evaluated=False, train_metrics_clientapp=metrics).extra(),
-            metrics={"round": server_round, "replies": len(contributions)} | _scalars(metrics),
+            metrics={"round": server_round} | (vars(self._privacy) if self._privacy else recorded),
             **hyperparameters,
         )
         return self._model.record(), metrics
+
+    def _combine(self, server_round: int, replies: Replies, sent: Sent) -> tuple[Update | None, MetricRecord | None]:
+        if not replies.contributions:
+            self._check_and_log_replies(replies.failed, is_train=True)
+            return None, None
+        if self._aggregator:
+            replies.check_parameters()
+            messages = [contribution.message for contribution in replies.contributions]
+            aggregate, metrics = self._aggregator.aggregate_train(self, server_round, messages + replies.failed)
+            return None if aggregate is None else update_towards(aggregate, sent), metrics
+        if self._privacy:
+            update = self._privacy.noised_mean(replies, sent, self._model.variances)
+        else:
+            update = weighted_mean(replies, sent)
+        messages = [contribution.message for contribution in replies.contributions]
+        self._check_and_log_replies(messages + replies.failed, is_train=True)
+        return update, self.train_metrics_aggr_fn([message.content for message in messages], self.weighted_by_key)
 
     def _hyperparameters(self) -> dict[str, Any]:
         """Reads Flower's attributes, which a subclass may change from round to round."""
@@ -159,13 +213,19 @@ class Durable(FedAvg):
             raise Error(f"session {self._name!r} is not open yet; call start() or open()")
         return self._opened
 
+    def _check_stored(self) -> None:
+        """Refuses a session before an override can change it."""
+        with suppress(SessionNotFound), self._client.open(self._name) as stored:
+            override = bool(self._storage.get("override"))
+            check_resume(self._name, Progress.of(stored).privacy, self._privacy, override=override)
+
     def _progress_before(self, server_round: int) -> Progress:
         progress = Progress.of(self.session)
         if server_round <= progress.round:
             raise ResumeMismatch(
                 f"session {self._name!r} has trained round {progress.round}, so round {server_round} cannot follow"
             )
-        return progress
+        return replace(progress, privacy=self._privacy)
 
     def _introduce(self, progress: Progress, num_rounds: int) -> None:
         if progress.round > num_rounds:
@@ -183,22 +243,6 @@ class Durable(FedAvg):
         self.summary()
         if progress.forgotten:
             _log.warning("The result lacks metrics before round %d: a session keeps the last 1 MiB", progress.forgotten)
-
-    def _screen(self, server_round: int, replies: list[Message]) -> list[Contribution]:
-        """Leaves out each bad reply, so that it harms no other node. Nothing but bad ones is an error."""
-        accepted, refusals = [], []
-        for reply in replies:
-            if reply.has_content():
-                try:
-                    accepted.append(accept(reply, self.weighted_by_key, self.session.parameters, self.session.buffers))
-                except InvalidArgument as error:
-                    refusals.append(f"the reply of node {reply.metadata.src_node_id} was refused: {error}")
-                    _log.warning("Round %d: %s", server_round, refusals[-1])
-        if refusals and not accepted:
-            raise InvalidArgument(f"round {server_round} has no reply that can count; {refusals[0]}")
-        failed = [reply for reply in replies if reply.has_error()]
-        self._check_and_log_replies([c.message for c in accepted] + failed, is_train=True)
-        return accepted
 
 
 def _scalars(metrics: MetricRecord | None) -> dict[str, float]:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import ArrayRecord
 
 from optstate._client import Client
 from optstate.errors import InvalidArgument, StaleStep
-from optstate.flower._buffers import Patterns, choose_buffers
-from optstate.flower._replies import Mean, check_names, read_values
+from optstate.flower._arrays import check_names, read_values, write_values
+from optstate.flower._buffers import Patterns, choose_buffers, find_variances
+from optstate.flower._replies import Sent
 
 
 class Model:
@@ -22,6 +23,7 @@ class Model:
         # Clients that load a list of arrays depend on this order.
         self._types = {key: array.dtype for key, array in arrays.items()}
         chosen = choose_buffers(arrays, buffers)
+        self.variances = find_variances(arrays)
         untrained = {key: arrays.pop(key) for key in self._types if key in chosen}
         self.session = client.create(name, arrays, buffers=untrained, **options)
         self._remember(initial)
@@ -29,7 +31,7 @@ class Model:
     def record(self) -> ArrayRecord:
         """Returns the session's arrays, in the order and the types of the initial ones."""
         stored = {**self.session.parameters, **self.session.buffers}
-        record = ArrayRecord({key: Array(np.asarray(stored[key], dtype)) for key, dtype in self._types.items()})
+        record = ArrayRecord({key: write_values(np.asarray(stored[key], dtype)) for key, dtype in self._types.items()})
         self._remember(record)
         return record
 
@@ -46,16 +48,12 @@ class Model:
             self.session.amend(parameters=parameters, buffers=buffers)
             self._remember(record)
 
-    def step(self, mean: Mean, **options: Any) -> None:
+    def sent(self) -> Sent:
+        """Returns what the last `record` held. A half-precision array is its master, rounded."""
         self._check_position()
-        session = self.session
-        gradients = {
-            key: mean.gradient(key, np.asarray(master, self._types[key]), master)
-            for key, master in session.parameters.items()
-        }
-        session.step(
-            gradients, buffers={key: mean.buffer(key, like) for key, like in session.buffers.items()}, **options
-        )
+        masters = self.session.parameters
+        rounded = {key: np.asarray(np.asarray(a, self._types[key]), a.dtype) for key, a in masters.items()}
+        return Sent(rounded, self.session.buffers)
 
     def _remember(self, record: ArrayRecord) -> None:
         self._shown = {key: array.data for key, array in record.items()}

@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Result
 from optstate import _extra
 from optstate._session import Session
 from optstate.errors import ResumeMismatch
+from optstate.flower._privacy import Privacy
 
 _MAX_BYTES = 1 << 20
 
@@ -23,6 +24,7 @@ class Progress:
     """By round, and then by the field of Flower's Result that they belong in."""
     forgotten: int = 0
     """The metrics of the rounds before this one had to make room."""
+    privacy: Privacy | None = None
 
     @classmethod
     def of(cls, session: Session) -> Self:
@@ -31,11 +33,14 @@ class Progress:
             return cls(session.step_count)
         if not (isinstance(extra, dict) and extra.keys() == {"flower"}):
             raise ResumeMismatch(f"session {session.name!r} holds the state of another harness; choose another name")
-        return cls(**extra["flower"])
+        privacy = extra["flower"].pop("privacy", None)
+        return cls(**extra["flower"], privacy=privacy and Privacy(**privacy))
 
     def after(self, round: int, *, evaluated: bool, **records: MetricRecord | None) -> Self:
         """Returns the progress once a round's training or evaluation has given these metrics."""
         new = {kind: dict(record) for kind, record in records.items() if record is not None}
+        if self.privacy:  # The nodes' own metrics have no noise.
+            new = {kind: values for kind, values in new.items() if kind == "evaluate_metrics_serverapp"}
         metrics = self.metrics | {round: self.metrics.get(round, {}) | new} if new else dict(self.metrics)
         progress = replace(self, round=round, evaluated=evaluated, metrics=metrics)
         while len(_extra.encode(progress.extra())) > _MAX_BYTES:
@@ -45,7 +50,7 @@ class Progress:
         return progress
 
     def extra(self) -> dict[str, Any]:
-        return {"flower": vars(self)}
+        return {"flower": vars(self) | {"privacy": self.privacy and vars(self.privacy)}}
 
     def result(self, arrays: ArrayRecord) -> Result:
         result = Result(arrays)

@@ -1,84 +1,91 @@
-"""From the replies of a training round to one gradient."""
+"""Which replies of a training round can count."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from math import fsum, inf
+import logging
+from collections.abc import Iterable, Mapping
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
-from optstate._arrays import Array, fit
-from optstate.errors import InvalidArgument, NotFinite, blame
+from optstate._arrays import Array
+from optstate.errors import InvalidArgument, NotFinite
+from optstate.flower._arrays import check_names, read_values
+
+_log = logging.getLogger("flwr")
+
+
+class Sent(NamedTuple):
+    """The arrays that the nodes were sent, in the session's types."""
+
+    parameters: Mapping[str, Array]
+    buffers: Mapping[str, Array]
 
 
 class Contribution(NamedTuple):
     message: Message
     weight: float
-    arrays: ArrayRecord
+    record: ArrayRecord
 
 
-def read_values(name: str, record: ArrayRecord, like: Array) -> Array:
-    """Decodes one array of a record, in the type and shape of the session's."""
-    with blame(f"array {name!r}"):
-        try:
-            return fit(name, record[name].numpy(), like)
-        except EOFError as error:
-            raise ValueError(error) from error
+class Replies:
+    """Leaves out each bad reply, so that it harms no other node. Nothing but bad ones is an error."""
+
+    def __init__(self, round: int, messages: Iterable[Message], weight_key: str, sent: Sent) -> None:
+        self._round, self._sent = round, sent
+        self._refusals: list[str] = []
+        self.failed: list[Message] = []
+        accepted = []
+        for message in messages:
+            if message.has_error():
+                self.failed.append(message)
+                continue
+            try:
+                accepted.append(_accept(message, weight_key, sent))
+            except InvalidArgument as error:
+                self._refuse(message, error)
+        self.answered = len(accepted) + len(self._refusals)
+        # Ordered by content, since the order of arrival and the ids of nodes both change from run to run.
+        names = sorted({**sent.parameters, **sent.buffers})
+        self._keep(sorted(accepted, key=lambda c: (c.weight, [c.record[name].data for name in names])))
+
+    def check_parameters(self) -> None:
+        """Reads every parameter of every reply, which a mean that came out finite has made needless."""
+        accepted = []
+        for contribution in self.contributions:
+            try:
+                for name, like in self._sent.parameters.items():
+                    if not np.isfinite(read_values(name, contribution.record, like)).all():
+                        raise _not_finite(name)
+            except InvalidArgument as error:
+                self._refuse(contribution.message, error)
+            else:
+                accepted.append(contribution)
+        self._keep(accepted)
+
+    def _keep(self, accepted: list[Contribution]) -> None:
+        if self._refusals and not accepted:
+            raise InvalidArgument(f"round {self._round} has no reply that can count; {self._refusals[0]}")
+        self.contributions = accepted
+
+    def _refuse(self, message: Message, cause: InvalidArgument) -> None:
+        self._refusals.append(f"the reply of node {message.metadata.src_node_id} was refused: {cause}")
+        _log.warning("Round %d: %s", self._round, self._refusals[-1])
 
 
-def check_names(record: ArrayRecord, names: Mapping[str, object]) -> None:
-    for name in sorted(record.keys() ^ names.keys()):
-        raise InvalidArgument(f"array {name!r} is " + ("missing" if name in names else "not one of the model's"))
-
-
-def accept(
-    message: Message, weight_key: str, parameters: Mapping[str, Array], buffers: Mapping[str, Array]
-) -> Contribution:
-    """Refuses a reply for whatever the server would refuse a worker's contribution."""
+def _accept(message: Message, weight_key: str, sent: Sent) -> Contribution:
     records, metrics = list(message.content.array_records.values()), list(message.content.metric_records.values())
     if len(records) != 1 or len(metrics) != 1:
         raise InvalidArgument(f"it has {len(records)} ArrayRecords and {len(metrics)} MetricRecords, not one of each")
     weight = metrics[0].get(weight_key)
     if not isinstance(weight, int | float) or not 0 < weight < inf:
         raise InvalidArgument(f"its metric {weight_key!r} is {weight!r:.40}, but must be a finite number above 0")
-    stored = {**parameters, **buffers}
-    check_names(records[0], stored)
-    for name, like in stored.items():
-        values = read_values(name, records[0], like)
-        if np.isnan(values).any() if name in buffers else not np.isfinite(values).all():
-            raise NotFinite(f"array {name!r} holds a value that is not finite")
+    check_names(records[0], {**sent.parameters, **sent.buffers})
+    for name, like in sent.buffers.items():
+        if np.isnan(read_values(name, records[0], like)).any():
+            raise _not_finite(name)
     return Contribution(message, float(weight), records[0])
 
 
-class Mean:
-    """Combines contributions as the server combines those of workers, one array at a time."""
-
-    def __init__(self, contributions: Sequence[Contribution]) -> None:
-        # Ordered by content, since the order of arrival and the ids of nodes both change from run to run.
-        self.contributions = sorted(
-            contributions, key=lambda c: (c.weight, [c.arrays[name].data for name in sorted(c.arrays)])
-        )
-        scaled = [c.weight / self.contributions[-1].weight for c in self.contributions]
-        total = fsum(scaled)
-        self._shares = [weight / total for weight in scaled]
-
-    def gradient(self, name: str, sent: Array, like: Array) -> Array:
-        """Returns the array that the clients were sent minus their mean: exactly zero where none has moved."""
-        total, term = np.zeros(like.shape), np.empty(like.shape)
-        for share, values in self._each(name, like):
-            np.subtract(sent, values, out=term, dtype=np.float64)
-            total += np.multiply(term, share, out=term)
-        return fit(name, total, like)
-
-    def buffer(self, name: str, like: Array) -> Array:
-        """Returns the mean of floats, in which identical values pass unchanged, or the maximum of integers."""
-        total, lowest, highest = np.zeros(like.shape), None, None
-        for share, values in self._each(name, like):
-            total += share * values.astype(np.float64)
-            lowest = values if lowest is None else np.minimum(lowest, values)
-            highest = values if highest is None else np.maximum(highest, values)
-        return np.asarray(np.clip(total, lowest, highest) if like.dtype.kind == "f" else highest, like.dtype)
-
-    def _each(self, name: str, like: Array) -> Iterator[tuple[float, Array]]:
-        for share, contribution in zip(self._shares, self.contributions, strict=True):
-            yield share, read_values(name, contribution.arrays, like)
+def _not_finite(name: str) -> NotFinite:
+    return NotFinite(f"array {name!r} holds a value that is not finite")

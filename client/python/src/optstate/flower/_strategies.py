@@ -11,7 +11,7 @@ from optstate.flower._durable import Durable
 class FedAvgM(Durable, flower.FedAvgM):
     """Flower's FedAvgM, which is the rule `sgd`. `nesterov` turns on PyTorch's form of Nesterov momentum."""
 
-    _rule = "sgd"
+    _rule, _original = "sgd", flower.FedAvgM
 
     def __init__(self, *args: Any, nesterov: bool = False, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -24,7 +24,7 @@ class FedAvgM(Durable, flower.FedAvgM):
 class FedAdam(Durable, flower.FedAdam):
     """Flower's FedAdam, which is the rule `adam` with a bias correction of Flower's own in the rate."""
 
-    _rule = "adam"
+    _rule, _original = "adam", flower.FedAdam
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {"lr": self.eta, "beta1": self.beta_1, "beta2": self.beta_2, "eps": self.tau, "bias_correction": False}
@@ -37,7 +37,7 @@ class FedAdam(Durable, flower.FedAdam):
 class FedYogi(Durable, flower.FedYogi):
     """Flower's FedYogi, which is the rule `yogi`."""
 
-    _rule = "yogi"
+    _rule, _original = "yogi", flower.FedYogi
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {"lr": self.eta, "beta1": self.beta_1, "beta2": self.beta_2, "eps": self.tau}
@@ -46,7 +46,7 @@ class FedYogi(Durable, flower.FedYogi):
 class FedAdagrad(Durable, flower.FedAdagrad):
     """Flower's FedAdagrad, which is the rule `adagrad`."""
 
-    _rule = "adagrad"
+    _rule, _original = "adagrad", flower.FedAdagrad
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {"lr": self.eta, "eps": self.tau}
