@@ -125,6 +125,10 @@ func WithNewState(state *State) StepOption {
 // WithRestart zeroes every tensor's velocity after the update.
 func WithRestart() StepOption { return func(r *stepRequest) { r.header.Restart = true } }
 
+// Unfinished says that a later step or amendment ends this iteration. No checkpoint, export, fork or rewind
+// names the state in between.
+func Unfinished() StepOption { return func(r *stepRequest) { r.header.Unfinished = true } }
+
 // WithExtra replaces the harness state, or a worker's own, with up to 1 MiB.
 func WithExtra(extra []byte) StepOption {
 	// Never nil, which would leave the old state in place.

@@ -108,6 +108,9 @@ type Point struct{ message *pb.Point }
 // Current selects the state that the session has now.
 func Current() Point { return Point{} }
 
+// LastWhole selects the last state that ended an iteration, which is the current one unless that is [Unfinished].
+func LastWhole() Point { return Point{&pb.Point{Point: &pb.Point_Whole{Whole: true}}} }
+
 // AtStep selects the state after the given number of steps.
 func AtStep(step uint64) Point { return Point{&pb.Point{Point: &pb.Point_Step{Step: step}}} }
 

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from optstate._records import SessionInfo, Verdict
 from optstate._session import Session
 from optstate._state import Hyperparameters, State, Tensors, named, write_state
 from optstate._wire import MESSAGE_BYTES, import_message, state_messages
-from optstate.errors import InvalidArgument, SessionNotFound, blame
+from optstate.errors import InvalidArgument, SessionNotFound, after_change, blame
 from optstate.v1 import service_pb2 as pb
 
 
@@ -137,7 +137,9 @@ class Client:
                 session=name, state=message, settings=settings, id=writer.next_id(), resume=resume, override=override
             ).SerializeToString()
         reply = self._connection.upload("CreateSession", name, lambda: state_messages(first, runs))
-        return self._open(name, writer, worker, wire, resumed=reply.resumed)
+        unchanged = reply.resumed and not override
+        with nullcontext() if unchanged else after_change(f"session {name!r} was made, which `resume=True` opens"):
+            return self._open(name, writer, worker, wire, resumed=reply.resumed)
 
     def open(self, name: str, *, worker: str | None = None, wire: Wire = None) -> Session:
         """Opens a session at its current step. That displaces nobody, unless it takes a worker's name.
@@ -182,7 +184,8 @@ class Client:
 
             os.pread(file.fileno(), 1, 0)  # A pipe must fail here, not on the sending thread.
             self._connection.upload("Import", name, messages)
-        return self._open(name, writer, None, None, resumed=False)
+        with after_change(f"session {name!r} was imported"):
+            return self._open(name, writer, None, None, resumed=False)
 
     def sessions(self, prefix: str = "") -> list[SessionInfo]:
         """Lists the sessions whose names begin with `prefix`, in name order."""
@@ -211,7 +214,8 @@ class Client:
     def recover(self, name: str, *, step: int) -> Session:
         """Puts a damaged session back in service at the `last_good_step` that `verify` gave."""
         self._connection.call("RecoverSession", session=name, step=step)
-        return self.open(name)
+        with after_change(f"session {name!r} was recovered"):
+            return self.open(name)
 
     def close(self) -> None:
         """Closes the client's handles and its connection, and stops a server that `local` started."""

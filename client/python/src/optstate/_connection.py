@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
@@ -34,6 +35,23 @@ _OPTIONS = [
 _MAX_HOPS = 4  # How often a try is sent on to another node before that counts as an outage.
 # How a dying server or a proxy ends a stream.
 _BROKEN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED}
+# The reasons that do not say whether a try was applied. A failure of the transport has none.
+_LEAVE_DOUBT = {"", "OUTCOME_UNKNOWN", "INTERNAL", "REVOKED"}
+# These prove that no earlier try was applied: the server would have found its receipt, or refused it in the same way.
+_END_DOUBT = {
+    "BELOW_QUORUM",
+    "CHECKPOINT_EXISTS",
+    "CHECKPOINT_NOT_FOUND",
+    "INVALID",
+    "NOT_FINITE",
+    "REQUEST_REUSED",
+    "RESUME_MISMATCH",
+    "ROUND_DISCARDED",
+    "SESSION_EXISTS",
+    "STALE_STEP",
+    "STEP_NOT_KEPT",
+    "TIMELINE_CHANGED",
+}
 
 
 _parents_only: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -68,6 +86,19 @@ class Writer:
     def next_id(self) -> session_pb2.RequestId:
         self.number += 1
         return session_pb2.RequestId(writer=self.name, number=self.number)
+
+
+@dataclass(slots=True)
+class _Tries:
+    """What the tries of one request have learned."""
+
+    seconds: float
+    """How long the server may stay away."""
+    in_doubt: bool
+    """Some try may have been applied."""
+    away_since: float | None = None
+    pause: float = 0.0
+    hops: int = 0
 
 
 class Connection:
@@ -133,40 +164,60 @@ class Connection:
     def open_steps(self, session: str, messages: Iterator[bytes]) -> Any:
         return parents_only(self._fleet.channel(session).stream_stream(_SERVICE + "Step")(messages))
 
-    def retry(self, attempt: Callable[[], T], session: str, *, mutates: bool, retry_for: float | None = None) -> T:
-        """Repeats an attempt while the server is away, and turns what else goes wrong into an optstate.Error."""
-        patience = self._retry_for if retry_for is None else retry_for
-        away_since, pause, unknown, hops = None, 0.0, False, 0
-        while True:
-            if not self.usable:
-                raise errors.Error(
-                    "the client is closed" if self._closed else "a client does not survive fork; connect again"
-                )
-            try:
-                return self._fleet.watched(attempt)
-            except (grpc.RpcError, StreamEnded, NodeLeft) as failure:
-                error, again = _translate(failure)
-            if not again:
-                raise error
-            owner = error.metadata["node"] if error.reason == "NOT_OWNER" else None
-            self._fleet.failed(session, owner)
-            if owner and (hops := hops + 1) <= _MAX_HOPS:
-                continue
-            unknown |= mutates and not owner and not isinstance(error, errors.Unavailable)
-            now = time.monotonic()
-            if away_since is None or self.waited_at > away_since:
-                away_since, pause = now, 0.0
-            if now - away_since >= patience:
-                message = f"no answer from a server at {self.address} for {patience:g} s ({error})"
-                if unknown:
-                    raise errors.OutcomeUnknown(f"{message}; the request may have been applied")
-                raise errors.Unavailable(message)
-            if self.server:
-                self.server.ensure_running()
-            if pause:
-                time.sleep(pause)
-                self._await_server(pause)
-            pause = min(2 * pause + 0.01, 0.25)
+    def retry(
+        self,
+        attempt: Callable[[], T],
+        session: str,
+        *,
+        mutates: bool,
+        retry_for: float | None = None,
+        in_doubt: bool = False,
+    ) -> T:
+        """Repeats an attempt while the server is away, and turns what else goes wrong into an optstate.Error.
+
+        `in_doubt` says that an earlier call may have applied the same request.
+        """
+        tries = _Tries(self._retry_for if retry_for is None else retry_for, in_doubt)
+        try:
+            while True:
+                self._check_usable()
+                try:
+                    return self._fleet.watched(attempt)
+                except (grpc.RpcError, StreamEnded, NodeLeft) as failure:
+                    error, again = _translate(failure)
+                tries.in_doubt |= mutates and error.reason in _LEAVE_DOUBT
+                if not again:
+                    raise error
+                self._prepare_retry(session, error, tries)
+        except errors.Error as error:
+            if tries.in_doubt and error.reason not in _END_DOUBT:
+                raise errors.in_doubt(error) from None
+            raise
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise errors.Error("the client is closed")
+        if not self.usable:
+            raise errors.Error("a client does not survive fork; connect again")
+
+    def _prepare_retry(self, session: str, error: errors.Error, tries: _Tries) -> None:
+        """Returns when it is time for the next try, or raises Unavailable."""
+        owner = error.metadata["node"] if error.reason == "NOT_OWNER" else None
+        self._fleet.failed(session, owner)
+        if owner and tries.hops < _MAX_HOPS:
+            tries.hops += 1
+            return
+        now = time.monotonic()
+        if tries.away_since is None or self.waited_at > tries.away_since:
+            tries.away_since, tries.pause = now, 0.0
+        if now - tries.away_since >= tries.seconds:
+            raise errors.Unavailable(f"no answer from a server at {self.address} for {tries.seconds:g} s ({error})")
+        if self.server:
+            self.server.ensure_running()
+        if tries.pause:
+            time.sleep(tries.pause)
+            self._await_server(tries.pause)
+        tries.pause = min(2 * tries.pause + 0.01, 0.25)
 
     def _await_server(self, seconds: float) -> None:
         """Older releases of gRPC reconnect only while some call is waiting for that."""

@@ -22,6 +22,7 @@ class History:
     """The part of a Session that needs no copy of the parameters.
 
     Methods that take `step` or `checkpoint` read that kept state, and with neither the server's current one.
+    `whole=True` reads the last state that ended an iteration, as an export and a fork do by default.
     """
 
     def __init__(self, connection: Connection, name: str, writer: Writer) -> None:
@@ -34,13 +35,13 @@ class History:
         """Describes the session as it is on the server now."""
         return SessionInfo.read(self._describe())
 
-    def state(self, *, step: int | None = None, checkpoint: str | None = None) -> State:
+    def state(self, *, step: int | None = None, checkpoint: str | None = None, whole: bool = False) -> State:
         """Downloads parameters, velocity and all else, at full precision."""
-        return self._download(at=write_point(step, checkpoint)).state()
+        return self._download(at=write_point(step, checkpoint, whole)).state()
 
-    def digest(self, *, step: int | None = None, checkpoint: str | None = None) -> str:
+    def digest(self, *, step: int | None = None, checkpoint: str | None = None, whole: bool = False) -> str:
         """Returns the SHA-256 of a state's names, types, shapes, values and counts."""
-        digest: str = self._call("GetDigest", at=write_point(step, checkpoint)).digest
+        digest: str = self._call("GetDigest", at=write_point(step, checkpoint, whole)).digest
         return digest
 
     def checkpoint(self, name: str, *, replace: bool = False) -> Checkpoint:

@@ -136,6 +136,8 @@ class SessionInfo:
     checkpoints: list[Checkpoint]
     stored_bytes: int
     round: Round | None
+    whole_step: int | None
+    """While the current state is unfinished, the step of the last one that ended an iteration."""
 
     @classmethod
     def read(cls, session: session_pb2.Session) -> Self:
@@ -160,6 +162,7 @@ class SessionInfo:
             [Checkpoint.read(checkpoint) for checkpoint in session.checkpoints],
             session.stored_bytes,
             Round.read(session.round) if session.HasField("round") else None,
+            session.whole_step if session.HasField("whole_step") else None,
         )
 
 

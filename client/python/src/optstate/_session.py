@@ -1,13 +1,14 @@
 """A handle on one run: its current parameters, and the calls that move them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from optstate import _extra, errors
 from optstate._arrays import Array, code_of, fit, frozen
 from optstate._connection import Connection, Writer
+from optstate._half import as_received
 from optstate._history import History
 from optstate._options import Wire, read_wire, take_settings, write_changes
 from optstate._records import Round, StepResult, Takeover
@@ -62,11 +63,13 @@ class Session(History):
     ) -> None:
         super().__init__(connection, name, writer)
         self.worker = worker
-        self._send_as, receive_as = read_wire(wire)
-        self._format = None if receive_as is None else state_pb2.Format(encoding=code_of(receive_as))
+        self._send_as, self._receive_as = read_wire(wire)
+        self._format = None if self._receive_as is None else state_pb2.Format(encoding=code_of(self._receive_as))
         self._stream = StepStream(connection)
         self._closed = False
-        self._load(self._join())
+        extra = self._join()
+        with errors.after_change(f"the name {worker!r} was taken") if worker else nullcontext():
+            self._load(extra)
 
     @property
     def parameters(self) -> Mapping[str, Array]:
@@ -115,6 +118,7 @@ class Session(History):
         extra: Any = _UNCHANGED,
         metrics: Mapping[str, float] | None = None,
         restart: bool = False,
+        unfinished: bool = False,
         weight: float | None = None,
         on_wait: Callable[[Round], object] | None = None,
         **hyperparameters: Any,
@@ -129,6 +133,8 @@ class Session(History):
             extra: Harness state that commits with the step.
             metrics: Numbers to record with the step, such as the loss.
             restart: Zero the velocity after the update.
+            unfinished: A later step or amendment ends this iteration. No checkpoint, export, fork or rewind
+                names the state in between.
             weight: A worker's weight in its round's mean.
             on_wait: Called with the round whenever it changes while a worker waits.
             hyperparameters: Changes to every group, such as `lr`. Like those in `groups`, they persist.
@@ -138,6 +144,8 @@ class Session(History):
             with errors.blame("metrics, restart or weight"):
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
                 header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight)
+        if unfinished:
+            header.unfinished = True
         return self._send(header, gradients, parameters, buffers, add, groups, extra, hyperparameters, on_wait)
 
     def amend(
@@ -149,12 +157,13 @@ class Session(History):
         groups: Sequence[Hyperparameters] = (),
         extra: Any = _UNCHANGED,
         restart: bool = False,
+        unfinished: bool = False,
         **hyperparameters: Any,
     ) -> None:
         """Commits changes between steps. The arguments are those of `step`, and the step count stays."""
         if self.worker and extra is not _UNCHANGED:
             raise errors.InvalidArgument("a worker's harness state commits with its contribution; give it to step()")
-        header = step_pb2.StepHeader(amend=True, restart=bool(restart))
+        header = step_pb2.StepHeader(amend=True, restart=bool(restart), unfinished=bool(unfinished))
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 
     def refresh(self) -> None:
@@ -165,24 +174,25 @@ class Session(History):
             else:
                 self._load()
 
-    def rewind(self, *, step: int | None = None, checkpoint: str | None = None) -> None:
-        """Returns to a kept step or a checkpoint. The state that it leaves stays as an automatic checkpoint."""
-        if step is None and checkpoint is None:
+    def rewind(self, *, step: int | None = None, checkpoint: str | None = None, whole: bool = False) -> None:
+        """Returns to a kept step, a checkpoint, or with `whole` the last state that ended an iteration.
+
+        The state that it leaves stays as an automatic checkpoint.
+        """
+        if step is None and checkpoint is None and not whole:
             raise errors.InvalidArgument("rewind needs a step or a checkpoint")
-        with self._lock:
-            self._mutate("Rewind", to=write_point(step, checkpoint))
-            self._load()
+        point = write_point(step, checkpoint, whole)
+        with self._replacing("rewound"):
+            self._call("Rewind", id=self._writer.next_id(), to=point)
 
     def upload(self, state: State, *, if_different: bool = False) -> None:
         """Replaces the whole state. The old one stays as an automatic checkpoint."""
         message, runs = write_state(state)
-        with self._lock:
-            self._settle()
+        with self._replacing("replaced"):
             first = service_pb2.UploadStateRequest(
                 session=self.name, state=message, id=self._writer.next_id(), if_different=if_different
             )
             self._connection.upload("UploadState", self.name, lambda: state_messages(first.SerializeToString(), runs))
-            self._load()
 
     def fork(
         self,
@@ -203,7 +213,8 @@ class Session(History):
         changes, writer = write_changes(rule, velocity, groups, options), Writer()
         at = write_point(step, checkpoint)
         self._call("Fork", at=at, new_session=name, id=writer.next_id(), changes=changes, settings=settings)
-        fork = Session(self._connection, name, writer)
+        with errors.after_change(f"session {name!r} was forked"):
+            fork = Session(self._connection, name, writer)
         fork.resumed = False
         return fork
 
@@ -232,6 +243,22 @@ class Session(History):
         if self._view.in_doubt:
             self._settle()
         return self._view
+
+    @contextmanager
+    def _replacing(self, done: str) -> Iterator[None]:
+        """Surrounds a call that gives the session another state. If it is broken off, the next reading finds out."""
+        with self._lock:
+            self._settle()
+            before = self._view
+            self._view = before._replace(in_doubt=step_pb2.StepHeader(amend=True))
+            try:
+                yield
+            except errors.Error as error:
+                if not isinstance(error, errors.OutcomeUnknown):
+                    self._view = before
+                raise
+            with errors.after_change(f"session {self.name!r} was {done}"):
+                self._load()
 
     def _join(self) -> bytes | None:
         """Takes the worker's name, and returns its harness state."""
@@ -311,16 +338,20 @@ class Session(History):
                 header.add_tensors.extend(tensors)
                 for run in runs:
                     if run.slot == SLOT_PARAMETERS:
-                        (untrained if run.tensor in new.buffers else trained)[run.tensor] = frozen(run.values.copy())
-            # The server does not echo what the request sets, so the handle keeps its own copy.
+                        is_buffer = run.tensor in new.buffers
+                        (untrained if is_buffer else trained)[run.tensor] = self._echo(run.values, is_buffer)
             for argument, given, known in (("parameters", parameters, trained), ("buffers", buffers, untrained)):
                 if given is not None:
                     for name, array in self._fit(argument, given, known):
-                        known[name] = frozen(array.copy())
-                        runs.append(Run(name, SLOT_PARAMETERS, known[name]))
+                        known[name] = self._echo(array, known is untrained)
+                        runs.append(Run(name, SLOT_PARAMETERS, array))
             for name, array in self._fit("gradients", gradients, trained):
                 runs.append(Run(name, SLOT_GRADIENT, array, self._send_as))
             return self._commit(header, runs, view._replace(parameters=trained, buffers=untrained), on_wait)
+
+    def _echo(self, values: Array, is_buffer: bool) -> Array:
+        """The server does not send back what a request sets, so the handle keeps what a download would give."""
+        return frozen(as_received(values, None if is_buffer else self._receive_as))
 
     def _fit(self, argument: str, given: Tensors, known: Mapping[str, Array]) -> list[tuple[str, Array]]:
         arrays = named(argument, given)
@@ -340,7 +371,8 @@ class Session(History):
         self._view = before._replace(in_doubt=header)
         notify = (lambda round: on_wait(Round.read(round))) if on_wait else None
         try:
-            commit, answer = self._stream.exchange(request, runs, sent.parameters | sent.buffers, notify)
+            tensors = sent.parameters | sent.buffers
+            commit, answer = self._stream.exchange(request, runs, tensors, notify, in_doubt=bool(before.in_doubt))
         except errors.RequestReused as error:
             self._settle()
             raise errors.StaleStep(
@@ -351,18 +383,15 @@ class Session(History):
             if error.reason and not isinstance(error, errors.OutcomeUnknown):
                 self._view = before
             raise
-        if commit.repeated and not header.amend and commit.position.timeline != before.timeline:
-            self._view = before
-            raise errors.TimelineChanged(
-                f"the step was applied, but session {self.name!r} has since been rewound or replaced",
-                {"step": str(commit.position.step), "timeline": commit.position.timeline},
-            )
+        self._check_timeline(commit, commit.position.step, commit.position.timeline, before)
         extra = header.extra if header.HasField("extra") and not commit.late else before.extra
         others_stepped = (
             commit.repeated and not self.worker and commit.position.step != before.step + (not header.amend)
         )
         if others_stepped or commit.tensor_count != len(sent.parameters) + len(sent.buffers):
-            self._load()
+            with errors.after_change("the step was applied"):
+                self._load()
+            self._check_timeline(commit, self._view.step, self._view.timeline, before)
             return StepResult(commit)
         for name, array in answer.slot(SLOT_PARAMETERS).items():
             (sent.buffers if name in sent.buffers else sent.parameters)[name] = array
@@ -371,3 +400,11 @@ class Session(History):
             before.rule, position.step, position.timeline, commit.groups, sent.parameters, probe, sent.buffers, extra
         )
         return StepResult(commit)
+
+    def _check_timeline(self, commit: step_pb2.Commit, step: int, timeline: str, before: _View) -> None:
+        """Refuses to follow the session to another timeline than the step's, which would hide a rewind."""
+        if timeline != (commit.summary.position.timeline or commit.position.timeline):
+            self._view = before
+            message = f"session {self.name!r} has been rewound or replaced"
+            error = errors.TimelineChanged(message, {"step": str(step), "timeline": timeline})
+            raise errors.in_doubt(error, "the step had been applied before that")

@@ -75,9 +75,11 @@ def write_group(group: Hyperparameters) -> state_pb2.Hyperparameters:
     return message
 
 
-def write_point(step: int | None, checkpoint: str | None) -> session_pb2.Point:
-    if step is not None and checkpoint is not None:
-        raise InvalidArgument("give a step or a checkpoint, not both")
+def write_point(step: int | None, checkpoint: str | None, whole: bool = False) -> session_pb2.Point:
+    if (step is not None) + (checkpoint is not None) + bool(whole) > 1:
+        raise InvalidArgument("give a step or a checkpoint, not both" if not whole else "give `whole` alone")
+    if whole:
+        return session_pb2.Point(whole=True)
     with blame("step" if checkpoint is None else "checkpoint"):
         return session_pb2.Point(step=step, checkpoint=checkpoint)
 

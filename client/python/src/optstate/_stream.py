@@ -116,8 +116,10 @@ class StepStream:
         runs: Sequence[Run],
         tensors: Mapping[str, Array],
         on_wait: Callable[[session_pb2.Round], object] | None,
+        *,
+        in_doubt: bool = False,
     ) -> tuple[step_pb2.Commit, Assembler]:
-        """Sends a step, again if need be, until it is committed or refused."""
+        """Sends a step, again if need be, until it is committed or refused. `in_doubt` is that of `retry`."""
         header = request.SerializeToString()
 
         def attempt() -> tuple[step_pb2.Commit, Assembler]:
@@ -135,7 +137,7 @@ class StepStream:
                 self.close()
                 raise
 
-        return self._connection.retry(attempt, request.header.session, mutates=True)
+        return self._connection.retry(attempt, request.header.session, mutates=True, in_doubt=in_doubt)
 
     def close(self) -> None:
         call, self._call = self._call, None

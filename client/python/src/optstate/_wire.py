@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optstate._arrays import Array, code_of, dtype_of, frozen
+from optstate._half import narrow
 from optstate.v1 import state_pb2, step_pb2
 
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
@@ -22,6 +23,8 @@ STEP_CHUNKS, STATE_CHUNKS, STATE = b"\x12", b"\x2a", b"\x12"
 _MORE = step_pb2.StepRequest(more=True).SerializeToString()
 _REPLY_CHUNKS, _DOWNLOAD_STATE, EXPORT_DATA, _IMPORT_DATA = b"\x0a", b"\x0a", b"\x0a", b"\x12"
 _TENSOR, _SLOT, _OFFSET, _DATA, _ENCODING = 0x0A, 0x10, 0x18, 0x22, 0x30
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}  # By wire type. Proto3 has no others.
 
 
 class Run(NamedTuple):
@@ -61,14 +64,6 @@ def _chunk_head(key: bytes, label: tuple[str, Any, int, Any], size: int, shared_
     return key + _varint(len(fields) + size) + fields
 
 
-def _narrow(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Rounds to half precision, unless that would overflow."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        half = values.astype(dtype)
-    infinity = np.array(np.inf, dtype).view(np.uint16)
-    return half if (half.view(np.uint16) & 0x7FFF).max(initial=0) < infinity else values
-
-
 def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_Piece], bool]]:
     """Cuts runs into messages, of which the first starts `used` bytes full. Yields each, and whether more follow."""
     pieces: list[_Piece] = []
@@ -81,7 +76,7 @@ def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_P
                 pieces, used = [], 0
                 continue
             part, encoding = flat[offset : offset + room], 0
-            if narrow_to is not None and (part := _narrow(part, narrow_to)).dtype == narrow_to:
+            if narrow_to is not None and (part := narrow(part, narrow_to)).dtype == narrow_to:
                 encoding = code_of(narrow_to)
             pieces.append(((tensor, slot, offset, encoding), part.view(np.uint8)))
             used += part.size * flat.itemsize + len(tensor) + _CHUNK_OVERHEAD
@@ -134,18 +129,31 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
     return value | byte << shift, at + 1
 
 
+def _read_field(data: memoryview, at: int) -> tuple[int, int | memoryview, int]:
+    """Returns a field's key, its value as a number or as bytes, and where it ends."""
+    key, at = _read_varint(data, at)
+    wire_type = key & 7
+    if wire_type == _VARINT:
+        return key, *_read_varint(data, at)
+    if wire_type == _DELIMITED:
+        size, at = _read_varint(data, at)
+    else:
+        size = _FIXED_SIZES[wire_type]
+    return key, data[at : at + size], at + size
+
+
 def split(message: bytes | memoryview, key: bytes) -> tuple[list[memoryview], bytes]:
-    """Returns the values of one field without copying them, and the rest of a message that has no fixed-width field."""
-    view, values, rest, at = memoryview(message), [], [], 0
-    while (start := at) < len(view):
-        found, at = _read_varint(view, at)
-        value, at = _read_varint(view, at)
-        end = at + value if found & 7 == 2 else at
+    """Returns the values of one length-delimited field without copying them, and the rest of the message."""
+    view = memoryview(message)
+    values: list[Any] = []
+    rest, start = [], 0
+    while start < len(view):
+        found, value, end = _read_field(view, start)
         if found == key[0]:
-            values.append(view[at:end])
+            values.append(value)
         else:
             rest.append(view[start:end])
-        at = end
+        start = end
     return values, b"".join(rest)
 
 
@@ -209,13 +217,8 @@ class Assembler:
             fields: dict[int, Any] = {}
             at, end, get = 0, len(chunk), fields.get
             while at < end:
-                field = chunk[at]
-                value, at = _read_varint(chunk, at + 1)
-                if field & 7 == 2:
-                    fields[field] = chunk[at : at + value]
-                    at += value
-                else:
-                    fields[field] = value
+                field, value, at = _read_field(chunk, at)
+                fields[field] = value
             self.add(str(fields[_TENSOR], "utf-8"), get(_SLOT, 0), get(_OFFSET, 0), get(_ENCODING, 0), get(_DATA, b""))
         return rest
 

@@ -1,7 +1,9 @@
-"""The errors of the client. All but OutcomeUnknown and a revoked token's mean that the call changed nothing."""
+"""The errors of the client. One that is not an OutcomeUnknown means that the call changed nothing."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 
 class Error(Exception):
@@ -116,7 +118,7 @@ class DiskFull(Error):
 
 
 class Unauthenticated(Error):
-    """The token is missing or not valid. If `reason` is "REVOKED", the call in progress may have been applied."""
+    """The token is missing, not valid or revoked."""
 
     reason = "UNAUTHENTICATED"
 
@@ -134,9 +136,49 @@ class Unavailable(Error):
 
 
 class OutcomeUnknown(Error):
-    """The request may have been applied. Repeating a step is safe, and so is reading the session."""
+    """The request may have been applied. Repeating a step is safe, and so is reading the session.
+
+    If a later try was refused, the error is also of that refusal's class, and has its `reason`.
+    """
 
     reason = "OUTCOME_UNKNOWN"
+
+
+class _RefusedInDoubt(OutcomeUnknown):
+    """The base of the classes that join a refusal with OutcomeUnknown."""
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Ranks pass errors on, and pickle cannot find these classes by name.
+        return _rebuild, (type(self).__bases__[0], *self.args), vars(self)
+
+
+@cache
+def _in_doubt_kind(refusal: type[Error]) -> type[Error]:
+    return type(f"{refusal.__name__}OutcomeUnknown", (refusal, _RefusedInDoubt), {"__module__": __name__})
+
+
+def _rebuild(refusal: type[Error], message: str) -> Error:
+    return _in_doubt_kind(refusal)(message)
+
+
+def in_doubt(error: Error, remark: str = "the request may have been applied") -> Error:
+    """Returns an error that has the same cause, but does not say that nothing changed."""
+    message = f"{error}; {remark}"
+    if isinstance(error, OutcomeUnknown):
+        return error
+    if type(error) in (Error, Unavailable):
+        return OutcomeUnknown(message, error.metadata)
+    joined = _in_doubt_kind(type(error))(message, error.metadata)
+    joined.reason = error.reason
+    return joined
+
+
+@contextmanager
+def after_change(change: str) -> Iterator[None]:
+    """Surrounds what follows a change that was made, such as the download of its result."""
+    try:
+        yield
+    except Error as error:
+        raise in_doubt(error, f"this came after {change}") from error
 
 
 def from_reason(reason: str, message: str, metadata: Mapping[str, str]) -> Error:
