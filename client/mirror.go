@@ -78,13 +78,25 @@ func (m *mirror) add(name string, parameter Tensor) *entry {
 	return e
 }
 
-// truncate forgets the tensors that a failed step was going to add.
-func (m *mirror) truncate(count int) {
-	for _, e := range m.entries[count:] {
-		delete(m.byName, e.name)
-		m.bytes -= len(e.parameter.Data)
+// fork returns a mirror that shares this one's arrays, but for the tensors that are named. A step that adds or
+// removes tensors works on it, so that a failure leaves the session's own as it was.
+func (m *mirror) fork(without []string) *mirror {
+	forked := *m
+	forked.entries, forked.byName = slices.Clone(m.entries), maps.Clone(m.byName)
+	for i, view := range m.views {
+		forked.views[i] = maps.Clone(view)
 	}
-	m.entries = slices.Delete(m.entries, count, len(m.entries))
+	for _, name := range without {
+		if e := forked.byName[name]; e != nil {
+			forked.bytes -= len(e.parameter.Data)
+		}
+		delete(forked.byName, name)
+		for _, view := range forked.views {
+			delete(view, name)
+		}
+	}
+	forked.entries = slices.DeleteFunc(forked.entries, func(e *entry) bool { return forked.byName[e.name] == nil })
+	return &forked
 }
 
 // begin discards the answer to an earlier try.

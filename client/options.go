@@ -122,6 +122,12 @@ func WithNewState(state *State) StepOption {
 	}
 }
 
+// WithoutTensors drops tensors with all their slots, before any are added. A name that is also added starts
+// afresh, and may have another shape or type.
+func WithoutTensors(names ...string) StepOption {
+	return func(r *stepRequest) { r.header.RemoveTensors = append(r.header.RemoveTensors, names...) }
+}
+
 // WithRestart zeroes every tensor's velocity after the update.
 func WithRestart() StepOption { return func(r *stepRequest) { r.header.Restart = true } }
 

@@ -57,12 +57,16 @@ func (s *Session) newRequest(gradients Tensors, options []StepOption) *stepReque
 }
 
 func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, err error) {
-	m, known := s.mirror, len(s.mirror.entries)
+	before := s.mirror
+	if len(r.added.Parameters) > 0 || len(r.header.GetRemoveTensors()) > 0 {
+		s.mirror = before.fork(r.header.GetRemoveTensors())
+	}
+	m := s.mirror
 	defer func() {
 		clear(r.runs) // They point into the caller's memory.
 		s.runs = r.runs[:0]
 		if err != nil {
-			m.truncate(known)
+			s.mirror = before
 		}
 	}()
 	r.runs, r.unknown = s.runs, s.unsettled

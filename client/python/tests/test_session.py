@@ -1,3 +1,4 @@
+import json
 import math
 from collections import Counter, OrderedDict
 
@@ -250,3 +251,21 @@ def test_a_closed_client_says_so(shared_server, name):
         s.step({"w": 1})
     with pytest.raises(optstate.Error, match="closed"):
         client.sessions()
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e5m2", "complex64", "float4_e2m1fn", "float6_e3m2fn"])
+def test_a_buffer_keeps_any_type_that_safetensors_has(client, name, kind):
+    values = np.array([[0.5, -1], [3, 6]]).astype(getattr(ml_dtypes, kind, kind))
+    s = client.create(name, {"w": 0.0}, buffers={"b": values}, rule="sgd")
+    assert (s.buffers["b"].dtype, s.buffers["b"].tolist()) == (values.dtype, [[0.5, -1], [3, 6]])
+    s.amend(buffers={"b": values.T})
+    assert s.state().buffers["b"].tolist() == [[0.5, 3], [-1, 6]]
+
+
+def test_four_bit_numbers_are_exported_with_the_first_in_the_low_half(client, name, tmp_path):
+    values = np.array([0.5, -6]).astype(ml_dtypes.float4_e2m1fn)  # 0b0001 and 0b1111.
+    client.create(name, {"w": 0.0}, buffers={"b": values}, rule="sgd").export(tmp_path / "run")
+    content = (tmp_path / "run").read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    start, end = json.loads(content[8 : 8 + size])["b"]["data_offsets"]
+    assert content[8 + size :][start:end] == b"\xf1"

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from optstate.errors import InvalidArgument, blame
+from optstate.errors import InvalidArgument, Unsupported, blame
 from optstate.v1 import state_pb2
 
 Array: TypeAlias = NDArray[Any]
@@ -14,15 +14,18 @@ Array: TypeAlias = NDArray[Any]
 _CODES = {name.removeprefix("D_TYPE_").lower(): code for name, code in state_pb2.DType.items() if code}
 _NAMES = {code: name for name, code in _CODES.items()}
 HALF = ("bfloat16", "float16")
+_PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name == "bfloat16" or "_" in name:
         import_module("ml_dtypes")  # It teaches NumPy the name.
     return np.dtype(name)
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
+    if code not in _NAMES:
+        raise Unsupported(f"the server has a tensor of type number {code}, which this client predates; upgrade it")
     return dtype_named(_NAMES[code])
 
 
@@ -61,6 +64,8 @@ def fit(name: str, values: ArrayLike, like: Array) -> Array:
         raise InvalidArgument(f"tensor {name!r} has shape {like.shape}, but the values have shape {array.shape}")
     if array.dtype == like.dtype:
         return array
+    if array.dtype.kind == "c":
+        raise InvalidArgument(f"tensor {name!r} holds {like.dtype}, but the values are {array.dtype}, not real numbers")
     with np.errstate(over="ignore", invalid="ignore"):  # The server refuses what overflows.
         cast = array.astype(like.dtype)
     if like.dtype.kind in "iub" and not np.array_equal(cast, array):
@@ -71,6 +76,22 @@ def fit(name: str, values: ArrayLike, like: Array) -> Array:
 def as_bytes(array: Array) -> Array:
     """Returns an array's bytes in row-major order, without a copy if it is contiguous."""
     return array.ravel().view(np.uint8)
+
+
+def packed_bits(dtype: np.dtype[Any]) -> int:
+    """Returns the width of a type that NumPy keeps one number to a byte, and the wire packs. 0 for any other."""
+    return _PACKED_BITS.get(dtype.name, 0) if dtype.kind == "V" else 0
+
+
+def pack(array: Array) -> Array:
+    """Returns the bytes of numbers that are narrower than one, with the first number in the lowest bits."""
+    bits = np.unpackbits(as_bytes(array)[:, None], axis=1, count=packed_bits(array.dtype), bitorder="little")
+    return np.packbits(bits, bitorder="little")
+
+
+def unpack(data: Array, like: Array) -> Array:
+    bits = np.unpackbits(data, bitorder="little").reshape(like.size, packed_bits(like.dtype))
+    return np.packbits(bits, axis=1, bitorder="little").view(like.dtype).reshape(like.shape)
 
 
 def frozen(array: Array) -> Array:

@@ -1,6 +1,6 @@
 """A handle on one run: its current parameters, and the calls that move them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -45,6 +45,11 @@ class _View(NamedTuple):
     extra: bytes
     in_doubt: step_pb2.StepHeader | None = None
     """A request that was broken off, and may have been applied."""
+
+
+def _write_removals(header: step_pb2.StepHeader, names: Iterable[str]) -> None:
+    with errors.blame("remove"):
+        header.remove_tensors.extend([names] if isinstance(names, str) else names)
 
 
 class Session(History):
@@ -114,6 +119,7 @@ class Session(History):
         parameters: Tensors | None = None,
         buffers: Tensors | None = None,
         add: Tensors | State | None = None,
+        remove: Iterable[str] = (),
         groups: Sequence[Hyperparameters] = (),
         extra: Any = _UNCHANGED,
         metrics: Mapping[str, float] | None = None,
@@ -129,6 +135,7 @@ class Session(History):
             parameters: Values that replace a tensor's own before the update.
             buffers: New values of buffers.
             add: New tensors, as arrays or as a State that also gives their groups, slots and buffers.
+            remove: The names of tensors to drop first. One that is also in `add` starts afresh, in any shape or type.
             groups: Changes to the hyperparameters of each group. An entry past the last adds a group.
             extra: Harness state that commits with the step.
             metrics: Numbers to record with the step, such as the loss.
@@ -146,6 +153,8 @@ class Session(History):
                 header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight)
         if unfinished:
             header.unfinished = True
+        if remove:
+            _write_removals(header, remove)
         return self._send(header, gradients, parameters, buffers, add, groups, extra, hyperparameters, on_wait)
 
     def amend(
@@ -154,6 +163,7 @@ class Session(History):
         parameters: Tensors | None = None,
         buffers: Tensors | None = None,
         add: Tensors | State | None = None,
+        remove: Iterable[str] = (),
         groups: Sequence[Hyperparameters] = (),
         extra: Any = _UNCHANGED,
         restart: bool = False,
@@ -164,6 +174,7 @@ class Session(History):
         if self.worker and extra is not _UNCHANGED:
             raise errors.InvalidArgument("a worker's harness state commits with its contribution; give it to step()")
         header = step_pb2.StepHeader(amend=True, restart=bool(restart), unfinished=bool(unfinished))
+        _write_removals(header, remove)
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 
     def refresh(self) -> None:
@@ -331,6 +342,9 @@ class Session(History):
                 self._settle()
             view = self._view
             trained, untrained = dict(view.parameters), dict(view.buffers)
+            for name in header.remove_tensors:
+                trained.pop(name, None)
+                untrained.pop(name, None)
             runs: list[Run] = []
             if add:
                 new = add if isinstance(add, State) else State(named("add", add))
@@ -395,7 +409,10 @@ class Session(History):
             return StepResult(commit)
         for name, array in answer.slot(SLOT_PARAMETERS).items():
             (sent.buffers if name in sent.buffers else sent.parameters)[name] = array
-        position, probe = commit.position, before.probe | answer.slot(SLOT_PROBE)
+        position, probe = commit.position, dict(before.probe)
+        for name in header.remove_tensors:
+            probe.pop(name, None)
+        probe |= answer.slot(SLOT_PROBE)
         self._view = _View(
             before.rule, position.step, position.timeline, commit.groups, sent.parameters, probe, sent.buffers, extra
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optstate._arrays import Array, code_of, dtype_of, frozen
+from optstate._arrays import Array, code_of, dtype_of, frozen, pack, packed_bits, unpack
 from optstate._half import narrow
 from optstate.v1 import state_pb2, step_pb2
 
@@ -68,7 +68,7 @@ def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_P
     """Cuts runs into messages, of which the first starts `used` bytes full. Yields each, and whether more follow."""
     pieces: list[_Piece] = []
     for tensor, slot, values, narrow_to in runs:
-        flat, offset = values.ravel(), 0
+        flat, offset = pack(values) if packed_bits(values.dtype) else values.ravel(), 0
         while True:
             room = min(capacity - used, MESSAGE_BYTES) // flat.itemsize // _ALIGNMENT * _ALIGNMENT
             if room <= 0:
@@ -188,6 +188,7 @@ class Assembler:
         self._tensors = tensors
         self._spares = spares or Spares()
         self._arrays: dict[tuple[int, str], Array] = {}
+        self._packed: set[str] = set()
 
     def add(self, tensor: str, slot: int, offset: int, encoding: int, data: bytes | memoryview) -> None:
         key = (slot or state_pb2.SLOT_PARAMETERS, tensor)
@@ -195,7 +196,11 @@ class Assembler:
         if array is None:
             if tensor not in self._tensors:  # Another writer added it, which the commit will show.
                 return
-            array = self._arrays[key] = self._spares.take(key, self._tensors[tensor])
+            like = self._tensors[tensor]
+            if bits := packed_bits(like.dtype):
+                self._packed.add(tensor)
+                like = np.empty(like.size * bits // 8, np.uint8)
+            array = self._arrays[key] = self._spares.take(key, like)
         values = np.frombuffer(data, dtype_of(encoding) if encoding else array.dtype)
         array.ravel()[offset : offset + values.size] = values
 
@@ -234,4 +239,7 @@ class Assembler:
 
     def slot(self, slot: int) -> dict[str, Array]:
         """Returns the read-only arrays that arrived for a slot."""
-        return {name: frozen(array) for (found, name), array in self._arrays.items() if found == slot}
+        arrays = {name: frozen(array) for (found, name), array in self._arrays.items() if found == slot}
+        for name in self._packed.intersection(arrays):
+            arrays[name] = frozen(unpack(arrays[name], self._tensors[name]))
+        return arrays
