@@ -14,8 +14,8 @@ from optstate.errors import InvalidArgument, NotFinite
 from optstate.flower._arrays import read_values
 from optstate.flower._replies import Contribution, Replies, Sent
 
-# Three blocks fit a core's cache, so each reply is fetched from memory once.
-_BLOCK = 1 << 16
+# Small enough to stay in the cache, and large enough that the threads seldom wait for the interpreter.
+_BLOCK = 1 << 17
 
 
 class Update(NamedTuple):
@@ -40,19 +40,19 @@ def _combine(contributions: Sequence[Contribution], sent: Sent) -> Update:
     def replied(name: str, like: Array) -> list[Array]:
         return [read_values(name, contribution.record, like) for contribution in contributions]
 
-    def fill(name: str, values: Sequence[Array], block: slice) -> None:
+    def fill(name: str, start: int) -> None:
+        block = slice(start, start + _BLOCK)
         out = gradients[name].reshape(-1)[block]
-        _mean_difference(out, sent.parameters[name].reshape(-1)[block], [v[block] for v in values], shares)
+        _mean_difference(out, sent.parameters[name].reshape(-1)[block], [v[block] for v in values[name]], shares)
         if not np.isfinite(out).all():
             raise NotFinite(f"the mean of array {name!r} is not finite")
 
+    values = {name: [array.reshape(-1) for array in replied(name, like)] for name, like in sent.parameters.items()}
     gradients = {name: np.empty(like.shape, like.dtype) for name, like in sent.parameters.items()}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, like in sent.parameters.items():
-            values = [array.reshape(-1) for array in replied(name, like)]
-            blocks = [slice(start, start + _BLOCK) for start in range(0, like.size, _BLOCK)]
-            run = pool.map if len(blocks) > 1 else map
-            list(run(fill, [name] * len(blocks), [values] * len(blocks), blocks))
+        blocks = [pool.submit(fill, name, at) for name, out in gradients.items() for at in range(0, out.size, _BLOCK)]
+    for block in blocks:
+        block.result()
     return Update(gradients, {name: _buffer(replied(name, like), shares) for name, like in sent.buffers.items()})
 
 
