@@ -432,8 +432,19 @@ type Member struct {
 	// The holder. Empty if it has left, or gave no writer id.
 	Writer string `protobuf:"bytes,1,opt,name=writer,proto3" json:"writer,omitempty"`
 	// The step that its last counted contribution led to, or 0.
-	CountedStep   uint64 `protobuf:"varint,2,opt,name=counted_step,json=countedStep,proto3" json:"counted_step,omitempty"`
-	Left          bool   `protobuf:"varint,3,opt,name=left,proto3" json:"left,omitempty"`
+	CountedStep uint64 `protobuf:"varint,2,opt,name=counted_step,json=countedStep,proto3" json:"counted_step,omitempty"`
+	Left        bool   `protobuf:"varint,3,opt,name=left,proto3" json:"left,omitempty"`
+	// When it last joined or left.
+	Since *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	// As in optstate.v1.Worker.
+	Counted    uint64          `protobuf:"varint,5,opt,name=counted,proto3" json:"counted,omitempty"`
+	LeftOut    uint64          `protobuf:"varint,6,opt,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
+	InnerSteps uint64          `protobuf:"varint,7,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
+	Last       *v1.Contributor `protobuf:"bytes,8,opt,name=last,proto3" json:"last,omitempty"`
+	// The request that `last` is the record of.
+	LastId *v1.RequestId `protobuf:"bytes,9,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
+	// Contributions that did not count, which the summary of the next step takes over.
+	Unlisted      []*v1.Contributor `protobuf:"bytes,10,rep,name=unlisted,proto3" json:"unlisted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -489,6 +500,55 @@ func (x *Member) GetLeft() bool {
 	return false
 }
 
+func (x *Member) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Member) GetCounted() uint64 {
+	if x != nil {
+		return x.Counted
+	}
+	return 0
+}
+
+func (x *Member) GetLeftOut() uint64 {
+	if x != nil {
+		return x.LeftOut
+	}
+	return 0
+}
+
+func (x *Member) GetInnerSteps() uint64 {
+	if x != nil {
+		return x.InnerSteps
+	}
+	return 0
+}
+
+func (x *Member) GetLast() *v1.Contributor {
+	if x != nil {
+		return x.Last
+	}
+	return nil
+}
+
+func (x *Member) GetLastId() *v1.RequestId {
+	if x != nil {
+		return x.LastId
+	}
+	return nil
+}
+
+func (x *Member) GetUnlisted() []*v1.Contributor {
+	if x != nil {
+		return x.Unlisted
+	}
+	return nil
+}
+
 // Edit is the first frame of a record that changes the state. Its chunks follow.
 type Edit struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
@@ -503,6 +563,8 @@ type Edit struct {
 	Save *Manifest `protobuf:"bytes,20,opt,name=save,proto3" json:"save,omitempty"`
 	// Applied before `add_tensors`. The chunks number the tensors that remain, and then the added ones.
 	RemoveTensors []string `protobuf:"bytes,8,rep,name=remove_tensors,json=removeTensors,proto3" json:"remove_tensors,omitempty"`
+	// If set, each gradient also moves its tensor's held weights towards the new parameters, in this encoding.
+	Wire          v1.DType `protobuf:"varint,30,opt,name=wire,proto3,enum=optstate.v1.DType" json:"wire,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -598,6 +660,13 @@ func (x *Edit) GetRemoveTensors() []string {
 		return x.RemoveTensors
 	}
 	return nil
+}
+
+func (x *Edit) GetWire() v1.DType {
+	if x != nil {
+		return x.Wire
+	}
+	return v1.DType(0)
 }
 
 // Note ends every record, and says what it changes in the ledger.
@@ -1049,11 +1118,20 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\aReceipt\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12 \n" +
 	"\vfingerprint\x18\x02 \x01(\x06R\vfingerprint\x122\n" +
-	"\asummary\x18\x03 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\"W\n" +
+	"\asummary\x18\x03 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\"\xf4\x02\n" +
 	"\x06Member\x12\x16\n" +
 	"\x06writer\x18\x01 \x01(\tR\x06writer\x12!\n" +
 	"\fcounted_step\x18\x02 \x01(\x04R\vcountedStep\x12\x12\n" +
-	"\x04left\x18\x03 \x01(\bR\x04left\"\xf8\x03\n" +
+	"\x04left\x18\x03 \x01(\bR\x04left\x120\n" +
+	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x18\n" +
+	"\acounted\x18\x05 \x01(\x04R\acounted\x12\x19\n" +
+	"\bleft_out\x18\x06 \x01(\x04R\aleftOut\x12\x1f\n" +
+	"\vinner_steps\x18\a \x01(\x04R\n" +
+	"innerSteps\x12,\n" +
+	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\x12/\n" +
+	"\alast_id\x18\t \x01(\v2\x16.optstate.v1.RequestIdR\x06lastId\x124\n" +
+	"\bunlisted\x18\n" +
+	" \x03(\v2\x18.optstate.v1.ContributorR\bunlisted\"\xa0\x04\n" +
 	"\x04Edit\x12F\n" +
 	"\x0fhyperparameters\x18\x01 \x01(\v2\x1c.optstate.v1.HyperparametersR\x0fhyperparameters\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x124\n" +
@@ -1064,7 +1142,8 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x05extra\x18\x06 \x01(\fH\x00R\x05extra\x88\x01\x01\x12M\n" +
 	"\fworker_extra\x18\a \x03(\v2*.optstate.storage.v1.Edit.WorkerExtraEntryR\vworkerExtra\x121\n" +
 	"\x04save\x18\x14 \x01(\v2\x1d.optstate.storage.v1.ManifestR\x04save\x12%\n" +
-	"\x0eremove_tensors\x18\b \x03(\tR\rremoveTensors\x1a>\n" +
+	"\x0eremove_tensors\x18\b \x03(\tR\rremoveTensors\x12&\n" +
+	"\x04wire\x18\x1e \x01(\x0e2\x12.optstate.v1.DTypeR\x04wire\x1a>\n" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +
@@ -1145,11 +1224,12 @@ var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*v1.Hyperparameters)(nil),    // 19: optstate.v1.Hyperparameters
 	(*v1.Checkpoint)(nil),         // 20: optstate.v1.Checkpoint
 	(*v1.StepSummary)(nil),        // 21: optstate.v1.StepSummary
-	(*v1.Tensor)(nil),             // 22: optstate.v1.Tensor
-	(*v1.MetricSeries)(nil),       // 23: optstate.v1.MetricSeries
-	(*v1.RequestId)(nil),          // 24: optstate.v1.RequestId
+	(*v1.Contributor)(nil),        // 22: optstate.v1.Contributor
+	(*v1.RequestId)(nil),          // 23: optstate.v1.RequestId
+	(*v1.Tensor)(nil),             // 24: optstate.v1.Tensor
 	(v1.DType)(0),                 // 25: optstate.v1.DType
-	(*v1.Box)(nil),                // 26: optstate.v1.Box
+	(*v1.MetricSeries)(nil),       // 26: optstate.v1.MetricSeries
+	(*v1.Box)(nil),                // 27: optstate.v1.Box
 }
 var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
 	16, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
@@ -1164,31 +1244,36 @@ var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
 	19, // 9: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
 	20, // 10: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
 	21, // 11: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
-	19, // 12: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	19, // 13: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
-	22, // 14: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
-	14, // 15: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
-	9,  // 16: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
-	21, // 17: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
-	8,  // 18: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
-	3,  // 19: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	17, // 20: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
-	1,  // 21: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
-	15, // 22: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
-	23, // 23: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
-	24, // 24: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
-	10, // 25: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
-	11, // 26: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
-	25, // 27: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
-	26, // 28: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
-	4,  // 29: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
-	5,  // 30: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	5,  // 31: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	16, // 12: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
+	22, // 13: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
+	23, // 14: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
+	22, // 15: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
+	19, // 16: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	19, // 17: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
+	24, // 18: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
+	14, // 19: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
+	9,  // 20: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
+	25, // 21: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
+	21, // 22: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
+	8,  // 23: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
+	3,  // 24: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	17, // 25: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
+	1,  // 26: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
+	15, // 27: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
+	26, // 28: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
+	23, // 29: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
+	10, // 30: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
+	11, // 31: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
+	25, // 32: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
+	27, // 33: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
+	4,  // 34: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
+	5,  // 35: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	5,  // 36: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_optstate_storage_v1_storage_proto_init() }

@@ -80,6 +80,9 @@ const (
 	Reason_REASON_BUSY Reason = 23
 	// UNAVAILABLE. Another node of the fleet serves the session. Repeat the request there. Metadata: node.
 	Reason_REASON_NOT_OWNER Reason = 24
+	// FAILED_PRECONDITION. A round stayed below its quorum for the contribution's `wait_for`. The contribution was taken
+	// back, and may be sent again. Metadata: contributed, quorum, missing.
+	Reason_REASON_BELOW_QUORUM Reason = 30
 )
 
 // Enum value maps for Reason.
@@ -110,6 +113,7 @@ var (
 		22: "REASON_REVOKED",
 		23: "REASON_BUSY",
 		24: "REASON_NOT_OWNER",
+		30: "REASON_BELOW_QUORUM",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":          0,
@@ -137,6 +141,7 @@ var (
 		"REASON_REVOKED":              22,
 		"REASON_BUSY":                 23,
 		"REASON_NOT_OWNER":            24,
+		"REASON_BELOW_QUORUM":         30,
 	}
 )
 
@@ -171,7 +176,7 @@ var File_optstate_v1_errors_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\n" +
-	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\xec\x04\n" +
+	"\x18optstate/v1/errors.proto\x12\voptstate.v1*\x85\x05\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eREASON_INVALID\x10\x01\x12\x15\n" +
@@ -198,7 +203,8 @@ const file_optstate_v1_errors_proto_rawDesc = "" +
 	"\x10REASON_FORBIDDEN\x10\x15\x12\x12\n" +
 	"\x0eREASON_REVOKED\x10\x16\x12\x0f\n" +
 	"\vREASON_BUSY\x10\x17\x12\x14\n" +
-	"\x10REASON_NOT_OWNER\x10\x18B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\x10REASON_NOT_OWNER\x10\x18\x12\x17\n" +
+	"\x13REASON_BELOW_QUORUM\x10\x1eB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_errors_proto_rawDescOnce sync.Once

@@ -9,6 +9,7 @@ package optstatev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -474,8 +475,13 @@ type UpdateSessionRequest struct {
 	Id      *RequestId             `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	// The fields that are set replace the session's.
 	Retention *Retention `protobuf:"bytes,3,opt,name=retention,proto3" json:"retention,omitempty"`
-	// If set, replaces the session's. Only a session that was created with workers has rounds.
-	Rounds        *Rounds `protobuf:"bytes,4,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	// If set, replaces the session's `workers`, `quorum`, `deadline` and `max_staleness`, and the other fields that
+	// it sets. Only a session that was created with workers has rounds.
+	Rounds *Rounds `protobuf:"bytes,4,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	// If not empty, exactly these fields of `rounds` replace the session's, whether they are set or not.
+	RoundFields []string `protobuf:"bytes,30,rep,name=round_fields,json=roundFields,proto3" json:"round_fields,omitempty"`
+	// The resulting rounds also become the declared ones.
+	Redeclare     bool `protobuf:"varint,31,opt,name=redeclare,proto3" json:"redeclare,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -536,6 +542,20 @@ func (x *UpdateSessionRequest) GetRounds() *Rounds {
 		return x.Rounds
 	}
 	return nil
+}
+
+func (x *UpdateSessionRequest) GetRoundFields() []string {
+	if x != nil {
+		return x.RoundFields
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetRedeclare() bool {
+	if x != nil {
+		return x.Redeclare
+	}
+	return false
 }
 
 type UpdateSessionResponse struct {
@@ -2480,7 +2500,10 @@ type JoinRequest struct {
 	// Formed like a session's name.
 	Worker string `protobuf:"bytes,2,opt,name=worker,proto3" json:"worker,omitempty"`
 	// Contributions under the name must come from this writer from now on.
-	Id            *RequestId `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	Id *RequestId `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	// The settings that the worker was given. Each field that is set must have the session's declared or current value.
+	// Otherwise the join fails with RESUME_MISMATCH, and displaces nobody.
+	Expected      *Rounds `protobuf:"bytes,4,opt,name=expected,proto3" json:"expected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2536,6 +2559,13 @@ func (x *JoinRequest) GetId() *RequestId {
 	return nil
 }
 
+func (x *JoinRequest) GetExpected() *Rounds {
+	if x != nil {
+		return x.Expected
+	}
+	return nil
+}
+
 type JoinResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step that the name's last counted contribution led to. Unset if none has counted.
@@ -2543,8 +2573,16 @@ type JoinResponse struct {
 	// The previous holder had a contribution in the open round. It was dropped, and will not count.
 	Dropped bool `protobuf:"varint,2,opt,name=dropped,proto3" json:"dropped,omitempty"`
 	// The harness state that came with the last counted contribution.
-	Extra         []byte    `protobuf:"bytes,3,opt,name=extra,proto3" json:"extra,omitempty"`
-	Position      *Position `protobuf:"bytes,4,opt,name=position,proto3" json:"position,omitempty"`
+	Extra    []byte    `protobuf:"bytes,3,opt,name=extra,proto3" json:"extra,omitempty"`
+	Position *Position `protobuf:"bytes,4,opt,name=position,proto3" json:"position,omitempty"`
+	// The session's current settings.
+	Rounds *Rounds `protobuf:"bytes,5,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	// Empty unless the session has several. They change only when an amendment adds or removes tensors.
+	Fragments []*Fragment `protobuf:"bytes,6,rep,name=fragments,proto3" json:"fragments,omitempty"`
+	// How often to send a Heartbeat.
+	HeartbeatInterval *durationpb.Duration `protobuf:"bytes,7,opt,name=heartbeat_interval,json=heartbeatInterval,proto3" json:"heartbeat_interval,omitempty"`
+	// Sentences for the worker's log, about settings that do not do what they seem to.
+	Warnings      []string `protobuf:"bytes,8,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2607,6 +2645,291 @@ func (x *JoinResponse) GetPosition() *Position {
 	return nil
 }
 
+func (x *JoinResponse) GetRounds() *Rounds {
+	if x != nil {
+		return x.Rounds
+	}
+	return nil
+}
+
+func (x *JoinResponse) GetFragments() []*Fragment {
+	if x != nil {
+		return x.Fragments
+	}
+	return nil
+}
+
+func (x *JoinResponse) GetHeartbeatInterval() *durationpb.Duration {
+	if x != nil {
+		return x.HeartbeatInterval
+	}
+	return nil
+}
+
+func (x *JoinResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
+// Fragment is the part of a model that one round takes.
+type Fragment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its tensors and buffers, in the session's order.
+	Tensors       []string `protobuf:"bytes,1,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Fragment) Reset() {
+	*x = Fragment{}
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Fragment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Fragment) ProtoMessage() {}
+
+func (x *Fragment) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Fragment.ProtoReflect.Descriptor instead.
+func (*Fragment) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *Fragment) GetTensors() []string {
+	if x != nil {
+		return x.Tensors
+	}
+	return nil
+}
+
+type HeartbeatRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Worker  string                 `protobuf:"bytes,2,opt,name=worker,proto3" json:"worker,omitempty"`
+	// The writer id with which the worker joined.
+	Writer        string `protobuf:"bytes,3,opt,name=writer,proto3" json:"writer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeartbeatRequest) Reset() {
+	*x = HeartbeatRequest{}
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeartbeatRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeartbeatRequest) ProtoMessage() {}
+
+func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
+func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *HeartbeatRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *HeartbeatRequest) GetWorker() string {
+	if x != nil {
+		return x.Worker
+	}
+	return ""
+}
+
+func (x *HeartbeatRequest) GetWriter() string {
+	if x != nil {
+		return x.Writer
+	}
+	return ""
+}
+
+type HeartbeatResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When to send the next. If unset, the last interval stands.
+	Interval      *durationpb.Duration `protobuf:"bytes,1,opt,name=interval,proto3" json:"interval,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeartbeatResponse) Reset() {
+	*x = HeartbeatResponse{}
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeartbeatResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeartbeatResponse) ProtoMessage() {}
+
+func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
+func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *HeartbeatResponse) GetInterval() *durationpb.Duration {
+	if x != nil {
+		return x.Interval
+	}
+	return nil
+}
+
+type ListWorkersRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListWorkersRequest) Reset() {
+	*x = ListWorkersRequest{}
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListWorkersRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListWorkersRequest) ProtoMessage() {}
+
+func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
+func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *ListWorkersRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+type ListWorkersResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In name order.
+	Workers       []*Worker `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
+	Round         *Round    `protobuf:"bytes,2,opt,name=round,proto3" json:"round,omitempty"`
+	Rounds        *Rounds   `protobuf:"bytes,3,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListWorkersResponse) Reset() {
+	*x = ListWorkersResponse{}
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListWorkersResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListWorkersResponse) ProtoMessage() {}
+
+func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
+func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *ListWorkersResponse) GetWorkers() []*Worker {
+	if x != nil {
+		return x.Workers
+	}
+	return nil
+}
+
+func (x *ListWorkersResponse) GetRound() *Round {
+	if x != nil {
+		return x.Round
+	}
+	return nil
+}
+
+func (x *ListWorkersResponse) GetRounds() *Rounds {
+	if x != nil {
+		return x.Rounds
+	}
+	return nil
+}
+
 type LeaveRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -2620,7 +2943,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2632,7 +2955,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2645,7 +2968,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *LeaveRequest) GetSession() string {
@@ -2684,7 +3007,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2696,7 +3019,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2709,14 +3032,14 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{49}
 }
 
 var File_optstate_v1_service_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
+	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
 	"\x14CreateSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12(\n" +
 	"\x05state\x18\x02 \x01(\v2\x12.optstate.v1.StateR\x05state\x121\n" +
@@ -2743,12 +3066,14 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\"p\n" +
 	"\x14ListSessionsResponse\x120\n" +
 	"\bsessions\x18\x01 \x03(\v2\x14.optstate.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xbb\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xfc\x01\n" +
 	"\x14UpdateSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12&\n" +
 	"\x02id\x18\x02 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x124\n" +
 	"\tretention\x18\x03 \x01(\v2\x16.optstate.v1.RetentionR\tretention\x12+\n" +
-	"\x06rounds\x18\x04 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\"G\n" +
+	"\x06rounds\x18\x04 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\x12!\n" +
+	"\fround_fields\x18\x1e \x03(\tR\vroundFields\x12\x1c\n" +
+	"\tredeclare\x18\x1f \x01(\bR\tredeclare\"G\n" +
 	"\x15UpdateSessionResponse\x12.\n" +
 	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"O\n" +
 	"\x14DeleteSessionRequest\x12\x18\n" +
@@ -2885,23 +3210,42 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\"a\n" +
 	"\x16RecoverSessionResponse\x12.\n" +
 	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\x12\x17\n" +
-	"\akept_in\x18\x02 \x01(\tR\x06keptIn\"g\n" +
+	"\akept_in\x18\x02 \x01(\tR\x06keptIn\"\x98\x01\n" +
 	"\vJoinRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x16\n" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
-	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\"\xaa\x01\n" +
+	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12/\n" +
+	"\bexpected\x18\x04 \x01(\v2\x13.optstate.v1.RoundsR\bexpected\"\xf2\x02\n" +
 	"\fJoinResponse\x12&\n" +
 	"\fcounted_step\x18\x01 \x01(\x04H\x00R\vcountedStep\x88\x01\x01\x12\x18\n" +
 	"\adropped\x18\x02 \x01(\bR\adropped\x12\x14\n" +
 	"\x05extra\x18\x03 \x01(\fR\x05extra\x121\n" +
-	"\bposition\x18\x04 \x01(\v2\x15.optstate.v1.PositionR\bpositionB\x0f\n" +
-	"\r_counted_step\"~\n" +
+	"\bposition\x18\x04 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12+\n" +
+	"\x06rounds\x18\x05 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\x123\n" +
+	"\tfragments\x18\x06 \x03(\v2\x15.optstate.v1.FragmentR\tfragments\x12H\n" +
+	"\x12heartbeat_interval\x18\a \x01(\v2\x19.google.protobuf.DurationR\x11heartbeatInterval\x12\x1a\n" +
+	"\bwarnings\x18\b \x03(\tR\bwarningsB\x0f\n" +
+	"\r_counted_step\"$\n" +
+	"\bFragment\x12\x18\n" +
+	"\atensors\x18\x01 \x03(\tR\atensors\"\\\n" +
+	"\x10HeartbeatRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x16\n" +
+	"\x06worker\x18\x02 \x01(\tR\x06worker\x12\x16\n" +
+	"\x06writer\x18\x03 \x01(\tR\x06writer\"J\n" +
+	"\x11HeartbeatResponse\x125\n" +
+	"\binterval\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\binterval\".\n" +
+	"\x12ListWorkersRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\"\x9b\x01\n" +
+	"\x13ListWorkersResponse\x12-\n" +
+	"\aworkers\x18\x01 \x03(\v2\x13.optstate.v1.WorkerR\aworkers\x12(\n" +
+	"\x05round\x18\x02 \x01(\v2\x12.optstate.v1.RoundR\x05round\x12+\n" +
+	"\x06rounds\x18\x03 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\"~\n" +
 	"\fLeaveRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x16\n" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\"\x0f\n" +
-	"\rLeaveResponse2\x99\x10\n" +
+	"\rLeaveResponse2\xb7\x11\n" +
 	"\x10OptimizerService\x12X\n" +
 	"\rCreateSession\x12!.optstate.v1.CreateSessionRequest\x1a\".optstate.v1.CreateSessionResponse(\x01\x12M\n" +
 	"\n" +
@@ -2929,7 +3273,9 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\rVerifySession\x12!.optstate.v1.VerifySessionRequest\x1a\".optstate.v1.VerifySessionResponse\x12Y\n" +
 	"\x0eRecoverSession\x12\".optstate.v1.RecoverSessionRequest\x1a#.optstate.v1.RecoverSessionResponse\x12;\n" +
 	"\x04Join\x12\x18.optstate.v1.JoinRequest\x1a\x19.optstate.v1.JoinResponse\x12>\n" +
-	"\x05Leave\x12\x19.optstate.v1.LeaveRequest\x1a\x1a.optstate.v1.LeaveResponseB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\x05Leave\x12\x19.optstate.v1.LeaveRequest\x1a\x1a.optstate.v1.LeaveResponse\x12J\n" +
+	"\tHeartbeat\x12\x1d.optstate.v1.HeartbeatRequest\x1a\x1e.optstate.v1.HeartbeatResponse\x12P\n" +
+	"\vListWorkers\x12\x1f.optstate.v1.ListWorkersRequest\x1a .optstate.v1.ListWorkersResponseB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_service_proto_rawDescOnce sync.Once
@@ -2943,7 +3289,7 @@ func file_optstate_v1_service_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_service_proto_rawDescData
 }
 
-var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
+var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 50)
 var file_optstate_v1_service_proto_goTypes = []any{
 	(*CreateSessionRequest)(nil),     // 0: optstate.v1.CreateSessionRequest
 	(*CreateSessionResponse)(nil),    // 1: optstate.v1.CreateSessionResponse
@@ -2988,135 +3334,155 @@ var file_optstate_v1_service_proto_goTypes = []any{
 	(*RecoverSessionResponse)(nil),   // 40: optstate.v1.RecoverSessionResponse
 	(*JoinRequest)(nil),              // 41: optstate.v1.JoinRequest
 	(*JoinResponse)(nil),             // 42: optstate.v1.JoinResponse
-	(*LeaveRequest)(nil),             // 43: optstate.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 44: optstate.v1.LeaveResponse
-	(*State)(nil),                    // 45: optstate.v1.State
-	(*Settings)(nil),                 // 46: optstate.v1.Settings
-	(*RequestId)(nil),                // 47: optstate.v1.RequestId
-	(*Session)(nil),                  // 48: optstate.v1.Session
-	(*Retention)(nil),                // 49: optstate.v1.Retention
-	(*Rounds)(nil),                   // 50: optstate.v1.Rounds
-	(*Point)(nil),                    // 51: optstate.v1.Point
-	(Slot)(0),                        // 52: optstate.v1.Slot
-	(*Format)(nil),                   // 53: optstate.v1.Format
-	(*Position)(nil),                 // 54: optstate.v1.Position
-	(*Checkpoint)(nil),               // 55: optstate.v1.Checkpoint
-	(*Hyperparameters)(nil),          // 56: optstate.v1.Hyperparameters
-	(*StepSummary)(nil),              // 57: optstate.v1.StepSummary
-	(*StepRequest)(nil),              // 58: optstate.v1.StepRequest
-	(*SaveRequest)(nil),              // 59: optstate.v1.SaveRequest
-	(*LoadRequest)(nil),              // 60: optstate.v1.LoadRequest
-	(*GetTicketRequest)(nil),         // 61: optstate.v1.GetTicketRequest
-	(*StepResponse)(nil),             // 62: optstate.v1.StepResponse
-	(*SaveResponse)(nil),             // 63: optstate.v1.SaveResponse
-	(*LoadResponse)(nil),             // 64: optstate.v1.LoadResponse
-	(*GetTicketResponse)(nil),        // 65: optstate.v1.GetTicketResponse
+	(*Fragment)(nil),                 // 43: optstate.v1.Fragment
+	(*HeartbeatRequest)(nil),         // 44: optstate.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),        // 45: optstate.v1.HeartbeatResponse
+	(*ListWorkersRequest)(nil),       // 46: optstate.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),      // 47: optstate.v1.ListWorkersResponse
+	(*LeaveRequest)(nil),             // 48: optstate.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 49: optstate.v1.LeaveResponse
+	(*State)(nil),                    // 50: optstate.v1.State
+	(*Settings)(nil),                 // 51: optstate.v1.Settings
+	(*RequestId)(nil),                // 52: optstate.v1.RequestId
+	(*Session)(nil),                  // 53: optstate.v1.Session
+	(*Retention)(nil),                // 54: optstate.v1.Retention
+	(*Rounds)(nil),                   // 55: optstate.v1.Rounds
+	(*Point)(nil),                    // 56: optstate.v1.Point
+	(Slot)(0),                        // 57: optstate.v1.Slot
+	(*Format)(nil),                   // 58: optstate.v1.Format
+	(*Position)(nil),                 // 59: optstate.v1.Position
+	(*Checkpoint)(nil),               // 60: optstate.v1.Checkpoint
+	(*Hyperparameters)(nil),          // 61: optstate.v1.Hyperparameters
+	(*StepSummary)(nil),              // 62: optstate.v1.StepSummary
+	(*durationpb.Duration)(nil),      // 63: google.protobuf.Duration
+	(*Worker)(nil),                   // 64: optstate.v1.Worker
+	(*Round)(nil),                    // 65: optstate.v1.Round
+	(*StepRequest)(nil),              // 66: optstate.v1.StepRequest
+	(*SaveRequest)(nil),              // 67: optstate.v1.SaveRequest
+	(*LoadRequest)(nil),              // 68: optstate.v1.LoadRequest
+	(*GetTicketRequest)(nil),         // 69: optstate.v1.GetTicketRequest
+	(*StepResponse)(nil),             // 70: optstate.v1.StepResponse
+	(*SaveResponse)(nil),             // 71: optstate.v1.SaveResponse
+	(*LoadResponse)(nil),             // 72: optstate.v1.LoadResponse
+	(*GetTicketResponse)(nil),        // 73: optstate.v1.GetTicketResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
-	45, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
-	46, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
-	47, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
-	48, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
-	48, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
-	48, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
-	47, // 6: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
-	49, // 7: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
-	50, // 8: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
-	48, // 9: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
-	51, // 10: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
-	52, // 11: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
-	53, // 12: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
-	45, // 13: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
-	54, // 14: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
-	45, // 15: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
-	47, // 16: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
-	48, // 17: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
-	51, // 18: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
-	54, // 19: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
-	47, // 20: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	55, // 21: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
-	55, // 22: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
-	47, // 23: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	51, // 24: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
-	47, // 25: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
-	48, // 26: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
-	56, // 27: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	56, // 28: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
-	51, // 29: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
-	47, // 30: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
+	50, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
+	51, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
+	52, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
+	53, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
+	53, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
+	53, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
+	52, // 6: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
+	54, // 7: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
+	55, // 8: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
+	53, // 9: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
+	56, // 10: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
+	57, // 11: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
+	58, // 12: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
+	50, // 13: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
+	59, // 14: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
+	50, // 15: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
+	52, // 16: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
+	53, // 17: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
+	56, // 18: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
+	59, // 19: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
+	52, // 20: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	60, // 21: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
+	60, // 22: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
+	52, // 23: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	56, // 24: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
+	52, // 25: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
+	53, // 26: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
+	61, // 27: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	61, // 28: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
+	56, // 29: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
+	52, // 30: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
 	26, // 31: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
-	46, // 32: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
-	48, // 33: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
-	51, // 34: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
-	54, // 35: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
-	47, // 36: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
+	51, // 32: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
+	53, // 33: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
+	56, // 34: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
+	59, // 35: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
+	52, // 36: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
 	26, // 37: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
-	46, // 38: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
-	48, // 39: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
-	57, // 40: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
-	56, // 41: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	57, // 42: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
-	48, // 43: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
-	47, // 44: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
-	54, // 45: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
-	47, // 46: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
-	0,  // 47: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
-	2,  // 48: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
-	6,  // 49: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
-	8,  // 50: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
-	10, // 51: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
-	4,  // 52: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
-	58, // 53: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
-	59, // 54: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
-	60, // 55: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
-	61, // 56: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
-	12, // 57: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
-	14, // 58: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
-	16, // 59: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
-	18, // 60: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
-	20, // 61: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
-	22, // 62: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
-	24, // 63: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
-	27, // 64: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
-	29, // 65: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
-	31, // 66: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
-	33, // 67: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	35, // 68: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	37, // 69: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	39, // 70: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	41, // 71: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	43, // 72: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	1,  // 73: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 74: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	7,  // 75: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	9,  // 76: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	11, // 77: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	5,  // 78: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
-	62, // 79: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	63, // 80: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
-	64, // 81: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
-	65, // 82: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
-	13, // 83: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	15, // 84: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	17, // 85: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	19, // 86: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	21, // 87: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	23, // 88: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	25, // 89: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	28, // 90: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	30, // 91: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	32, // 92: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	34, // 93: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	36, // 94: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	38, // 95: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	40, // 96: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	42, // 97: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	44, // 98: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	73, // [73:99] is the sub-list for method output_type
-	47, // [47:73] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	51, // 38: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
+	53, // 39: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
+	62, // 40: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
+	61, // 41: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	62, // 42: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
+	53, // 43: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
+	52, // 44: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
+	55, // 45: optstate.v1.JoinRequest.expected:type_name -> optstate.v1.Rounds
+	59, // 46: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
+	55, // 47: optstate.v1.JoinResponse.rounds:type_name -> optstate.v1.Rounds
+	43, // 48: optstate.v1.JoinResponse.fragments:type_name -> optstate.v1.Fragment
+	63, // 49: optstate.v1.JoinResponse.heartbeat_interval:type_name -> google.protobuf.Duration
+	63, // 50: optstate.v1.HeartbeatResponse.interval:type_name -> google.protobuf.Duration
+	64, // 51: optstate.v1.ListWorkersResponse.workers:type_name -> optstate.v1.Worker
+	65, // 52: optstate.v1.ListWorkersResponse.round:type_name -> optstate.v1.Round
+	55, // 53: optstate.v1.ListWorkersResponse.rounds:type_name -> optstate.v1.Rounds
+	52, // 54: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
+	0,  // 55: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
+	2,  // 56: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
+	6,  // 57: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
+	8,  // 58: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
+	10, // 59: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
+	4,  // 60: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
+	66, // 61: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
+	67, // 62: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
+	68, // 63: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
+	69, // 64: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
+	12, // 65: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
+	14, // 66: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
+	16, // 67: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
+	18, // 68: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
+	20, // 69: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
+	22, // 70: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
+	24, // 71: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
+	27, // 72: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
+	29, // 73: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
+	31, // 74: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
+	33, // 75: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
+	35, // 76: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	37, // 77: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	39, // 78: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	41, // 79: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	48, // 80: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	44, // 81: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
+	46, // 82: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
+	1,  // 83: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 84: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 85: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	9,  // 86: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	11, // 87: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 88: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	70, // 89: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	71, // 90: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
+	72, // 91: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
+	73, // 92: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
+	13, // 93: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	15, // 94: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	17, // 95: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	19, // 96: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	21, // 97: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	23, // 98: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	25, // 99: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	28, // 100: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	30, // 101: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	32, // 102: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	34, // 103: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	36, // 104: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	38, // 105: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	40, // 106: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	42, // 107: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	49, // 108: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	45, // 109: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
+	47, // 110: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
+	83, // [83:111] is the sub-list for method output_type
+	55, // [55:83] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_service_proto_init() }
@@ -3137,7 +3503,7 @@ func file_optstate_v1_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_service_proto_rawDesc), len(file_optstate_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   45,
+			NumMessages:   50,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -45,6 +45,8 @@ const (
 	OptimizerService_RecoverSession_FullMethodName   = "/optstate.v1.OptimizerService/RecoverSession"
 	OptimizerService_Join_FullMethodName             = "/optstate.v1.OptimizerService/Join"
 	OptimizerService_Leave_FullMethodName            = "/optstate.v1.OptimizerService/Leave"
+	OptimizerService_Heartbeat_FullMethodName        = "/optstate.v1.OptimizerService/Heartbeat"
+	OptimizerService_ListWorkers_FullMethodName      = "/optstate.v1.OptimizerService/ListWorkers"
 )
 
 // OptimizerServiceClient is the client API for OptimizerService service.
@@ -111,6 +113,11 @@ type OptimizerServiceClient interface {
 	Join(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*JoinResponse, error)
 	// Leave gives up a worker's name. Rounds that have their quorum no longer wait for it.
 	Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error)
+	// Heartbeat says that a worker is alive. It stores nothing, and may be sent while the worker's step waits. It fails
+	// with DISPLACED if another writer holds the name, or the worker has left.
+	Heartbeat(ctx context.Context, in *HeartbeatRequest, opts ...grpc.CallOption) (*HeartbeatResponse, error)
+	// ListWorkers describes every worker that has joined a session, and the open round.
+	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
 }
 
 type optimizerServiceClient struct {
@@ -417,6 +424,26 @@ func (c *optimizerServiceClient) Leave(ctx context.Context, in *LeaveRequest, op
 	return out, nil
 }
 
+func (c *optimizerServiceClient) Heartbeat(ctx context.Context, in *HeartbeatRequest, opts ...grpc.CallOption) (*HeartbeatResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(HeartbeatResponse)
+	err := c.cc.Invoke(ctx, OptimizerService_Heartbeat_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *optimizerServiceClient) ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListWorkersResponse)
+	err := c.cc.Invoke(ctx, OptimizerService_ListWorkers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // OptimizerServiceServer is the server API for OptimizerService service.
 // All implementations must embed UnimplementedOptimizerServiceServer
 // for forward compatibility.
@@ -481,6 +508,11 @@ type OptimizerServiceServer interface {
 	Join(context.Context, *JoinRequest) (*JoinResponse, error)
 	// Leave gives up a worker's name. Rounds that have their quorum no longer wait for it.
 	Leave(context.Context, *LeaveRequest) (*LeaveResponse, error)
+	// Heartbeat says that a worker is alive. It stores nothing, and may be sent while the worker's step waits. It fails
+	// with DISPLACED if another writer holds the name, or the worker has left.
+	Heartbeat(context.Context, *HeartbeatRequest) (*HeartbeatResponse, error)
+	// ListWorkers describes every worker that has joined a session, and the open round.
+	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
 	mustEmbedUnimplementedOptimizerServiceServer()
 }
 
@@ -568,6 +600,12 @@ func (UnimplementedOptimizerServiceServer) Join(context.Context, *JoinRequest) (
 }
 func (UnimplementedOptimizerServiceServer) Leave(context.Context, *LeaveRequest) (*LeaveResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Leave not implemented")
+}
+func (UnimplementedOptimizerServiceServer) Heartbeat(context.Context, *HeartbeatRequest) (*HeartbeatResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Heartbeat not implemented")
+}
+func (UnimplementedOptimizerServiceServer) ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListWorkers not implemented")
 }
 func (UnimplementedOptimizerServiceServer) mustEmbedUnimplementedOptimizerServiceServer() {}
 func (UnimplementedOptimizerServiceServer) testEmbeddedByValue()                          {}
@@ -978,6 +1016,42 @@ func _OptimizerService_Leave_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OptimizerService_Heartbeat_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HeartbeatRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OptimizerServiceServer).Heartbeat(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OptimizerService_Heartbeat_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OptimizerServiceServer).Heartbeat(ctx, req.(*HeartbeatRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _OptimizerService_ListWorkers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListWorkersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OptimizerServiceServer).ListWorkers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OptimizerService_ListWorkers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OptimizerServiceServer).ListWorkers(ctx, req.(*ListWorkersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // OptimizerService_ServiceDesc is the grpc.ServiceDesc for OptimizerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1056,6 +1130,14 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Leave",
 			Handler:    _OptimizerService_Leave_Handler,
+		},
+		{
+			MethodName: "Heartbeat",
+			Handler:    _OptimizerService_Heartbeat_Handler,
+		},
+		{
+			MethodName: "ListWorkers",
+			Handler:    _OptimizerService_ListWorkers_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

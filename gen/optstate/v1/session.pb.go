@@ -76,6 +76,195 @@ func (Durability) EnumDescriptor() ([]byte, []int) {
 	return file_optstate_v1_session_proto_rawDescGZIP(), []int{0}
 }
 
+// Aggregate says how a round combines its contributions, element by element.
+type Aggregate int32
+
+const (
+	// The same as AGGREGATE_MEAN.
+	Aggregate_AGGREGATE_UNSPECIFIED Aggregate = 0
+	// The weighted mean.
+	Aggregate_AGGREGATE_MEAN Aggregate = 1
+	// The middle value, or the mean of the two in the middle. Weights play no part.
+	Aggregate_AGGREGATE_MEDIAN Aggregate = 2
+	// Of n values, the mean of those that remain without the floor(trim * n) lowest and highest. Weights play no part.
+	Aggregate_AGGREGATE_TRIMMED Aggregate = 3
+)
+
+// Enum value maps for Aggregate.
+var (
+	Aggregate_name = map[int32]string{
+		0: "AGGREGATE_UNSPECIFIED",
+		1: "AGGREGATE_MEAN",
+		2: "AGGREGATE_MEDIAN",
+		3: "AGGREGATE_TRIMMED",
+	}
+	Aggregate_value = map[string]int32{
+		"AGGREGATE_UNSPECIFIED": 0,
+		"AGGREGATE_MEAN":        1,
+		"AGGREGATE_MEDIAN":      2,
+		"AGGREGATE_TRIMMED":     3,
+	}
+)
+
+func (x Aggregate) Enum() *Aggregate {
+	p := new(Aggregate)
+	*p = x
+	return p
+}
+
+func (x Aggregate) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Aggregate) Descriptor() protoreflect.EnumDescriptor {
+	return file_optstate_v1_session_proto_enumTypes[1].Descriptor()
+}
+
+func (Aggregate) Type() protoreflect.EnumType {
+	return &file_optstate_v1_session_proto_enumTypes[1]
+}
+
+func (x Aggregate) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Aggregate.Descriptor instead.
+func (Aggregate) EnumDescriptor() ([]byte, []int) {
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{1}
+}
+
+// WorkerState is where a worker stands in the open round.
+type WorkerState int32
+
+const (
+	WorkerState_WORKER_STATE_UNSPECIFIED WorkerState = 0
+	// It has joined, and has not begun to contribute.
+	WorkerState_WORKER_STATE_WORKING WorkerState = 1
+	// Its contribution is arriving.
+	WorkerState_WORKER_STATE_SENDING WorkerState = 2
+	// Its contribution is in.
+	WorkerState_WORKER_STATE_WAITING WorkerState = 3
+	// It has not been heard for the `worker_timeout`. If the session has none, rounds still wait for it, and this means
+	// that it sent heartbeats and stopped 30 seconds ago.
+	WorkerState_WORKER_STATE_SILENT WorkerState = 4
+	// It has left, or was evicted.
+	WorkerState_WORKER_STATE_LEFT WorkerState = 5
+)
+
+// Enum value maps for WorkerState.
+var (
+	WorkerState_name = map[int32]string{
+		0: "WORKER_STATE_UNSPECIFIED",
+		1: "WORKER_STATE_WORKING",
+		2: "WORKER_STATE_SENDING",
+		3: "WORKER_STATE_WAITING",
+		4: "WORKER_STATE_SILENT",
+		5: "WORKER_STATE_LEFT",
+	}
+	WorkerState_value = map[string]int32{
+		"WORKER_STATE_UNSPECIFIED": 0,
+		"WORKER_STATE_WORKING":     1,
+		"WORKER_STATE_SENDING":     2,
+		"WORKER_STATE_WAITING":     3,
+		"WORKER_STATE_SILENT":      4,
+		"WORKER_STATE_LEFT":        5,
+	}
+)
+
+func (x WorkerState) Enum() *WorkerState {
+	p := new(WorkerState)
+	*p = x
+	return p
+}
+
+func (x WorkerState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (WorkerState) Descriptor() protoreflect.EnumDescriptor {
+	return file_optstate_v1_session_proto_enumTypes[2].Descriptor()
+}
+
+func (WorkerState) Type() protoreflect.EnumType {
+	return &file_optstate_v1_session_proto_enumTypes[2]
+}
+
+func (x WorkerState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use WorkerState.Descriptor instead.
+func (WorkerState) EnumDescriptor() ([]byte, []int) {
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{2}
+}
+
+// Outcome is what became of a contribution.
+type Outcome int32
+
+const (
+	Outcome_OUTCOME_UNSPECIFIED Outcome = 0
+	Outcome_OUTCOME_COUNTED     Outcome = 1
+	// Its round had closed, or it was stale and no later round came together.
+	Outcome_OUTCOME_LATE Outcome = 2
+	// Its norm was past `Rounds.outlier`.
+	Outcome_OUTCOME_OUTLIER Outcome = 3
+	// It was computed on a timeline that has ended.
+	Outcome_OUTCOME_REWOUND Outcome = 4
+	// Its worker got an error, such as for a NaN.
+	Outcome_OUTCOME_REFUSED Outcome = 5
+	// It was taken out of its round: `wait_for` passed, or its worker left or was replaced.
+	Outcome_OUTCOME_WITHDRAWN Outcome = 6
+)
+
+// Enum value maps for Outcome.
+var (
+	Outcome_name = map[int32]string{
+		0: "OUTCOME_UNSPECIFIED",
+		1: "OUTCOME_COUNTED",
+		2: "OUTCOME_LATE",
+		3: "OUTCOME_OUTLIER",
+		4: "OUTCOME_REWOUND",
+		5: "OUTCOME_REFUSED",
+		6: "OUTCOME_WITHDRAWN",
+	}
+	Outcome_value = map[string]int32{
+		"OUTCOME_UNSPECIFIED": 0,
+		"OUTCOME_COUNTED":     1,
+		"OUTCOME_LATE":        2,
+		"OUTCOME_OUTLIER":     3,
+		"OUTCOME_REWOUND":     4,
+		"OUTCOME_REFUSED":     5,
+		"OUTCOME_WITHDRAWN":   6,
+	}
+)
+
+func (x Outcome) Enum() *Outcome {
+	p := new(Outcome)
+	*p = x
+	return p
+}
+
+func (x Outcome) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Outcome) Descriptor() protoreflect.EnumDescriptor {
+	return file_optstate_v1_session_proto_enumTypes[3].Descriptor()
+}
+
+func (Outcome) Type() protoreflect.EnumType {
+	return &file_optstate_v1_session_proto_enumTypes[3]
+}
+
+func (x Outcome) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Outcome.Descriptor instead.
+func (Outcome) EnumDescriptor() ([]byte, []int) {
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{3}
+}
+
 // Session describes a run without its values. ListSessions fills only the fields up to `damage`.
 type Session struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -625,17 +814,44 @@ func (x *Retention) GetSnapshots() uint32 {
 	return 0
 }
 
-// Rounds says when the contributions of several workers become one step.
+// Rounds says when and how the contributions of several workers become one step.
 type Rounds struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A round closes as soon as this many have contributed.
+	// A round closes as soon as this many have contributed. If 0, the session is elastic and needs a quorum: a round
+	// waits for all workers that have joined and are not silent.
 	Workers uint32 `protobuf:"varint,1,opt,name=workers,proto3" json:"workers,omitempty"`
-	// It also closes with this many, once the deadline has passed or the others have left. `workers` if unset.
+	// No round closes with fewer contributions. With this many it closes once the deadline has passed, or the others
+	// have left or are silent. `workers` if unset.
 	Quorum *uint32 `protobuf:"varint,2,opt,name=quorum,proto3,oneof" json:"quorum,omitempty"`
-	// Counted from the round's first contribution. If unset, a round closes as soon as it has its quorum.
+	// Counted from the round's first contribution. If unset, an elastic session has no deadline, and any other closes a
+	// round as soon as it has its quorum.
 	Deadline *durationpb.Duration `protobuf:"bytes,3,opt,name=deadline,proto3" json:"deadline,omitempty"`
-	// A contribution computed up to this many steps ago still counts. The nesterov rule needs 0.
-	MaxStaleness  uint32 `protobuf:"varint,4,opt,name=max_staleness,json=maxStaleness,proto3" json:"max_staleness,omitempty"`
+	// A contribution computed up to this many steps ago still counts. The nesterov rule and fragments need 0.
+	MaxStaleness uint32 `protobuf:"varint,4,opt,name=max_staleness,json=maxStaleness,proto3" json:"max_staleness,omitempty"`
+	// A worker that has not been heard for this long is silent, and is not waited for until it is heard again. Zero means
+	// never. If unset, 30 seconds in an elastic session, and never in any other.
+	WorkerTimeout *durationpb.Duration `protobuf:"bytes,5,opt,name=worker_timeout,json=workerTimeout,proto3" json:"worker_timeout,omitempty"`
+	Aggregate     Aggregate            `protobuf:"varint,6,opt,name=aggregate,proto3,enum=optstate.v1.Aggregate" json:"aggregate,omitempty"`
+	// The share that AGGREGATE_TRIMMED drops at each end, at least 0 and below 0.5. If unset, 0.2.
+	Trim *float64 `protobuf:"fixed64,7,opt,name=trim,proto3,oneof" json:"trim,omitempty"`
+	// A contribution with a larger norm is scaled down to this one. Unset or 0 for no bound.
+	Clip *float64 `protobuf:"fixed64,8,opt,name=clip,proto3,oneof" json:"clip,omitempty"`
+	// A larger weight counts as this one. Unset or 0 for no bound.
+	MaxWeight *float64 `protobuf:"fixed64,9,opt,name=max_weight,json=maxWeight,proto3,oneof" json:"max_weight,omitempty"`
+	// A contribution whose norm is over this many times the usual one is left out, though it still helps to close the
+	// round. The usual norm is the median of those that recent rounds of the same fragment recorded, zeros aside, or at
+	// first of this round's. Above 1; unset or 0 to leave nothing out.
+	Outlier *float64 `protobuf:"fixed64,10,opt,name=outlier,proto3,oneof" json:"outlier,omitempty"`
+	// BLOCK_INT8 or BLOCK_INT4 has the session keep the weights that its workers hold, beside the exact parameters. Each
+	// round moves them by the quantized difference to the parameters, so what rounding drops is sent later. Workers ask
+	// for them with the same `Format.encoding`. Fixed at creation; needs float32 tensors, and another rule than nesterov.
+	Wire DType `protobuf:"varint,11,opt,name=wire,proto3,enum=optstate.v1.DType" json:"wire,omitempty"`
+	// If above 1, the server divides the tensors into this many fragments, which JoinResponse lists. The round at step s
+	// takes and changes only fragment s mod `fragments`, so a pass over the model is that many steps. Checkpoints,
+	// exports, forks and rewinds name the end of a pass. Fixed at creation.
+	Fragments uint32 `protobuf:"varint,12,opt,name=fragments,proto3" json:"fragments,omitempty"`
+	// Set by the server: these settings as they were given at creation, before any UpdateSession. Join compares with them.
+	Declared      *Rounds `protobuf:"bytes,13,opt,name=declared,proto3" json:"declared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -698,6 +914,69 @@ func (x *Rounds) GetMaxStaleness() uint32 {
 	return 0
 }
 
+func (x *Rounds) GetWorkerTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.WorkerTimeout
+	}
+	return nil
+}
+
+func (x *Rounds) GetAggregate() Aggregate {
+	if x != nil {
+		return x.Aggregate
+	}
+	return Aggregate_AGGREGATE_UNSPECIFIED
+}
+
+func (x *Rounds) GetTrim() float64 {
+	if x != nil && x.Trim != nil {
+		return *x.Trim
+	}
+	return 0
+}
+
+func (x *Rounds) GetClip() float64 {
+	if x != nil && x.Clip != nil {
+		return *x.Clip
+	}
+	return 0
+}
+
+func (x *Rounds) GetMaxWeight() float64 {
+	if x != nil && x.MaxWeight != nil {
+		return *x.MaxWeight
+	}
+	return 0
+}
+
+func (x *Rounds) GetOutlier() float64 {
+	if x != nil && x.Outlier != nil {
+		return *x.Outlier
+	}
+	return 0
+}
+
+func (x *Rounds) GetWire() DType {
+	if x != nil {
+		return x.Wire
+	}
+	return DType_D_TYPE_UNSPECIFIED
+}
+
+func (x *Rounds) GetFragments() uint32 {
+	if x != nil {
+		return x.Fragments
+	}
+	return 0
+}
+
+func (x *Rounds) GetDeclared() *Rounds {
+	if x != nil {
+		return x.Declared
+	}
+	return nil
+}
+
 // Round is the state of the step that workers are contributing to.
 type Round struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -710,7 +989,15 @@ type Round struct {
 	// How many more are expected that have not joined.
 	Unnamed uint32 `protobuf:"varint,4,opt,name=unnamed,proto3" json:"unnamed,omitempty"`
 	// When a quorum will be enough. Unset before the first contribution.
-	Deadline      *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	Deadline *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	// The fewest contributions that can close the round.
+	Quorum uint32 `protobuf:"varint,6,opt,name=quorum,proto3" json:"quorum,omitempty"`
+	// When the first contribution came. Unset before that.
+	OpenTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=open_time,json=openTime,proto3" json:"open_time,omitempty"`
+	// The missing workers and then, if the round needs them, those that have left. At most 16, without their totals.
+	Absent []*Worker `protobuf:"bytes,8,rep,name=absent,proto3" json:"absent,omitempty"`
+	// Whom the round waits for, since when, and what to do about it, in sentences for a person. Empty while nobody waits.
+	Advice        string `protobuf:"bytes,9,opt,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -780,6 +1067,140 @@ func (x *Round) GetDeadline() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Round) GetQuorum() uint32 {
+	if x != nil {
+		return x.Quorum
+	}
+	return 0
+}
+
+func (x *Round) GetOpenTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.OpenTime
+	}
+	return nil
+}
+
+func (x *Round) GetAbsent() []*Worker {
+	if x != nil {
+		return x.Absent
+	}
+	return nil
+}
+
+func (x *Round) GetAdvice() string {
+	if x != nil {
+		return x.Advice
+	}
+	return ""
+}
+
+// Worker is what a session knows of one worker's name.
+type Worker struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	State WorkerState            `protobuf:"varint,2,opt,name=state,proto3,enum=optstate.v1.WorkerState" json:"state,omitempty"`
+	// When it came into that state. For a silent worker, that is when it was last heard.
+	Since *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	// Its last heartbeat or other request. Unset if there was none since the server loaded the session.
+	HeardTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=heard_time,json=heardTime,proto3" json:"heard_time,omitempty"`
+	// How many of its contributions counted, and how many did not, in the session's life.
+	Counted uint64 `protobuf:"varint,5,opt,name=counted,proto3" json:"counted,omitempty"`
+	LeftOut uint64 `protobuf:"varint,6,opt,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
+	// The sum of `inner_steps` over those that counted.
+	InnerSteps uint64 `protobuf:"varint,7,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
+	// Its latest contribution, unless that is still in the open round.
+	Last          *Contributor `protobuf:"bytes,8,opt,name=last,proto3" json:"last,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Worker) Reset() {
+	*x = Worker{}
+	mi := &file_optstate_v1_session_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Worker) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Worker) ProtoMessage() {}
+
+func (x *Worker) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_session_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Worker.ProtoReflect.Descriptor instead.
+func (*Worker) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Worker) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Worker) GetState() WorkerState {
+	if x != nil {
+		return x.State
+	}
+	return WorkerState_WORKER_STATE_UNSPECIFIED
+}
+
+func (x *Worker) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Worker) GetHeardTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.HeardTime
+	}
+	return nil
+}
+
+func (x *Worker) GetCounted() uint64 {
+	if x != nil {
+		return x.Counted
+	}
+	return 0
+}
+
+func (x *Worker) GetLeftOut() uint64 {
+	if x != nil {
+		return x.LeftOut
+	}
+	return 0
+}
+
+func (x *Worker) GetInnerSteps() uint64 {
+	if x != nil {
+		return x.InnerSteps
+	}
+	return 0
+}
+
+func (x *Worker) GetLast() *Contributor {
+	if x != nil {
+		return x.Last
+	}
+	return nil
+}
+
 // Parent is the origin of a fork.
 type Parent struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -791,7 +1212,7 @@ type Parent struct {
 
 func (x *Parent) Reset() {
 	*x = Parent{}
-	mi := &file_optstate_v1_session_proto_msgTypes[8]
+	mi := &file_optstate_v1_session_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -803,7 +1224,7 @@ func (x *Parent) String() string {
 func (*Parent) ProtoMessage() {}
 
 func (x *Parent) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[8]
+	mi := &file_optstate_v1_session_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -816,7 +1237,7 @@ func (x *Parent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parent.ProtoReflect.Descriptor instead.
 func (*Parent) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Parent) GetSession() string {
@@ -844,7 +1265,7 @@ type StepRange struct {
 
 func (x *StepRange) Reset() {
 	*x = StepRange{}
-	mi := &file_optstate_v1_session_proto_msgTypes[9]
+	mi := &file_optstate_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -856,7 +1277,7 @@ func (x *StepRange) String() string {
 func (*StepRange) ProtoMessage() {}
 
 func (x *StepRange) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[9]
+	mi := &file_optstate_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -869,7 +1290,7 @@ func (x *StepRange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepRange.ProtoReflect.Descriptor instead.
 func (*StepRange) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StepRange) GetFirst() uint64 {
@@ -901,7 +1322,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	mi := &file_optstate_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +1334,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	mi := &file_optstate_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +1347,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Checkpoint) GetName() string {
@@ -971,14 +1392,17 @@ type StepSummary struct {
 	Lr      float64            `protobuf:"fixed64,6,opt,name=lr,proto3" json:"lr,omitempty"`
 	Metrics map[string]float64 `protobuf:"bytes,7,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	// The contributions that made the step, in name order.
-	Contributors  []*Contributor `protobuf:"bytes,8,rep,name=contributors,proto3" json:"contributors,omitempty"`
+	Contributors []*Contributor `protobuf:"bytes,8,rep,name=contributors,proto3" json:"contributors,omitempty"`
+	// The contributions that did not count: this round's outliers, and whatever was late, refused or taken back since
+	// the step before.
+	LeftOut       []*Contributor `protobuf:"bytes,30,rep,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StepSummary) Reset() {
 	*x = StepSummary{}
-	mi := &file_optstate_v1_session_proto_msgTypes[11]
+	mi := &file_optstate_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -990,7 +1414,7 @@ func (x *StepSummary) String() string {
 func (*StepSummary) ProtoMessage() {}
 
 func (x *StepSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[11]
+	mi := &file_optstate_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1003,7 +1427,7 @@ func (x *StepSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepSummary.ProtoReflect.Descriptor instead.
 func (*StepSummary) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StepSummary) GetPosition() *Position {
@@ -1062,20 +1486,39 @@ func (x *StepSummary) GetContributors() []*Contributor {
 	return nil
 }
 
-// Contributor is one worker's part in a step.
+func (x *StepSummary) GetLeftOut() []*Contributor {
+	if x != nil {
+		return x.LeftOut
+	}
+	return nil
+}
+
+// Contributor is the record of one contribution.
 type Contributor struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Worker string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
-	Weight float64                `protobuf:"fixed64,2,opt,name=weight,proto3" json:"weight,omitempty"`
+	// After `max_weight`.
+	Weight float64 `protobuf:"fixed64,2,opt,name=weight,proto3" json:"weight,omitempty"`
 	// The step at which it computed its contribution.
-	Step          uint64 `protobuf:"varint,3,opt,name=step,proto3" json:"step,omitempty"`
+	Step uint64 `protobuf:"varint,3,opt,name=step,proto3" json:"step,omitempty"`
+	// Unspecified in steps that version 0.1.0 recorded, all of whose contributors counted.
+	Outcome Outcome `protobuf:"varint,4,opt,name=outcome,proto3,enum=optstate.v1.Outcome" json:"outcome,omitempty"`
+	// Why it did not count, or how it was bounded, in words.
+	Reason     string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
+	InnerSteps uint64 `protobuf:"varint,6,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
+	// The Euclidean norm of its gradients, before `clip`.
+	Norm float64 `protobuf:"fixed64,7,opt,name=norm,proto3" json:"norm,omitempty"`
+	// How long after the first contribution to its round it was complete.
+	Lateness *durationpb.Duration `protobuf:"bytes,8,opt,name=lateness,proto3" json:"lateness,omitempty"`
+	// Its own metrics. A Commit leaves them out.
+	Metrics       map[string]float64 `protobuf:"bytes,9,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Contributor) Reset() {
 	*x = Contributor{}
-	mi := &file_optstate_v1_session_proto_msgTypes[12]
+	mi := &file_optstate_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1087,7 +1530,7 @@ func (x *Contributor) String() string {
 func (*Contributor) ProtoMessage() {}
 
 func (x *Contributor) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[12]
+	mi := &file_optstate_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1100,7 +1543,7 @@ func (x *Contributor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Contributor.ProtoReflect.Descriptor instead.
 func (*Contributor) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Contributor) GetWorker() string {
@@ -1122,6 +1565,48 @@ func (x *Contributor) GetStep() uint64 {
 		return x.Step
 	}
 	return 0
+}
+
+func (x *Contributor) GetOutcome() Outcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return Outcome_OUTCOME_UNSPECIFIED
+}
+
+func (x *Contributor) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Contributor) GetInnerSteps() uint64 {
+	if x != nil {
+		return x.InnerSteps
+	}
+	return 0
+}
+
+func (x *Contributor) GetNorm() float64 {
+	if x != nil {
+		return x.Norm
+	}
+	return 0
+}
+
+func (x *Contributor) GetLateness() *durationpb.Duration {
+	if x != nil {
+		return x.Lateness
+	}
+	return nil
+}
+
+func (x *Contributor) GetMetrics() map[string]float64 {
+	if x != nil {
+		return x.Metrics
+	}
+	return nil
 }
 
 var File_optstate_v1_session_proto protoreflect.FileDescriptor
@@ -1181,19 +1666,50 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\tsnapshots\x18\x02 \x01(\rH\x01R\tsnapshots\x88\x01\x01B\b\n" +
 	"\x06_bytesB\f\n" +
 	"\n" +
-	"_snapshots\"\xa6\x01\n" +
+	"_snapshots\"\xb7\x04\n" +
 	"\x06Rounds\x12\x18\n" +
 	"\aworkers\x18\x01 \x01(\rR\aworkers\x12\x1b\n" +
 	"\x06quorum\x18\x02 \x01(\rH\x00R\x06quorum\x88\x01\x01\x125\n" +
 	"\bdeadline\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12#\n" +
-	"\rmax_staleness\x18\x04 \x01(\rR\fmaxStalenessB\t\n" +
-	"\a_quorum\"\xa9\x01\n" +
+	"\rmax_staleness\x18\x04 \x01(\rR\fmaxStaleness\x12@\n" +
+	"\x0eworker_timeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\rworkerTimeout\x124\n" +
+	"\taggregate\x18\x06 \x01(\x0e2\x16.optstate.v1.AggregateR\taggregate\x12\x17\n" +
+	"\x04trim\x18\a \x01(\x01H\x01R\x04trim\x88\x01\x01\x12\x17\n" +
+	"\x04clip\x18\b \x01(\x01H\x02R\x04clip\x88\x01\x01\x12\"\n" +
+	"\n" +
+	"max_weight\x18\t \x01(\x01H\x03R\tmaxWeight\x88\x01\x01\x12\x1d\n" +
+	"\aoutlier\x18\n" +
+	" \x01(\x01H\x04R\aoutlier\x88\x01\x01\x12&\n" +
+	"\x04wire\x18\v \x01(\x0e2\x12.optstate.v1.DTypeR\x04wire\x12\x1c\n" +
+	"\tfragments\x18\f \x01(\rR\tfragments\x12/\n" +
+	"\bdeclared\x18\r \x01(\v2\x13.optstate.v1.RoundsR\bdeclaredB\t\n" +
+	"\a_quorumB\a\n" +
+	"\x05_trimB\a\n" +
+	"\x05_clipB\r\n" +
+	"\v_max_weightB\n" +
+	"\n" +
+	"\b_outlier\"\xbf\x02\n" +
 	"\x05Round\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x04R\x04step\x12 \n" +
 	"\vcontributed\x18\x02 \x03(\tR\vcontributed\x12\x18\n" +
 	"\amissing\x18\x03 \x03(\tR\amissing\x12\x18\n" +
 	"\aunnamed\x18\x04 \x01(\rR\aunnamed\x126\n" +
-	"\bdeadline\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\bdeadline\"6\n" +
+	"\bdeadline\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\bdeadline\x12\x16\n" +
+	"\x06quorum\x18\x06 \x01(\rR\x06quorum\x127\n" +
+	"\topen_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bopenTime\x12+\n" +
+	"\x06absent\x18\b \x03(\v2\x13.optstate.v1.WorkerR\x06absent\x12\x16\n" +
+	"\x06advice\x18\t \x01(\tR\x06advice\"\xbd\x02\n" +
+	"\x06Worker\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
+	"\x05state\x18\x02 \x01(\x0e2\x18.optstate.v1.WorkerStateR\x05state\x120\n" +
+	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x129\n" +
+	"\n" +
+	"heard_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\theardTime\x12\x18\n" +
+	"\acounted\x18\x05 \x01(\x04R\acounted\x12\x19\n" +
+	"\bleft_out\x18\x06 \x01(\x04R\aleftOut\x12\x1f\n" +
+	"\vinner_steps\x18\a \x01(\x04R\n" +
+	"innerSteps\x12,\n" +
+	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\"6\n" +
 	"\x06Parent\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\"5\n" +
@@ -1206,7 +1722,7 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\x12;\n" +
 	"\vcreate_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x1c\n" +
-	"\tautomatic\x18\x04 \x01(\bR\tautomatic\"\xb2\x03\n" +
+	"\tautomatic\x18\x04 \x01(\bR\tautomatic\"\xe7\x03\n" +
 	"\vStepSummary\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12#\n" +
@@ -1215,19 +1731,50 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\x11displacement_norm\x18\x05 \x01(\x01R\x10displacementNorm\x12\x0e\n" +
 	"\x02lr\x18\x06 \x01(\x01R\x02lr\x12?\n" +
 	"\ametrics\x18\a \x03(\v2%.optstate.v1.StepSummary.MetricsEntryR\ametrics\x12<\n" +
-	"\fcontributors\x18\b \x03(\v2\x18.optstate.v1.ContributorR\fcontributors\x1a:\n" +
+	"\fcontributors\x18\b \x03(\v2\x18.optstate.v1.ContributorR\fcontributors\x123\n" +
+	"\bleft_out\x18\x1e \x03(\v2\x18.optstate.v1.ContributorR\aleftOut\x1a:\n" +
 	"\fMetricsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"Q\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\x82\x03\n" +
 	"\vContributor\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x16\n" +
 	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x12\n" +
-	"\x04step\x18\x03 \x01(\x04R\x04step*X\n" +
+	"\x04step\x18\x03 \x01(\x04R\x04step\x12.\n" +
+	"\aoutcome\x18\x04 \x01(\x0e2\x14.optstate.v1.OutcomeR\aoutcome\x12\x16\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\x12\x1f\n" +
+	"\vinner_steps\x18\x06 \x01(\x04R\n" +
+	"innerSteps\x12\x12\n" +
+	"\x04norm\x18\a \x01(\x01R\x04norm\x125\n" +
+	"\blateness\x18\b \x01(\v2\x19.google.protobuf.DurationR\blateness\x12?\n" +
+	"\ametrics\x18\t \x03(\v2%.optstate.v1.Contributor.MetricsEntryR\ametrics\x1a:\n" +
+	"\fMetricsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01*X\n" +
 	"\n" +
 	"Durability\x12\x1a\n" +
 	"\x16DURABILITY_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fDURABILITY_STEP\x10\x01\x12\x19\n" +
-	"\x15DURABILITY_CHECKPOINT\x10\x02B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\x15DURABILITY_CHECKPOINT\x10\x02*g\n" +
+	"\tAggregate\x12\x19\n" +
+	"\x15AGGREGATE_UNSPECIFIED\x10\x00\x12\x12\n" +
+	"\x0eAGGREGATE_MEAN\x10\x01\x12\x14\n" +
+	"\x10AGGREGATE_MEDIAN\x10\x02\x12\x15\n" +
+	"\x11AGGREGATE_TRIMMED\x10\x03*\xa9\x01\n" +
+	"\vWorkerState\x12\x1c\n" +
+	"\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14WORKER_STATE_WORKING\x10\x01\x12\x18\n" +
+	"\x14WORKER_STATE_SENDING\x10\x02\x12\x18\n" +
+	"\x14WORKER_STATE_WAITING\x10\x03\x12\x17\n" +
+	"\x13WORKER_STATE_SILENT\x10\x04\x12\x15\n" +
+	"\x11WORKER_STATE_LEFT\x10\x05*\x9f\x01\n" +
+	"\aOutcome\x12\x17\n" +
+	"\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n" +
+	"\x0fOUTCOME_COUNTED\x10\x01\x12\x10\n" +
+	"\fOUTCOME_LATE\x10\x02\x12\x13\n" +
+	"\x0fOUTCOME_OUTLIER\x10\x03\x12\x13\n" +
+	"\x0fOUTCOME_REWOUND\x10\x04\x12\x13\n" +
+	"\x0fOUTCOME_REFUSED\x10\x05\x12\x15\n" +
+	"\x11OUTCOME_WITHDRAWN\x10\x06B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_session_proto_rawDescOnce sync.Once
@@ -1241,55 +1788,75 @@ func file_optstate_v1_session_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_session_proto_rawDescData
 }
 
-var file_optstate_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_optstate_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_optstate_v1_session_proto_goTypes = []any{
 	(Durability)(0),               // 0: optstate.v1.Durability
-	(*Session)(nil),               // 1: optstate.v1.Session
-	(*Position)(nil),              // 2: optstate.v1.Position
-	(*Point)(nil),                 // 3: optstate.v1.Point
-	(*RequestId)(nil),             // 4: optstate.v1.RequestId
-	(*Settings)(nil),              // 5: optstate.v1.Settings
-	(*Retention)(nil),             // 6: optstate.v1.Retention
-	(*Rounds)(nil),                // 7: optstate.v1.Rounds
-	(*Round)(nil),                 // 8: optstate.v1.Round
-	(*Parent)(nil),                // 9: optstate.v1.Parent
-	(*StepRange)(nil),             // 10: optstate.v1.StepRange
-	(*Checkpoint)(nil),            // 11: optstate.v1.Checkpoint
-	(*StepSummary)(nil),           // 12: optstate.v1.StepSummary
-	(*Contributor)(nil),           // 13: optstate.v1.Contributor
-	nil,                           // 14: optstate.v1.StepSummary.MetricsEntry
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
-	(*Hyperparameters)(nil),       // 16: optstate.v1.Hyperparameters
-	(*Tensor)(nil),                // 17: optstate.v1.Tensor
-	(*durationpb.Duration)(nil),   // 18: google.protobuf.Duration
+	(Aggregate)(0),                // 1: optstate.v1.Aggregate
+	(WorkerState)(0),              // 2: optstate.v1.WorkerState
+	(Outcome)(0),                  // 3: optstate.v1.Outcome
+	(*Session)(nil),               // 4: optstate.v1.Session
+	(*Position)(nil),              // 5: optstate.v1.Position
+	(*Point)(nil),                 // 6: optstate.v1.Point
+	(*RequestId)(nil),             // 7: optstate.v1.RequestId
+	(*Settings)(nil),              // 8: optstate.v1.Settings
+	(*Retention)(nil),             // 9: optstate.v1.Retention
+	(*Rounds)(nil),                // 10: optstate.v1.Rounds
+	(*Round)(nil),                 // 11: optstate.v1.Round
+	(*Worker)(nil),                // 12: optstate.v1.Worker
+	(*Parent)(nil),                // 13: optstate.v1.Parent
+	(*StepRange)(nil),             // 14: optstate.v1.StepRange
+	(*Checkpoint)(nil),            // 15: optstate.v1.Checkpoint
+	(*StepSummary)(nil),           // 16: optstate.v1.StepSummary
+	(*Contributor)(nil),           // 17: optstate.v1.Contributor
+	nil,                           // 18: optstate.v1.StepSummary.MetricsEntry
+	nil,                           // 19: optstate.v1.Contributor.MetricsEntry
+	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
+	(*Hyperparameters)(nil),       // 21: optstate.v1.Hyperparameters
+	(*Tensor)(nil),                // 22: optstate.v1.Tensor
+	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
+	(DType)(0),                    // 24: optstate.v1.DType
 }
 var file_optstate_v1_session_proto_depIdxs = []int32{
-	2,  // 0: optstate.v1.Session.position:type_name -> optstate.v1.Position
-	15, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	15, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	5,  // 3: optstate.v1.Session.settings:type_name -> optstate.v1.Settings
-	9,  // 4: optstate.v1.Session.parent:type_name -> optstate.v1.Parent
-	16, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
-	17, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
-	10, // 7: optstate.v1.Session.kept:type_name -> optstate.v1.StepRange
-	11, // 8: optstate.v1.Session.checkpoints:type_name -> optstate.v1.Checkpoint
-	8,  // 9: optstate.v1.Session.round:type_name -> optstate.v1.Round
+	5,  // 0: optstate.v1.Session.position:type_name -> optstate.v1.Position
+	20, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	20, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	8,  // 3: optstate.v1.Session.settings:type_name -> optstate.v1.Settings
+	13, // 4: optstate.v1.Session.parent:type_name -> optstate.v1.Parent
+	21, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
+	22, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
+	14, // 7: optstate.v1.Session.kept:type_name -> optstate.v1.StepRange
+	15, // 8: optstate.v1.Session.checkpoints:type_name -> optstate.v1.Checkpoint
+	11, // 9: optstate.v1.Session.round:type_name -> optstate.v1.Round
 	0,  // 10: optstate.v1.Settings.durability:type_name -> optstate.v1.Durability
-	6,  // 11: optstate.v1.Settings.retention:type_name -> optstate.v1.Retention
-	7,  // 12: optstate.v1.Settings.rounds:type_name -> optstate.v1.Rounds
-	18, // 13: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
-	15, // 14: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
-	15, // 15: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
-	2,  // 16: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
-	15, // 17: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
-	14, // 18: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
-	13, // 19: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	9,  // 11: optstate.v1.Settings.retention:type_name -> optstate.v1.Retention
+	10, // 12: optstate.v1.Settings.rounds:type_name -> optstate.v1.Rounds
+	23, // 13: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
+	23, // 14: optstate.v1.Rounds.worker_timeout:type_name -> google.protobuf.Duration
+	1,  // 15: optstate.v1.Rounds.aggregate:type_name -> optstate.v1.Aggregate
+	24, // 16: optstate.v1.Rounds.wire:type_name -> optstate.v1.DType
+	10, // 17: optstate.v1.Rounds.declared:type_name -> optstate.v1.Rounds
+	20, // 18: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
+	20, // 19: optstate.v1.Round.open_time:type_name -> google.protobuf.Timestamp
+	12, // 20: optstate.v1.Round.absent:type_name -> optstate.v1.Worker
+	2,  // 21: optstate.v1.Worker.state:type_name -> optstate.v1.WorkerState
+	20, // 22: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
+	20, // 23: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
+	17, // 24: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
+	20, // 25: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
+	5,  // 26: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
+	20, // 27: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
+	18, // 28: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
+	17, // 29: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
+	17, // 30: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
+	3,  // 31: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
+	23, // 32: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
+	19, // 33: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_session_proto_init() }
@@ -1311,8 +1878,8 @@ func file_optstate_v1_session_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_session_proto_rawDesc), len(file_optstate_v1_session_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   14,
+			NumEnums:      4,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

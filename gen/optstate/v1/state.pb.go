@@ -39,6 +39,8 @@ const (
 	// Under nesterov, the point at which to take the next gradient. Derived, so never sent to the server.
 	// Other rules have none: take the gradient at the parameters.
 	Slot_SLOT_PROBE Slot = 6
+	// With `Rounds.wire`, the weights that workers hold. While it is absent, they hold the parameters.
+	Slot_SLOT_HELD Slot = 8
 )
 
 // Enum value maps for Slot.
@@ -51,6 +53,7 @@ var (
 		4: "SLOT_MAX_SECOND_MOMENT",
 		5: "SLOT_GRADIENT",
 		6: "SLOT_PROBE",
+		8: "SLOT_HELD",
 	}
 	Slot_value = map[string]int32{
 		"SLOT_UNSPECIFIED":       0,
@@ -60,6 +63,7 @@ var (
 		"SLOT_MAX_SECOND_MOMENT": 4,
 		"SLOT_GRADIENT":          5,
 		"SLOT_PROBE":             6,
+		"SLOT_HELD":              8,
 	}
 )
 
@@ -122,6 +126,14 @@ const (
 	DType_D_TYPE_FLOAT4_E2M1FN DType = 20
 	DType_D_TYPE_FLOAT6_E2M3FN DType = 21
 	DType_D_TYPE_FLOAT6_E3M2FN DType = 22
+	// These two are only encodings, of float32 tensors in rounds. The data is blocks of 128 elements, counted from the
+	// tensor's start, and the last is filled up with zeros. A block is a float32 scale and then its codes, and an element
+	// is float32(code * scale). To encode, with a limit of 127 or 7 and all in float32: scale = max|x| / limit, and
+	// code = x / scale, rounded half to even and clamped to ±limit, or 0 if the scale is 0.
+	// 132 bytes a block. A code is a signed byte.
+	DType_D_TYPE_BLOCK_INT8 DType = 30
+	// 68 bytes a block. Codes are stored plus 8. Byte j holds element j in its low four bits, and element 64 + j in its high.
+	DType_D_TYPE_BLOCK_INT4 DType = 31
 )
 
 // Enum value maps for DType.
@@ -150,6 +162,8 @@ var (
 		20: "D_TYPE_FLOAT4_E2M1FN",
 		21: "D_TYPE_FLOAT6_E2M3FN",
 		22: "D_TYPE_FLOAT6_E3M2FN",
+		30: "D_TYPE_BLOCK_INT8",
+		31: "D_TYPE_BLOCK_INT4",
 	}
 	DType_value = map[string]int32{
 		"D_TYPE_UNSPECIFIED":     0,
@@ -175,6 +189,8 @@ var (
 		"D_TYPE_FLOAT4_E2M1FN":   20,
 		"D_TYPE_FLOAT6_E2M3FN":   21,
 		"D_TYPE_FLOAT6_E3M2FN":   22,
+		"D_TYPE_BLOCK_INT8":      30,
+		"D_TYPE_BLOCK_INT4":      31,
 	}
 )
 
@@ -568,7 +584,8 @@ type Chunk struct {
 	// Plain numbers, rounded to the tensor's type. An integer buffer takes only whole numbers that fit.
 	Values []float64 `protobuf:"fixed64,5,rep,packed,name=values,proto3" json:"values,omitempty"`
 	// The type of the elements of `data`, if not the tensor's own: bfloat16 or float16, for any tensor that is
-	// not a buffer.
+	// not a buffer. In a round also BLOCK_INT8 or BLOCK_INT4, at an offset that is a multiple of 128. Such a chunk is
+	// a gradient in a contribution. In an answer it is a difference: add it to the weights that you hold, in float32.
 	Encoding DType `protobuf:"varint,6,opt,name=encoding,proto3,enum=optstate.v1.DType" json:"encoding,omitempty"`
 	// In place of `data`, on a Step stream with shared memory: where those bytes are. At most 1 MiB.
 	Shared        *Extent `protobuf:"bytes,7,opt,name=shared,proto3" json:"shared,omitempty"`
@@ -715,6 +732,8 @@ type Format struct {
 	// Send `values` in place of `data`.
 	Values bool `protobuf:"varint,1,opt,name=values,proto3" json:"values,omitempty"`
 	// Round `data` to bfloat16 or float16. Buffers keep their type, and the stored state its precision.
+	// The encoding in the session's `Rounds.wire` asks for the weights that workers hold, as the parameters. A worker that
+	// is level with its round gets them as differences. Any other, and a download, gets them as plain `data`.
 	Encoding DType `protobuf:"varint,2,opt,name=encoding,proto3,enum=optstate.v1.DType" json:"encoding,omitempty"`
 	// The most tensor bytes in one message, from 1 KiB to 1 MiB. The server chooses if 0.
 	ChunkBytes    uint32 `protobuf:"varint,3,opt,name=chunk_bytes,json=chunkBytes,proto3" json:"chunk_bytes,omitempty"`
@@ -844,7 +863,7 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x01(\bR\x06values\x12.\n" +
 	"\bencoding\x18\x02 \x01(\x0e2\x12.optstate.v1.DTypeR\bencoding\x12\x1f\n" +
 	"\vchunk_bytes\x18\x03 \x01(\rR\n" +
-	"chunkBytes*\x9b\x01\n" +
+	"chunkBytes*\xaa\x01\n" +
 	"\x04Slot\x12\x14\n" +
 	"\x10SLOT_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSLOT_PARAMETERS\x10\x01\x12\x11\n" +
@@ -853,7 +872,8 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x16SLOT_MAX_SECOND_MOMENT\x10\x04\x12\x11\n" +
 	"\rSLOT_GRADIENT\x10\x05\x12\x0e\n" +
 	"\n" +
-	"SLOT_PROBE\x10\x06*\xfc\x03\n" +
+	"SLOT_PROBE\x10\x06\x12\r\n" +
+	"\tSLOT_HELD\x10\b*\xaa\x04\n" +
 	"\x05DType\x12\x16\n" +
 	"\x12D_TYPE_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eD_TYPE_FLOAT32\x10\x01\x12\x12\n" +
@@ -878,7 +898,9 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x10D_TYPE_COMPLEX64\x10\x13\x12\x18\n" +
 	"\x14D_TYPE_FLOAT4_E2M1FN\x10\x14\x12\x18\n" +
 	"\x14D_TYPE_FLOAT6_E2M3FN\x10\x15\x12\x18\n" +
-	"\x14D_TYPE_FLOAT6_E3M2FN\x10\x16B>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\x14D_TYPE_FLOAT6_E3M2FN\x10\x16\x12\x15\n" +
+	"\x11D_TYPE_BLOCK_INT8\x10\x1e\x12\x15\n" +
+	"\x11D_TYPE_BLOCK_INT4\x10\x1fB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_state_proto_rawDescOnce sync.Once

@@ -9,6 +9,7 @@ package optstatev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -186,11 +187,25 @@ type StepHeader struct {
 	// probe. Values that the request itself set are not echoed unless an update or a round changed them.
 	ReplySlots  []Slot  `protobuf:"varint,12,rep,packed,name=reply_slots,json=replySlots,proto3,enum=optstate.v1.Slot" json:"reply_slots,omitempty"`
 	ReplyFormat *Format `protobuf:"bytes,13,opt,name=reply_format,json=replyFormat,proto3" json:"reply_format,omitempty"`
-	// In a session with workers, whose contribution this is. It holds every tensor's gradient and every
-	// buffer's value. It may hold harness state, metrics and hyperparameters, which must match the others'.
+	// In a session with workers, whose contribution this is. It holds the gradient of every tensor and the value of
+	// every buffer, or of those in the step's fragment. It may hold harness state, metrics and hyperparameters. If the
+	// contributions to a round ask for different hyperparameters, those that differ from the session's are refused.
 	Worker string `protobuf:"bytes,14,opt,name=worker,proto3" json:"worker,omitempty"`
 	// The contribution's weight in the mean: finite and above 0. 1 if unset.
-	Weight        *float64 `protobuf:"fixed64,15,opt,name=weight,proto3,oneof" json:"weight,omitempty"`
+	Weight *float64 `protobuf:"fixed64,15,opt,name=weight,proto3,oneof" json:"weight,omitempty"`
+	// How many steps of its own the worker took for the contribution. Only recorded.
+	InnerSteps uint64 `protobuf:"varint,30,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
+	// How long the contribution may wait in its round. Then the round closes if it has its quorum. Otherwise the
+	// contribution is taken back, with BELOW_QUORUM. If unset, 30 minutes in an elastic session, and no limit in any other.
+	WaitFor *durationpb.Duration `protobuf:"bytes,31,opt,name=wait_for,json=waitFor,proto3" json:"wait_for,omitempty"`
+	// The worker reads while it sends, and obeys `discard`. Its answer then begins as soon as all expected workers have
+	// begun, provided that they send their tensors in one order. It changes no result.
+	Pipelined bool `protobuf:"varint,32,opt,name=pipelined,proto3" json:"pipelined,omitempty"`
+	// The Euclidean norm of the gradients as the server will decode them. A session with `clip` or `outlier` needs it to
+	// answer early. It stands if the server measures the same within 0.1%. Otherwise the measured norm does.
+	Norm *float64 `protobuf:"fixed64,33,opt,name=norm,proto3,oneof" json:"norm,omitempty"`
+	// Answer a contribution from an ended timeline as a late one, with OUTCOME_REWOUND, and not with TIMELINE_CHANGED.
+	FollowRewinds bool `protobuf:"varint,34,opt,name=follow_rewinds,json=followRewinds,proto3" json:"follow_rewinds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -344,6 +359,41 @@ func (x *StepHeader) GetWeight() float64 {
 	return 0
 }
 
+func (x *StepHeader) GetInnerSteps() uint64 {
+	if x != nil {
+		return x.InnerSteps
+	}
+	return 0
+}
+
+func (x *StepHeader) GetWaitFor() *durationpb.Duration {
+	if x != nil {
+		return x.WaitFor
+	}
+	return nil
+}
+
+func (x *StepHeader) GetPipelined() bool {
+	if x != nil {
+		return x.Pipelined
+	}
+	return false
+}
+
+func (x *StepHeader) GetNorm() float64 {
+	if x != nil && x.Norm != nil {
+		return *x.Norm
+	}
+	return 0
+}
+
+func (x *StepHeader) GetFollowRewinds() bool {
+	if x != nil {
+		return x.FollowRewinds
+	}
+	return false
+}
+
 // StepResponse is one message of the answer to a step.
 type StepResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -351,13 +401,15 @@ type StepResponse struct {
 	Chunks []*Chunk `protobuf:"bytes,1,rep,name=chunks,proto3" json:"chunks,omitempty"`
 	// In the last message of the answer.
 	Commit *Commit `protobuf:"bytes,2,opt,name=commit,proto3" json:"commit,omitempty"`
-	// Sent to a waiting worker whenever its round changes.
+	// Sent to a waiting worker whenever its round changes, and at least every ten seconds.
 	Waiting *Round       `protobuf:"bytes,3,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	Offer   *SharedOffer `protobuf:"bytes,4,opt,name=offer,proto3" json:"offer,omitempty"`
 	// A range that the client lent.
 	Returned *Extent `protobuf:"bytes,5,opt,name=returned,proto3" json:"returned,omitempty"`
 	// The request is all in, and the answer needs more ranges. Lend this one again, and any others that are free.
-	WantsMore     bool `protobuf:"varint,6,opt,name=wants_more,json=wantsMore,proto3" json:"wants_more,omitempty"`
+	WantsMore bool `protobuf:"varint,6,opt,name=wants_more,json=wantsMore,proto3" json:"wants_more,omitempty"`
+	// Alone in a message, and only to a `pipelined` worker: drop the chunks of this answer so far. It begins again.
+	Discard       bool `protobuf:"varint,7,opt,name=discard,proto3" json:"discard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -434,23 +486,35 @@ func (x *StepResponse) GetWantsMore() bool {
 	return false
 }
 
+func (x *StepResponse) GetDiscard() bool {
+	if x != nil {
+		return x.Discard
+	}
+	return false
+}
+
 // Commit acknowledges a step. Under the default durability, the step is on disk.
 type Commit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The position of the values in this answer, from which the next step starts.
 	Position *Position `protobuf:"bytes,1,opt,name=position,proto3" json:"position,omitempty"`
-	// The step that applied the request. Unset if `late`.
+	// The step that applied the request, or that left it out as an outlier. Otherwise unset.
 	Summary *StepSummary `protobuf:"bytes,2,opt,name=summary,proto3" json:"summary,omitempty"`
 	// An earlier try had been applied, and nothing changed now. The answer holds every tensor as it is at
 	// `position`, which is past the summary's if others have stepped since, and on another timeline if the session
 	// has been rewound: then do not go on from it unasked.
 	Repeated bool `protobuf:"varint,3,opt,name=repeated,proto3" json:"repeated,omitempty"`
-	// The worker's round had closed, so its contribution did not count. The answer holds every tensor.
+	// The worker's contribution did not count, and `outcome` says why. The answer holds every tensor, unless there is a
+	// summary: then it is the answer that the round's other workers get.
 	Late bool `protobuf:"varint,4,opt,name=late,proto3" json:"late,omitempty"`
 	// The hyperparameters at `position`.
 	Groups []*Hyperparameters `protobuf:"bytes,5,rep,name=groups,proto3" json:"groups,omitempty"`
 	// The number of tensors at `position`. If a client knows fewer, another writer has added some.
-	TensorCount   uint32 `protobuf:"varint,6,opt,name=tensor_count,json=tensorCount,proto3" json:"tensor_count,omitempty"`
+	TensorCount uint32 `protobuf:"varint,6,opt,name=tensor_count,json=tensorCount,proto3" json:"tensor_count,omitempty"`
+	// For a contribution: COUNTED, LATE, OUTLIER or REWOUND.
+	Outcome Outcome `protobuf:"varint,30,opt,name=outcome,proto3,enum=optstate.v1.Outcome" json:"outcome,omitempty"`
+	// Why it did not count, in a sentence for a person.
+	Notice        string `protobuf:"bytes,31,opt,name=notice,proto3" json:"notice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -527,11 +591,25 @@ func (x *Commit) GetTensorCount() uint32 {
 	return 0
 }
 
+func (x *Commit) GetOutcome() Outcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return Outcome_OUTCOME_UNSPECIFIED
+}
+
+func (x *Commit) GetNotice() string {
+	if x != nil {
+		return x.Notice
+	}
+	return ""
+}
+
 var File_optstate_v1_step_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_step_proto_rawDesc = "" +
 	"\n" +
-	"\x16optstate/v1/step.proto\x12\voptstate.v1\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xbd\x01\n" +
+	"\x16optstate/v1/step.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xbd\x01\n" +
 	"\vStepRequest\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x17.optstate.v1.StepHeaderR\x06header\x12*\n" +
 	"\x06chunks\x18\x02 \x03(\v2\x12.optstate.v1.ChunkR\x06chunks\x12\x12\n" +
@@ -539,7 +617,7 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05share\x18\x04 \x01(\bR\x05share\x12'\n" +
 	"\x04lend\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\x04lend\"%\n" +
 	"\vSharedOffer\x12\x16\n" +
-	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xf6\x05\n" +
+	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xb4\a\n" +
 	"\n" +
 	"StepHeader\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
@@ -563,12 +641,19 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"replySlots\x126\n" +
 	"\freply_format\x18\r \x01(\v2\x13.optstate.v1.FormatR\vreplyFormat\x12\x16\n" +
 	"\x06worker\x18\x0e \x01(\tR\x06worker\x12\x1b\n" +
-	"\x06weight\x18\x0f \x01(\x01H\x01R\x06weight\x88\x01\x01\x1a:\n" +
+	"\x06weight\x18\x0f \x01(\x01H\x01R\x06weight\x88\x01\x01\x12\x1f\n" +
+	"\vinner_steps\x18\x1e \x01(\x04R\n" +
+	"innerSteps\x124\n" +
+	"\bwait_for\x18\x1f \x01(\v2\x19.google.protobuf.DurationR\awaitFor\x12\x1c\n" +
+	"\tpipelined\x18  \x01(\bR\tpipelined\x12\x17\n" +
+	"\x04norm\x18! \x01(\x01H\x02R\x04norm\x88\x01\x01\x12%\n" +
+	"\x0efollow_rewinds\x18\" \x01(\bR\rfollowRewinds\x1a:\n" +
 	"\fMetricsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01B\b\n" +
 	"\x06_extraB\t\n" +
-	"\a_weight\"\x95\x02\n" +
+	"\a_weightB\a\n" +
+	"\x05_norm\"\xaf\x02\n" +
 	"\fStepResponse\x12*\n" +
 	"\x06chunks\x18\x01 \x03(\v2\x12.optstate.v1.ChunkR\x06chunks\x12+\n" +
 	"\x06commit\x18\x02 \x01(\v2\x13.optstate.v1.CommitR\x06commit\x12,\n" +
@@ -576,14 +661,17 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05offer\x18\x04 \x01(\v2\x18.optstate.v1.SharedOfferR\x05offer\x12/\n" +
 	"\breturned\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\breturned\x12\x1d\n" +
 	"\n" +
-	"wants_more\x18\x06 \x01(\bR\twantsMore\"\xf8\x01\n" +
+	"wants_more\x18\x06 \x01(\bR\twantsMore\x12\x18\n" +
+	"\adiscard\x18\a \x01(\bR\adiscard\"\xc0\x02\n" +
 	"\x06Commit\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.optstate.v1.PositionR\bposition\x122\n" +
 	"\asummary\x18\x02 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x1a\n" +
 	"\brepeated\x18\x03 \x01(\bR\brepeated\x12\x12\n" +
 	"\x04late\x18\x04 \x01(\bR\x04late\x124\n" +
 	"\x06groups\x18\x05 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x12!\n" +
-	"\ftensor_count\x18\x06 \x01(\rR\vtensorCountB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
+	"\ftensor_count\x18\x06 \x01(\rR\vtensorCount\x12.\n" +
+	"\aoutcome\x18\x1e \x01(\x0e2\x14.optstate.v1.OutcomeR\aoutcome\x12\x16\n" +
+	"\x06notice\x18\x1f \x01(\tR\x06noticeB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3"
 
 var (
 	file_optstate_v1_step_proto_rawDescOnce sync.Once
@@ -599,22 +687,24 @@ func file_optstate_v1_step_proto_rawDescGZIP() []byte {
 
 var file_optstate_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_optstate_v1_step_proto_goTypes = []any{
-	(*StepRequest)(nil),     // 0: optstate.v1.StepRequest
-	(*SharedOffer)(nil),     // 1: optstate.v1.SharedOffer
-	(*StepHeader)(nil),      // 2: optstate.v1.StepHeader
-	(*StepResponse)(nil),    // 3: optstate.v1.StepResponse
-	(*Commit)(nil),          // 4: optstate.v1.Commit
-	nil,                     // 5: optstate.v1.StepHeader.MetricsEntry
-	(*Chunk)(nil),           // 6: optstate.v1.Chunk
-	(*Extent)(nil),          // 7: optstate.v1.Extent
-	(*RequestId)(nil),       // 8: optstate.v1.RequestId
-	(*Hyperparameters)(nil), // 9: optstate.v1.Hyperparameters
-	(*Tensor)(nil),          // 10: optstate.v1.Tensor
-	(Slot)(0),               // 11: optstate.v1.Slot
-	(*Format)(nil),          // 12: optstate.v1.Format
-	(*Round)(nil),           // 13: optstate.v1.Round
-	(*Position)(nil),        // 14: optstate.v1.Position
-	(*StepSummary)(nil),     // 15: optstate.v1.StepSummary
+	(*StepRequest)(nil),         // 0: optstate.v1.StepRequest
+	(*SharedOffer)(nil),         // 1: optstate.v1.SharedOffer
+	(*StepHeader)(nil),          // 2: optstate.v1.StepHeader
+	(*StepResponse)(nil),        // 3: optstate.v1.StepResponse
+	(*Commit)(nil),              // 4: optstate.v1.Commit
+	nil,                         // 5: optstate.v1.StepHeader.MetricsEntry
+	(*Chunk)(nil),               // 6: optstate.v1.Chunk
+	(*Extent)(nil),              // 7: optstate.v1.Extent
+	(*RequestId)(nil),           // 8: optstate.v1.RequestId
+	(*Hyperparameters)(nil),     // 9: optstate.v1.Hyperparameters
+	(*Tensor)(nil),              // 10: optstate.v1.Tensor
+	(Slot)(0),                   // 11: optstate.v1.Slot
+	(*Format)(nil),              // 12: optstate.v1.Format
+	(*durationpb.Duration)(nil), // 13: google.protobuf.Duration
+	(*Round)(nil),               // 14: optstate.v1.Round
+	(*Position)(nil),            // 15: optstate.v1.Position
+	(*StepSummary)(nil),         // 16: optstate.v1.StepSummary
+	(Outcome)(0),                // 17: optstate.v1.Outcome
 }
 var file_optstate_v1_step_proto_depIdxs = []int32{
 	2,  // 0: optstate.v1.StepRequest.header:type_name -> optstate.v1.StepHeader
@@ -627,19 +717,21 @@ var file_optstate_v1_step_proto_depIdxs = []int32{
 	5,  // 7: optstate.v1.StepHeader.metrics:type_name -> optstate.v1.StepHeader.MetricsEntry
 	11, // 8: optstate.v1.StepHeader.reply_slots:type_name -> optstate.v1.Slot
 	12, // 9: optstate.v1.StepHeader.reply_format:type_name -> optstate.v1.Format
-	6,  // 10: optstate.v1.StepResponse.chunks:type_name -> optstate.v1.Chunk
-	4,  // 11: optstate.v1.StepResponse.commit:type_name -> optstate.v1.Commit
-	13, // 12: optstate.v1.StepResponse.waiting:type_name -> optstate.v1.Round
-	1,  // 13: optstate.v1.StepResponse.offer:type_name -> optstate.v1.SharedOffer
-	7,  // 14: optstate.v1.StepResponse.returned:type_name -> optstate.v1.Extent
-	14, // 15: optstate.v1.Commit.position:type_name -> optstate.v1.Position
-	15, // 16: optstate.v1.Commit.summary:type_name -> optstate.v1.StepSummary
-	9,  // 17: optstate.v1.Commit.groups:type_name -> optstate.v1.Hyperparameters
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	13, // 10: optstate.v1.StepHeader.wait_for:type_name -> google.protobuf.Duration
+	6,  // 11: optstate.v1.StepResponse.chunks:type_name -> optstate.v1.Chunk
+	4,  // 12: optstate.v1.StepResponse.commit:type_name -> optstate.v1.Commit
+	14, // 13: optstate.v1.StepResponse.waiting:type_name -> optstate.v1.Round
+	1,  // 14: optstate.v1.StepResponse.offer:type_name -> optstate.v1.SharedOffer
+	7,  // 15: optstate.v1.StepResponse.returned:type_name -> optstate.v1.Extent
+	15, // 16: optstate.v1.Commit.position:type_name -> optstate.v1.Position
+	16, // 17: optstate.v1.Commit.summary:type_name -> optstate.v1.StepSummary
+	9,  // 18: optstate.v1.Commit.groups:type_name -> optstate.v1.Hyperparameters
+	17, // 19: optstate.v1.Commit.outcome:type_name -> optstate.v1.Outcome
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_step_proto_init() }

@@ -50,6 +50,7 @@ var reasonCodes = map[pb.Reason]codes.Code{
 	pb.Reason_REASON_BUSY:                 codes.Unavailable,
 	pb.Reason_REASON_NOT_OWNER:            codes.Unavailable,
 	pb.Reason_REASON_INTERNAL:             codes.Internal,
+	pb.Reason_REASON_BELOW_QUORUM:         codes.FailedPrecondition,
 }
 
 // ReasonName is a reason as clients and metrics see it.

@@ -42,6 +42,7 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_ListCheckpoints_FullMethodName: access.Read,
 	pb.OptimizerService_Export_FullMethodName:          access.Read,
 	pb.OptimizerService_ListSteps_FullMethodName:       access.Read,
+	pb.OptimizerService_ListWorkers_FullMethodName:     access.Read,
 	pb.OptimizerService_InspectStep_FullMethodName:     access.Read,
 	pb.OptimizerService_VerifySession_FullMethodName:   access.Read,
 
@@ -55,6 +56,7 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_Import_FullMethodName:           access.Worker,
 	pb.OptimizerService_Join_FullMethodName:             access.Worker,
 	pb.OptimizerService_Leave_FullMethodName:            access.Worker,
+	pb.OptimizerService_Heartbeat_FullMethodName:        access.Worker,
 
 	pb.OptimizerService_UpdateSession_FullMethodName:    access.Admin,
 	pb.OptimizerService_DeleteSession_FullMethodName:    access.Admin,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18optstate/v1/errors.proto\x12\x0boptstate.v1*\xec\x04\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x12\n\x0eREASON_INVALID\x10\x01\x12\x15\n\x11REASON_NOT_FINITE\x10\x02\x12\x10\n\x0cREASON_LIMIT\x10\x03\x12\x1c\n\x18REASON_SESSION_NOT_FOUND\x10\x04\x12\x19\n\x15REASON_SESSION_EXISTS\x10\x05\x12\x1a\n\x16REASON_RESUME_MISMATCH\x10\x06\x12\x15\n\x11REASON_STALE_STEP\x10\x07\x12\x1b\n\x17REASON_TIMELINE_CHANGED\x10\x08\x12\x19\n\x15REASON_REQUEST_REUSED\x10\t\x12\x14\n\x10REASON_DISPLACED\x10\n\x12\x1a\n\x16REASON_ROUND_DISCARDED\x10\x0b\x12\x1f\n\x1bREASON_CHECKPOINT_NOT_FOUND\x10\x0c\x12\x1c\n\x18REASON_CHECKPOINT_EXISTS\x10\r\x12\x18\n\x14REASON_STEP_NOT_KEPT\x10\x0e\x12\x12\n\x0eREASON_DAMAGED\x10\x0f\x12\x14\n\x10REASON_DISK_FULL\x10\x10\x12\x16\n\x12REASON_INTERRUPTED\x10\x11\x12\x1a\n\x16REASON_OUTCOME_UNKNOWN\x10\x12\x12\x13\n\x0fREASON_INTERNAL\x10\x13\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x14\x12\x14\n\x10REASON_FORBIDDEN\x10\x15\x12\x12\n\x0eREASON_REVOKED\x10\x16\x12\x0f\n\x0bREASON_BUSY\x10\x17\x12\x14\n\x10REASON_NOT_OWNER\x10\x18\x42>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18optstate/v1/errors.proto\x12\x0boptstate.v1*\x85\x05\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x12\n\x0eREASON_INVALID\x10\x01\x12\x15\n\x11REASON_NOT_FINITE\x10\x02\x12\x10\n\x0cREASON_LIMIT\x10\x03\x12\x1c\n\x18REASON_SESSION_NOT_FOUND\x10\x04\x12\x19\n\x15REASON_SESSION_EXISTS\x10\x05\x12\x1a\n\x16REASON_RESUME_MISMATCH\x10\x06\x12\x15\n\x11REASON_STALE_STEP\x10\x07\x12\x1b\n\x17REASON_TIMELINE_CHANGED\x10\x08\x12\x19\n\x15REASON_REQUEST_REUSED\x10\t\x12\x14\n\x10REASON_DISPLACED\x10\n\x12\x1a\n\x16REASON_ROUND_DISCARDED\x10\x0b\x12\x1f\n\x1bREASON_CHECKPOINT_NOT_FOUND\x10\x0c\x12\x1c\n\x18REASON_CHECKPOINT_EXISTS\x10\r\x12\x18\n\x14REASON_STEP_NOT_KEPT\x10\x0e\x12\x12\n\x0eREASON_DAMAGED\x10\x0f\x12\x14\n\x10REASON_DISK_FULL\x10\x10\x12\x16\n\x12REASON_INTERRUPTED\x10\x11\x12\x1a\n\x16REASON_OUTCOME_UNKNOWN\x10\x12\x12\x13\n\x0fREASON_INTERNAL\x10\x13\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x14\x12\x14\n\x10REASON_FORBIDDEN\x10\x15\x12\x12\n\x0eREASON_REVOKED\x10\x16\x12\x0f\n\x0bREASON_BUSY\x10\x17\x12\x14\n\x10REASON_NOT_OWNER\x10\x18\x12\x17\n\x13REASON_BELOW_QUORUM\x10\x1e\x42>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1'
   _globals['_REASON']._serialized_start=42
-  _globals['_REASON']._serialized_end=662
+  _globals['_REASON']._serialized_end=687
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_REVOKED: _ClassVar[Reason]
     REASON_BUSY: _ClassVar[Reason]
     REASON_NOT_OWNER: _ClassVar[Reason]
+    REASON_BELOW_QUORUM: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID: Reason
 REASON_NOT_FINITE: Reason
@@ -56,3 +57,4 @@ REASON_FORBIDDEN: Reason
 REASON_REVOKED: Reason
 REASON_BUSY: Reason
 REASON_NOT_OWNER: Reason
+REASON_BELOW_QUORUM: Reason

@@ -1,3 +1,4 @@
+from google.protobuf import duration_pb2 as _duration_pb2
 from optstate.v1 import save_pb2 as _save_pb2
 from optstate.v1 import session_pb2 as _session_pb2
 from optstate.v1 import state_pb2 as _state_pb2
@@ -78,16 +79,20 @@ class ListSessionsResponse(_message.Message):
     def __init__(self, sessions: _Optional[_Iterable[_Union[_session_pb2.Session, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class UpdateSessionRequest(_message.Message):
-    __slots__ = ("session", "id", "retention", "rounds")
+    __slots__ = ("session", "id", "retention", "rounds", "round_fields", "redeclare")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RETENTION_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    REDECLARE_FIELD_NUMBER: _ClassVar[int]
     session: str
     id: _session_pb2.RequestId
     retention: _session_pb2.Retention
     rounds: _session_pb2.Rounds
-    def __init__(self, session: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., retention: _Optional[_Union[_session_pb2.Retention, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ...) -> None: ...
+    round_fields: _containers.RepeatedScalarFieldContainer[str]
+    redeclare: bool
+    def __init__(self, session: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., retention: _Optional[_Union[_session_pb2.Retention, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ..., round_fields: _Optional[_Iterable[str]] = ..., redeclare: bool = ...) -> None: ...
 
 class UpdateSessionResponse(_message.Message):
     __slots__ = ("session",)
@@ -404,26 +409,74 @@ class RecoverSessionResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ..., kept_in: _Optional[str] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("session", "worker", "id")
+    __slots__ = ("session", "worker", "id", "expected")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     session: str
     worker: str
     id: _session_pb2.RequestId
-    def __init__(self, session: _Optional[str] = ..., worker: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ...) -> None: ...
+    expected: _session_pb2.Rounds
+    def __init__(self, session: _Optional[str] = ..., worker: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., expected: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ...) -> None: ...
 
 class JoinResponse(_message.Message):
-    __slots__ = ("counted_step", "dropped", "extra", "position")
+    __slots__ = ("counted_step", "dropped", "extra", "position", "rounds", "fragments", "heartbeat_interval", "warnings")
     COUNTED_STEP_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     counted_step: int
     dropped: bool
     extra: bytes
     position: _session_pb2.Position
-    def __init__(self, counted_step: _Optional[int] = ..., dropped: bool = ..., extra: _Optional[bytes] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ...) -> None: ...
+    rounds: _session_pb2.Rounds
+    fragments: _containers.RepeatedCompositeFieldContainer[Fragment]
+    heartbeat_interval: _duration_pb2.Duration
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, counted_step: _Optional[int] = ..., dropped: bool = ..., extra: _Optional[bytes] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ..., fragments: _Optional[_Iterable[_Union[Fragment, _Mapping]]] = ..., heartbeat_interval: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Fragment(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("session", "worker", "writer")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    worker: str
+    writer: str
+    def __init__(self, session: _Optional[str] = ..., worker: _Optional[str] = ..., writer: _Optional[str] = ...) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = ("interval",)
+    INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    interval: _duration_pb2.Duration
+    def __init__(self, interval: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class ListWorkersRequest(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class ListWorkersResponse(_message.Message):
+    __slots__ = ("workers", "round", "rounds")
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[_session_pb2.Worker]
+    round: _session_pb2.Round
+    rounds: _session_pb2.Rounds
+    def __init__(self, workers: _Optional[_Iterable[_Union[_session_pb2.Worker, _Mapping]]] = ..., round: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("session", "worker", "id", "force")

@@ -14,9 +14,52 @@ class Durability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DURABILITY_UNSPECIFIED: _ClassVar[Durability]
     DURABILITY_STEP: _ClassVar[Durability]
     DURABILITY_CHECKPOINT: _ClassVar[Durability]
+
+class Aggregate(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    AGGREGATE_UNSPECIFIED: _ClassVar[Aggregate]
+    AGGREGATE_MEAN: _ClassVar[Aggregate]
+    AGGREGATE_MEDIAN: _ClassVar[Aggregate]
+    AGGREGATE_TRIMMED: _ClassVar[Aggregate]
+
+class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WORKER_STATE_UNSPECIFIED: _ClassVar[WorkerState]
+    WORKER_STATE_WORKING: _ClassVar[WorkerState]
+    WORKER_STATE_SENDING: _ClassVar[WorkerState]
+    WORKER_STATE_WAITING: _ClassVar[WorkerState]
+    WORKER_STATE_SILENT: _ClassVar[WorkerState]
+    WORKER_STATE_LEFT: _ClassVar[WorkerState]
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
+    OUTCOME_COUNTED: _ClassVar[Outcome]
+    OUTCOME_LATE: _ClassVar[Outcome]
+    OUTCOME_OUTLIER: _ClassVar[Outcome]
+    OUTCOME_REWOUND: _ClassVar[Outcome]
+    OUTCOME_REFUSED: _ClassVar[Outcome]
+    OUTCOME_WITHDRAWN: _ClassVar[Outcome]
 DURABILITY_UNSPECIFIED: Durability
 DURABILITY_STEP: Durability
 DURABILITY_CHECKPOINT: Durability
+AGGREGATE_UNSPECIFIED: Aggregate
+AGGREGATE_MEAN: Aggregate
+AGGREGATE_MEDIAN: Aggregate
+AGGREGATE_TRIMMED: Aggregate
+WORKER_STATE_UNSPECIFIED: WorkerState
+WORKER_STATE_WORKING: WorkerState
+WORKER_STATE_SENDING: WorkerState
+WORKER_STATE_WAITING: WorkerState
+WORKER_STATE_SILENT: WorkerState
+WORKER_STATE_LEFT: WorkerState
+OUTCOME_UNSPECIFIED: Outcome
+OUTCOME_COUNTED: Outcome
+OUTCOME_LATE: Outcome
+OUTCOME_OUTLIER: Outcome
+OUTCOME_REWOUND: Outcome
+OUTCOME_REFUSED: Outcome
+OUTCOME_WITHDRAWN: Outcome
 
 class Session(_message.Message):
     __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round", "whole_step")
@@ -109,30 +152,76 @@ class Retention(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., snapshots: _Optional[int] = ...) -> None: ...
 
 class Rounds(_message.Message):
-    __slots__ = ("workers", "quorum", "deadline", "max_staleness")
+    __slots__ = ("workers", "quorum", "deadline", "max_staleness", "worker_timeout", "aggregate", "trim", "clip", "max_weight", "outlier", "wire", "fragments", "declared")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     QUORUM_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    AGGREGATE_FIELD_NUMBER: _ClassVar[int]
+    TRIM_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    MAX_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    OUTLIER_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_FIELD_NUMBER: _ClassVar[int]
     workers: int
     quorum: int
     deadline: _duration_pb2.Duration
     max_staleness: int
-    def __init__(self, workers: _Optional[int] = ..., quorum: _Optional[int] = ..., deadline: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_staleness: _Optional[int] = ...) -> None: ...
+    worker_timeout: _duration_pb2.Duration
+    aggregate: Aggregate
+    trim: float
+    clip: float
+    max_weight: float
+    outlier: float
+    wire: _state_pb2.DType
+    fragments: int
+    declared: Rounds
+    def __init__(self, workers: _Optional[int] = ..., quorum: _Optional[int] = ..., deadline: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_staleness: _Optional[int] = ..., worker_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., aggregate: _Optional[_Union[Aggregate, str]] = ..., trim: _Optional[float] = ..., clip: _Optional[float] = ..., max_weight: _Optional[float] = ..., outlier: _Optional[float] = ..., wire: _Optional[_Union[_state_pb2.DType, str]] = ..., fragments: _Optional[int] = ..., declared: _Optional[_Union[Rounds, _Mapping]] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("step", "contributed", "missing", "unnamed", "deadline")
+    __slots__ = ("step", "contributed", "missing", "unnamed", "deadline", "quorum", "open_time", "absent", "advice")
     STEP_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTED_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     UNNAMED_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    QUORUM_FIELD_NUMBER: _ClassVar[int]
+    OPEN_TIME_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
     step: int
     contributed: _containers.RepeatedScalarFieldContainer[str]
     missing: _containers.RepeatedScalarFieldContainer[str]
     unnamed: int
     deadline: _timestamp_pb2.Timestamp
-    def __init__(self, step: _Optional[int] = ..., contributed: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., unnamed: _Optional[int] = ..., deadline: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    quorum: int
+    open_time: _timestamp_pb2.Timestamp
+    absent: _containers.RepeatedCompositeFieldContainer[Worker]
+    advice: str
+    def __init__(self, step: _Optional[int] = ..., contributed: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., unnamed: _Optional[int] = ..., deadline: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., quorum: _Optional[int] = ..., open_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., absent: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., advice: _Optional[str] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("name", "state", "since", "heard_time", "counted", "left_out", "inner_steps", "last")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    HEARD_TIME_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    INNER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: WorkerState
+    since: _timestamp_pb2.Timestamp
+    heard_time: _timestamp_pb2.Timestamp
+    counted: int
+    left_out: int
+    inner_steps: int
+    last: Contributor
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., heard_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., counted: _Optional[int] = ..., left_out: _Optional[int] = ..., inner_steps: _Optional[int] = ..., last: _Optional[_Union[Contributor, _Mapping]] = ...) -> None: ...
 
 class Parent(_message.Message):
     __slots__ = ("session", "step")
@@ -163,7 +252,7 @@ class Checkpoint(_message.Message):
     def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., automatic: bool = ...) -> None: ...
 
 class StepSummary(_message.Message):
-    __slots__ = ("position", "time", "gradient_norm", "velocity_norm", "displacement_norm", "lr", "metrics", "contributors")
+    __slots__ = ("position", "time", "gradient_norm", "velocity_norm", "displacement_norm", "lr", "metrics", "contributors", "left_out")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +268,7 @@ class StepSummary(_message.Message):
     LR_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     position: Position
     time: _timestamp_pb2.Timestamp
     gradient_norm: float
@@ -187,14 +277,34 @@ class StepSummary(_message.Message):
     lr: float
     metrics: _containers.ScalarMap[str, float]
     contributors: _containers.RepeatedCompositeFieldContainer[Contributor]
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., gradient_norm: _Optional[float] = ..., velocity_norm: _Optional[float] = ..., displacement_norm: _Optional[float] = ..., lr: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., contributors: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ...) -> None: ...
+    left_out: _containers.RepeatedCompositeFieldContainer[Contributor]
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., gradient_norm: _Optional[float] = ..., velocity_norm: _Optional[float] = ..., displacement_norm: _Optional[float] = ..., lr: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., contributors: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ..., left_out: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ...) -> None: ...
 
 class Contributor(_message.Message):
-    __slots__ = ("worker", "weight", "step")
+    __slots__ = ("worker", "weight", "step", "outcome", "reason", "inner_steps", "norm", "lateness", "metrics")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     WORKER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    INNER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    LATENESS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     weight: float
     step: int
-    def __init__(self, worker: _Optional[str] = ..., weight: _Optional[float] = ..., step: _Optional[int] = ...) -> None: ...
+    outcome: Outcome
+    reason: str
+    inner_steps: int
+    norm: float
+    lateness: _duration_pb2.Duration
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, worker: _Optional[str] = ..., weight: _Optional[float] = ..., step: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., inner_steps: _Optional[int] = ..., norm: _Optional[float] = ..., lateness: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...

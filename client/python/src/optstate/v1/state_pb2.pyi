@@ -15,6 +15,7 @@ class Slot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SLOT_MAX_SECOND_MOMENT: _ClassVar[Slot]
     SLOT_GRADIENT: _ClassVar[Slot]
     SLOT_PROBE: _ClassVar[Slot]
+    SLOT_HELD: _ClassVar[Slot]
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -41,6 +42,8 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     D_TYPE_FLOAT4_E2M1FN: _ClassVar[DType]
     D_TYPE_FLOAT6_E2M3FN: _ClassVar[DType]
     D_TYPE_FLOAT6_E3M2FN: _ClassVar[DType]
+    D_TYPE_BLOCK_INT8: _ClassVar[DType]
+    D_TYPE_BLOCK_INT4: _ClassVar[DType]
 SLOT_UNSPECIFIED: Slot
 SLOT_PARAMETERS: Slot
 SLOT_VELOCITY: Slot
@@ -48,6 +51,7 @@ SLOT_SECOND_MOMENT: Slot
 SLOT_MAX_SECOND_MOMENT: Slot
 SLOT_GRADIENT: Slot
 SLOT_PROBE: Slot
+SLOT_HELD: Slot
 D_TYPE_UNSPECIFIED: DType
 D_TYPE_FLOAT32: DType
 D_TYPE_FLOAT64: DType
@@ -71,6 +75,8 @@ D_TYPE_COMPLEX64: DType
 D_TYPE_FLOAT4_E2M1FN: DType
 D_TYPE_FLOAT6_E2M3FN: DType
 D_TYPE_FLOAT6_E3M2FN: DType
+D_TYPE_BLOCK_INT8: DType
+D_TYPE_BLOCK_INT4: DType
 
 class State(_message.Message):
     __slots__ = ("rule", "step", "groups", "tensors", "chunks", "extra", "worker_extra")

@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from optstate.v1 import session_pb2 as optstate_dot_v1_dot_session__pb2
 from optstate.v1 import state_pb2 as optstate_dot_v1_dot_state__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16optstate/v1/step.proto\x12\x0boptstate.v1\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\x9a\x01\n\x0bStepRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.optstate.v1.StepHeader\x12\"\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x12.optstate.v1.Chunk\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12\r\n\x05share\x18\x04 \x01(\x08\x12!\n\x04lend\x18\x05 \x01(\x0b\x32\x13.optstate.v1.Extent\"\x1d\n\x0bSharedOffer\x12\x0e\n\x06socket\x18\x01 \x01(\t\"\xc4\x04\n\nStepHeader\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x10\n\x08timeline\x18\x03 \x01(\t\x12\"\n\x02id\x18\x04 \x01(\x0b\x32\x16.optstate.v1.RequestId\x12\x35\n\x0fhyperparameters\x18\x05 \x01(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12,\n\x06groups\x18\x06 \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12(\n\x0b\x61\x64\x64_tensors\x18\x07 \x03(\x0b\x32\x13.optstate.v1.Tensor\x12\x16\n\x0eremove_tensors\x18\x11 \x03(\t\x12\x0f\n\x07restart\x18\x08 \x01(\x08\x12\x12\n\x05\x65xtra\x18\t \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\x07metrics\x18\n \x03(\x0b\x32$.optstate.v1.StepHeader.MetricsEntry\x12\r\n\x05\x61mend\x18\x0b \x01(\x08\x12\x12\n\nunfinished\x18\x10 \x01(\x08\x12&\n\x0breply_slots\x18\x0c \x03(\x0e\x32\x11.optstate.v1.Slot\x12)\n\x0creply_format\x18\r \x01(\x0b\x32\x13.optstate.v1.Format\x12\x0e\n\x06worker\x18\x0e \x01(\t\x12\x13\n\x06weight\x18\x0f \x01(\x01H\x01\x88\x01\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_extraB\t\n\x07_weight\"\xe0\x01\n\x0cStepResponse\x12\"\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x12.optstate.v1.Chunk\x12#\n\x06\x63ommit\x18\x02 \x01(\x0b\x32\x13.optstate.v1.Commit\x12#\n\x07waiting\x18\x03 \x01(\x0b\x32\x12.optstate.v1.Round\x12\'\n\x05offer\x18\x04 \x01(\x0b\x32\x18.optstate.v1.SharedOffer\x12%\n\x08returned\x18\x05 \x01(\x0b\x32\x13.optstate.v1.Extent\x12\x12\n\nwants_more\x18\x06 \x01(\x08\"\xc0\x01\n\x06\x43ommit\x12\'\n\x08position\x18\x01 \x01(\x0b\x32\x15.optstate.v1.Position\x12)\n\x07summary\x18\x02 \x01(\x0b\x32\x18.optstate.v1.StepSummary\x12\x10\n\x08repeated\x18\x03 \x01(\x08\x12\x0c\n\x04late\x18\x04 \x01(\x08\x12,\n\x06groups\x18\x05 \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12\x14\n\x0ctensor_count\x18\x06 \x01(\rB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16optstate/v1/step.proto\x12\x0boptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\x9a\x01\n\x0bStepRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.optstate.v1.StepHeader\x12\"\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x12.optstate.v1.Chunk\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12\r\n\x05share\x18\x04 \x01(\x08\x12!\n\x04lend\x18\x05 \x01(\x0b\x32\x13.optstate.v1.Extent\"\x1d\n\x0bSharedOffer\x12\x0e\n\x06socket\x18\x01 \x01(\t\"\xcd\x05\n\nStepHeader\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x10\n\x08timeline\x18\x03 \x01(\t\x12\"\n\x02id\x18\x04 \x01(\x0b\x32\x16.optstate.v1.RequestId\x12\x35\n\x0fhyperparameters\x18\x05 \x01(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12,\n\x06groups\x18\x06 \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12(\n\x0b\x61\x64\x64_tensors\x18\x07 \x03(\x0b\x32\x13.optstate.v1.Tensor\x12\x16\n\x0eremove_tensors\x18\x11 \x03(\t\x12\x0f\n\x07restart\x18\x08 \x01(\x08\x12\x12\n\x05\x65xtra\x18\t \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\x07metrics\x18\n \x03(\x0b\x32$.optstate.v1.StepHeader.MetricsEntry\x12\r\n\x05\x61mend\x18\x0b \x01(\x08\x12\x12\n\nunfinished\x18\x10 \x01(\x08\x12&\n\x0breply_slots\x18\x0c \x03(\x0e\x32\x11.optstate.v1.Slot\x12)\n\x0creply_format\x18\r \x01(\x0b\x32\x13.optstate.v1.Format\x12\x0e\n\x06worker\x18\x0e \x01(\t\x12\x13\n\x06weight\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0binner_steps\x18\x1e \x01(\x04\x12+\n\x08wait_for\x18\x1f \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tpipelined\x18  \x01(\x08\x12\x11\n\x04norm\x18! \x01(\x01H\x02\x88\x01\x01\x12\x16\n\x0e\x66ollow_rewinds\x18\" \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_extraB\t\n\x07_weightB\x07\n\x05_norm\"\xf1\x01\n\x0cStepResponse\x12\"\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x12.optstate.v1.Chunk\x12#\n\x06\x63ommit\x18\x02 \x01(\x0b\x32\x13.optstate.v1.Commit\x12#\n\x07waiting\x18\x03 \x01(\x0b\x32\x12.optstate.v1.Round\x12\'\n\x05offer\x18\x04 \x01(\x0b\x32\x18.optstate.v1.SharedOffer\x12%\n\x08returned\x18\x05 \x01(\x0b\x32\x13.optstate.v1.Extent\x12\x12\n\nwants_more\x18\x06 \x01(\x08\x12\x0f\n\x07\x64iscard\x18\x07 \x01(\x08\"\xf7\x01\n\x06\x43ommit\x12\'\n\x08position\x18\x01 \x01(\x0b\x32\x15.optstate.v1.Position\x12)\n\x07summary\x18\x02 \x01(\x0b\x32\x18.optstate.v1.StepSummary\x12\x10\n\x08repeated\x18\x03 \x01(\x08\x12\x0c\n\x04late\x18\x04 \x01(\x08\x12,\n\x06groups\x18\x05 \x03(\x0b\x32\x1c.optstate.v1.Hyperparameters\x12\x14\n\x0ctensor_count\x18\x06 \x01(\r\x12%\n\x07outcome\x18\x1e \x01(\x0e\x32\x14.optstate.v1.Outcome\x12\x0e\n\x06notice\x18\x1f \x01(\tB>Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,16 +37,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z<github.com/optstate/optstate/gen/optstate/v1;optstatev1'
   _globals['_STEPHEADER_METRICSENTRY']._loaded_options = None
   _globals['_STEPHEADER_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_STEPREQUEST']._serialized_start=92
-  _globals['_STEPREQUEST']._serialized_end=246
-  _globals['_SHAREDOFFER']._serialized_start=248
-  _globals['_SHAREDOFFER']._serialized_end=277
-  _globals['_STEPHEADER']._serialized_start=280
-  _globals['_STEPHEADER']._serialized_end=860
-  _globals['_STEPHEADER_METRICSENTRY']._serialized_start=793
-  _globals['_STEPHEADER_METRICSENTRY']._serialized_end=839
-  _globals['_STEPRESPONSE']._serialized_start=863
-  _globals['_STEPRESPONSE']._serialized_end=1087
-  _globals['_COMMIT']._serialized_start=1090
-  _globals['_COMMIT']._serialized_end=1282
+  _globals['_STEPREQUEST']._serialized_start=124
+  _globals['_STEPREQUEST']._serialized_end=278
+  _globals['_SHAREDOFFER']._serialized_start=280
+  _globals['_SHAREDOFFER']._serialized_end=309
+  _globals['_STEPHEADER']._serialized_start=312
+  _globals['_STEPHEADER']._serialized_end=1029
+  _globals['_STEPHEADER_METRICSENTRY']._serialized_start=953
+  _globals['_STEPHEADER_METRICSENTRY']._serialized_end=999
+  _globals['_STEPRESPONSE']._serialized_start=1032
+  _globals['_STEPRESPONSE']._serialized_end=1273
+  _globals['_COMMIT']._serialized_start=1276
+  _globals['_COMMIT']._serialized_end=1523
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from google.protobuf import duration_pb2 as _duration_pb2
 from optstate.v1 import session_pb2 as _session_pb2
 from optstate.v1 import state_pb2 as _state_pb2
 from google.protobuf.internal import containers as _containers
@@ -28,7 +29,7 @@ class SharedOffer(_message.Message):
     def __init__(self, socket: _Optional[str] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "remove_tensors", "restart", "extra", "metrics", "amend", "unfinished", "reply_slots", "reply_format", "worker", "weight")
+    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "remove_tensors", "restart", "extra", "metrics", "amend", "unfinished", "reply_slots", "reply_format", "worker", "weight", "inner_steps", "wait_for", "pipelined", "norm", "follow_rewinds")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +54,11 @@ class StepHeader(_message.Message):
     REPLY_FORMAT_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    INNER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FOR_FIELD_NUMBER: _ClassVar[int]
+    PIPELINED_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_REWINDS_FIELD_NUMBER: _ClassVar[int]
     session: str
     step: int
     timeline: str
@@ -70,36 +76,47 @@ class StepHeader(_message.Message):
     reply_format: _state_pb2.Format
     worker: str
     weight: float
-    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., remove_tensors: _Optional[_Iterable[str]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
+    inner_steps: int
+    wait_for: _duration_pb2.Duration
+    pipelined: bool
+    norm: float
+    follow_rewinds: bool
+    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., remove_tensors: _Optional[_Iterable[str]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ..., inner_steps: _Optional[int] = ..., wait_for: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., pipelined: bool = ..., norm: _Optional[float] = ..., follow_rewinds: bool = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("chunks", "commit", "waiting", "offer", "returned", "wants_more")
+    __slots__ = ("chunks", "commit", "waiting", "offer", "returned", "wants_more", "discard")
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     WANTS_MORE_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[_state_pb2.Chunk]
     commit: Commit
     waiting: _session_pb2.Round
     offer: SharedOffer
     returned: _state_pb2.Extent
     wants_more: bool
-    def __init__(self, chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., waiting: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., offer: _Optional[_Union[SharedOffer, _Mapping]] = ..., returned: _Optional[_Union[_state_pb2.Extent, _Mapping]] = ..., wants_more: bool = ...) -> None: ...
+    discard: bool
+    def __init__(self, chunks: _Optional[_Iterable[_Union[_state_pb2.Chunk, _Mapping]]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., waiting: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., offer: _Optional[_Union[SharedOffer, _Mapping]] = ..., returned: _Optional[_Union[_state_pb2.Extent, _Mapping]] = ..., wants_more: bool = ..., discard: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("position", "summary", "repeated", "late", "groups", "tensor_count")
+    __slots__ = ("position", "summary", "repeated", "late", "groups", "tensor_count", "outcome", "notice")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     REPEATED_FIELD_NUMBER: _ClassVar[int]
     LATE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     position: _session_pb2.Position
     summary: _session_pb2.StepSummary
     repeated: bool
     late: bool
     groups: _containers.RepeatedCompositeFieldContainer[_state_pb2.Hyperparameters]
     tensor_count: int
-    def __init__(self, position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., summary: _Optional[_Union[_session_pb2.StepSummary, _Mapping]] = ..., repeated: bool = ..., late: bool = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensor_count: _Optional[int] = ...) -> None: ...
+    outcome: _session_pb2.Outcome
+    notice: str
+    def __init__(self, position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., summary: _Optional[_Union[_session_pb2.StepSummary, _Mapping]] = ..., repeated: bool = ..., late: bool = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensor_count: _Optional[int] = ..., outcome: _Optional[_Union[_session_pb2.Outcome, str]] = ..., notice: _Optional[str] = ...) -> None: ...
