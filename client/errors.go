@@ -31,6 +31,7 @@ var (
 	ErrTimelineChanged    = errors.New("the session was rewound or replaced")
 	ErrDisplaced          = errors.New("another writer took over")
 	ErrRoundDiscarded     = errors.New("the round was discarded")
+	ErrBelowQuorum        = errors.New("the round stayed below its quorum")
 	ErrCheckpointNotFound = errors.New("no such checkpoint")
 	ErrCheckpointExists   = errors.New("the checkpoint exists")
 	ErrStepNotKept        = errors.New("the step is not kept")
@@ -57,6 +58,7 @@ var reasons = map[pb.Reason]struct {
 	pb.Reason_REASON_REQUEST_REUSED:       {ErrStale, true},
 	pb.Reason_REASON_DISPLACED:            {ErrDisplaced, false},
 	pb.Reason_REASON_ROUND_DISCARDED:      {ErrRoundDiscarded, true},
+	pb.Reason_REASON_BELOW_QUORUM:         {ErrBelowQuorum, true},
 	pb.Reason_REASON_CHECKPOINT_NOT_FOUND: {ErrCheckpointNotFound, true},
 	pb.Reason_REASON_CHECKPOINT_EXISTS:    {ErrCheckpointExists, true},
 	pb.Reason_REASON_STEP_NOT_KEPT:        {ErrStepNotKept, true},

@@ -106,6 +106,8 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 		ours + "Import":           {access.Worker, &pb.ImportRequest{Session: "team.new", Changes: &pb.Changes{Rule: "sgd", ZeroVelocity: true, Hyperparameters: &pb.Hyperparameters{Lr: new(0.1)}}, Data: oneWeight}},
 		ours + "Join":             {access.Worker, &pb.JoinRequest{Session: "team.round", Worker: "b"}},
 		ours + "Leave":            {access.Worker, &pb.LeaveRequest{Session: "team.round", Worker: "a"}},
+		ours + "Heartbeat":        {access.Worker, &pb.HeartbeatRequest{Session: "team.round", Worker: "a"}},
+		ours + "ListWorkers":      {access.Read, &pb.ListWorkersRequest{Session: "team.round"}},
 		ours + "UpdateSession":    {access.Admin, &pb.UpdateSessionRequest{Session: run, Retention: &pb.Retention{Bytes: new(uint64(1))}}},
 		ours + "DeleteSession":    {access.Admin, &pb.DeleteSessionRequest{Session: run}},
 		ours + "DeleteCheckpoint": {access.Admin, &pb.DeleteCheckpointRequest{Session: run, Name: "kept"}},
