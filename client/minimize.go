@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/optstate/optstate/internal/tensor"
-	"github.com/optstate/optstate/optimizer"
 )
 
 // GradientFunc returns the gradient at a point, which it must not change. It may return the same slices each time.
@@ -100,7 +99,7 @@ func (m *minimizer) start(ctx context.Context) (float64, error) {
 // step takes one step, and returns the norm of the new velocity.
 func (m *minimizer) step(ctx context.Context) (velocity float64, err error) {
 	g := m.atX
-	if g == nil || m.session.Rule() == optimizer.Nesterov {
+	if g == nil || m.session.Rule().Probes() {
 		if g, err = m.evaluate(m.session.Probe()); err != nil {
 			return 0, err
 		}
@@ -118,7 +117,7 @@ func (m *minimizer) converged(velocity float64) (bool, error) {
 		return false, nil
 	}
 	scale := m.GradientScale
-	if rule := m.session.Rule(); m.until.RelTol > 0 && (rule == optimizer.HeavyBall || rule == optimizer.Nesterov) {
+	if m.until.RelTol > 0 && m.session.Rule().StoresDisplacement() {
 		scale = m.norm(m.session.Parameters())
 	}
 	if !m.within(velocity, scale) {

@@ -7,7 +7,6 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
-	"github.com/optstate/optstate/optimizer"
 )
 
 // The indices of the slots that a session keeps a copy of.
@@ -52,7 +51,7 @@ type doubleBuffer struct {
 }
 
 func newMirror(d *download, velocity bool) *mirror {
-	m := &mirror{byName: map[string]*entry{}, probed: d.Rule == optimizer.Nesterov, velocity: velocity}
+	m := &mirror{byName: map[string]*entry{}, probed: d.Rule.Probes(), velocity: velocity}
 	m.views[parametersSlot], m.views[probeSlot] = Tensors{}, Tensors{}
 	if velocity {
 		m.views[velocitySlot] = Tensors{}

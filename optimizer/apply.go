@@ -1,6 +1,7 @@
 package optimizer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -9,17 +10,6 @@ import (
 
 	"github.com/optstate/optstate/internal/kernel"
 )
-
-// Float is the type of a tensor's state.
-type Float interface{ float32 | float64 }
-
-// Slots holds the arrays of a tensor's state, or the same range of each.
-type Slots[T Float] struct {
-	Parameters      []T
-	Velocity        []T // also the first moment of Adam and Yogi
-	SecondMoment    []T // also Adagrad's accumulator
-	MaxSecondMoment []T // with AMSGrad only
-}
 
 // SquaredNorms holds the sums of squares of an update. Those of chunks add up to
 // those of the tensor. Unlike the state, their last bits may vary with the CPU.
@@ -32,7 +22,7 @@ type SquaredNorms struct {
 
 // NotFiniteError reports a NaN or an infinity in an update's input or result.
 type NotFiniteError struct {
-	What  string // "gradient", "velocity", "second moment", "parameters" or "probe"
+	What  string // "gradient", "probe", or a slot such as "parameters" or "second moment"
 	Index int    // within the slices that were passed
 	Value float64
 }
@@ -59,81 +49,99 @@ func Apply[T Float](u Update, dst, src Slots[T], gradient []T) (SquaredNorms, er
 	return apply(u, dst, src, gradient, nil)
 }
 
-// Exchange is [Apply] for a gradient in memory that another process can write. In
-// one pass it moves the gradient from shared to kept, and leaves the new parameters
-// in shared. Whatever is written to shared meanwhile, kept is what was applied.
-func Exchange[T Float](u Update, dst, src Slots[T], kept, shared []T) (SquaredNorms, error) {
-	if len(kept) != len(shared) {
-		return SquaredNorms{}, fmt.Errorf("the gradient has length %d, but there is room to keep %d elements", len(shared), len(kept))
+// Exchange is [Apply] that answers in the gradient's own buffer. In one pass it moves
+// the gradient from buffer to kept, and leaves the new parameters in buffer. Each
+// element of buffer is read once, so kept is exactly what was applied.
+func Exchange[T Float](u Update, dst, src Slots[T], kept, buffer []T) (SquaredNorms, error) {
+	if len(kept) != len(buffer) {
+		return SquaredNorms{}, fmt.Errorf("the gradient has length %d, but there is room to keep %d elements",
+			len(buffer), len(kept))
 	}
-	return apply(u, dst, src, kept, shared)
+	return apply(u, dst, src, kept, buffer)
 }
 
-func apply[T Float](u Update, dst, src Slots[T], gradient, shared []T) (SquaredNorms, error) {
-	if u.step.Kind == 0 {
+// operands is the arguments of one call. exchanged is nil except under Exchange.
+type operands[T Float] struct {
+	Update
+	dst, src            Slots[T]
+	gradient, exchanged []T
+}
+
+func apply[T Float](u Update, dst, src Slots[T], gradient, exchanged []T) (SquaredNorms, error) {
+	if u.rule == nil || u.rule == &unknown {
 		return SquaredNorms{}, errors.New("the update was not planned by a known rule")
 	}
-	if err := dst.checkLengths(&u, len(gradient)); err != nil {
+	if err := cmp.Or(dst.checkLengths(u.writes, len(gradient)), src.checkLengths(u.writes, len(gradient))); err != nil {
 		return SquaredNorms{}, err
 	}
-	if err := src.checkLengths(&u, len(gradient)); err != nil {
-		return SquaredNorms{}, err
+	bytes := len(gradient) * int(unsafe.Sizeof(T(0)))
+	o := operands[T]{u.ForModelSize(int64(bytes)), dst, src, gradient, exchanged}
+	var sums kernel.Sums
+	if bytes > kernel.SerialBytes {
+		onHeap := o
+		sums = kernel.InParallel(len(gradient), onHeap.run)
+	} else {
+		sums = o.run(0, len(gradient))
 	}
-	u = u.ForModelSize(int64(len(gradient)) * int64(unsafe.Sizeof(T(0))))
-	sums := kernel.Run(&u.step, (*kernel.Slots[T])(&dst), (*kernel.Slots[T])(&src), gradient, shared)
 	// Squares of finite float64 values can overflow, so only a scan can be sure.
 	if !isFinite(sums.Gradient + sums.Velocity + sums.Displacement + sums.Check) {
-		if err := dst.findNotFinite(&u, gradient); err != nil {
+		if err := o.findNotFinite(); err != nil {
 			return SquaredNorms{}, err
 		}
 	}
 	return SquaredNorms{sums.Gradient, sums.Velocity, sums.Displacement}, nil
 }
 
-// slot is one array of a state, and whether an update uses it.
-type slot[T Float] struct {
-	name   string
-	values []T
-	used   bool
-}
-
-// inOrder lists the slots in the order in which an update computes them.
-func (s *Slots[T]) inOrder(u *Update) [4]slot[T] {
-	return [...]slot[T]{
-		{"velocity", s.Velocity, u.step.Velocity},
-		{"second moment", s.SecondMoment, u.step.SecondMoment},
-		{"second moment", s.MaxSecondMoment, u.step.MaxSecondMoment},
-		{"parameters", s.Parameters, true},
+// run updates elements [from, to). The assembly takes the whole vectors, if the rule has any for this CPU, and the
+// plain loop takes the rest.
+func (o *operands[T]) run(from, to int) kernel.Sums {
+	var exchanged []T
+	if o.exchanged != nil {
+		exchanged = o.exchanged[from:to]
 	}
+	dst, src := o.dst.cut(o.writes, from, to), o.src.cut(o.writes, from, to)
+	sums, done := kernel.Run(&o.step, dst.arrays(), src.arrays(), o.gradient[from:to], exchanged)
+	from += done
+	if from == to {
+		return sums
+	}
+	dst, src = o.dst.cut(o.writes, from, to), o.src.cut(o.writes, from, to)
+	gradient, exchanged := o.gradient[from:to], exchanged[min(done, len(exchanged)):]
+	copy(gradient, exchanged)
+	sums.Add(loopOf[T](o.rule)(o.Update, dst, src, gradient))
+	copy(exchanged, dst.Parameters)
+	return sums
 }
 
-func (s *Slots[T]) checkLengths(u *Update, want int) error {
-	for _, slot := range s.inOrder(u) {
-		if slot.used && len(slot.values) != want {
-			return fmt.Errorf("the gradient has length %d, but there are %d elements in the %s", want, len(slot.values), slot.name)
+func loopOf[T Float](d *definition) loop[T] {
+	if single, ok := any(d.loop32).(loop[T]); ok {
+		return single
+	}
+	return any(d.loop64).(loop[T])
+}
+
+func (s *Slots[T]) checkLengths(used SlotSet, want int) error {
+	for slot := range used.All() {
+		if got := len(*s.At(slot)); got != want {
+			return fmt.Errorf("the gradient has length %d, but there are %d elements in the %s", want, got, slot.words())
 		}
 	}
 	return nil
 }
 
-// findNotFinite names the earliest cause: a bad velocity spoils the parameters too.
-func (s *Slots[T]) findNotFinite(u *Update, gradient []T) error {
-	if err := checkFinite("gradient", gradient); err != nil {
+// findNotFinite names the earliest cause: any other slot that is bad spoils the parameters too.
+func (o *operands[T]) findNotFinite() error {
+	err := checkFinite("gradient", o.gradient)
+	for slot := range (o.writes &^ SlotParameters.Set()).All() {
+		err = cmp.Or(err, checkFinite(slot.words(), *o.dst.At(slot)))
+	}
+	err = cmp.Or(err, checkFinite(SlotParameters.words(), o.dst.Parameters))
+	if err != nil || !o.rule.probes {
 		return err
 	}
-	for _, slot := range s.inOrder(u) {
-		if !slot.used {
-			continue
-		}
-		if err := checkFinite(slot.name, slot.values); err != nil {
-			return err
-		}
-	}
-	if u.step.Probes {
-		for i, x := range s.Parameters {
-			if probe := kernel.ProbeAt(x, s.Velocity[i], T(u.step.ProbeBeta)); !isFinite(probe) {
-				return &NotFiniteError{"probe", i, float64(probe)}
-			}
+	for i, x := range o.dst.Parameters {
+		if probe := kernel.ProbeAt(x, o.dst.Velocity[i], T(o.next.ProbeMomentum)); !isFinite(probe) {
+			return &NotFiniteError{"probe", i, float64(probe)}
 		}
 	}
 	return nil
@@ -151,12 +159,3 @@ func firstNotFinite[T Float](values []T) int {
 }
 
 func isFinite[T Float](value T) bool { return math.Abs(float64(value)) <= math.MaxFloat64 }
-
-// Probe sets dst to x + βv, where Nesterov takes its next gradient, rounding after
-// each operation. dst may be x or v. Probe panics if the lengths differ.
-func Probe[T Float](dst, x, v []T, momentum float64) {
-	if len(x) != len(dst) || len(v) != len(dst) {
-		panic(fmt.Sprintf("optimizer: Probe of lengths %d, %d and %d", len(dst), len(x), len(v)))
-	}
-	kernel.Probe(dst, x, v, momentum)
-}

@@ -1,6 +1,7 @@
 package optimizer
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -39,59 +40,98 @@ var (
 	fraction    = interval{0, 1, "at least 0 and less than 1"}
 )
 
-// Validate reports the first hyperparameter that is out of the rule's range, or
-// that is set although the rule does not read it.
-func (r Rule) Validate(h Hyperparameters) error {
-	d, err := r.definition()
-	if err != nil {
-		return err
-	}
-	lr, momentum := nonNegative, nonNegative
-	if r.isClassic() {
-		lr, momentum = positive, fraction
-	}
-	for _, n := range [...]struct {
+// numbers and flags tie the fields to their names on the wire.
+var (
+	numbers = []struct {
 		name    string
-		value   float64
+		field   func(*Hyperparameters) *float64
 		allowed interval
 	}{
-		{"lr", h.LR, lr},
-		{"momentum", h.Momentum, momentum},
-		{"dampening", h.Dampening, anyFinite},
-		{"weight_decay", h.WeightDecay, nonNegative},
-		{"beta1", h.Beta1, fraction},
-		{"beta2", h.Beta2, fraction},
-		{"eps", h.Eps, nonNegative},
-		{"lr_decay", h.LRDecay, nonNegative},
-		{"initial_accumulator", h.InitialAccumulator, nonNegative},
-	} {
-		if n.value != 0 && !slices.Contains(d.uses, n.name) {
-			return d.unused(n.name, n.value)
-		}
-		if math.IsNaN(n.value) || n.value < n.allowed.low || n.value >= n.allowed.high {
-			return fmt.Errorf("%s is %v, but rule %s needs it to be %s", n.name, n.value, r, n.allowed.text)
-		}
+		{"lr", func(h *Hyperparameters) *float64 { return &h.LR }, nonNegative},
+		{"momentum", func(h *Hyperparameters) *float64 { return &h.Momentum }, nonNegative},
+		{"dampening", func(h *Hyperparameters) *float64 { return &h.Dampening }, anyFinite},
+		{"weight_decay", func(h *Hyperparameters) *float64 { return &h.WeightDecay }, nonNegative},
+		{"beta1", func(h *Hyperparameters) *float64 { return &h.Beta1 }, fraction},
+		{"beta2", func(h *Hyperparameters) *float64 { return &h.Beta2 }, fraction},
+		{"eps", func(h *Hyperparameters) *float64 { return &h.Eps }, nonNegative},
+		{"lr_decay", func(h *Hyperparameters) *float64 { return &h.LRDecay }, nonNegative},
+		{"initial_accumulator", func(h *Hyperparameters) *float64 { return &h.InitialAccumulator }, nonNegative},
 	}
-	for _, f := range [...]struct {
-		name         string
-		value, unset bool
+	flags = []struct {
+		name    string
+		field   func(*Hyperparameters) *bool
+		negated bool
 	}{
-		{"nesterov", h.Nesterov, false},
-		{"maximize", h.Maximize, false},
-		{"amsgrad", h.AMSGrad, false},
-		{"bias_correction", !h.NoBiasCorrection, true},
-	} {
-		if f.value != f.unset && !slices.Contains(d.uses, f.name) {
-			return d.unused(f.name, f.value)
+		{"nesterov", func(h *Hyperparameters) *bool { return &h.Nesterov }, false},
+		{"maximize", func(h *Hyperparameters) *bool { return &h.Maximize }, false},
+		{"amsgrad", func(h *Hyperparameters) *bool { return &h.AMSGrad }, false},
+		{"bias_correction", func(h *Hyperparameters) *bool { return &h.NoBiasCorrection }, true},
+	}
+)
+
+// Get returns the hyperparameter that has a name on the wire, as a float64 or a bool, or nil if there is none.
+func (h *Hyperparameters) Get(name string) any {
+	for _, n := range numbers {
+		if n.name == name {
+			return *n.field(h)
 		}
 	}
-	if h.Nesterov && (h.Momentum == 0 || h.Dampening != 0) {
-		return fmt.Errorf("momentum is %v and dampening is %v, but nesterov needs momentum greater than 0 and dampening 0",
-			h.Momentum, h.Dampening)
+	for _, f := range flags {
+		if f.name == name {
+			return *f.field(h) != f.negated
+		}
 	}
 	return nil
 }
 
-func (d definition) unused(name string, value any) error {
-	return fmt.Errorf("%s is %v, but rule %s does not use it: it takes %s", name, value, d.rule, strings.Join(d.uses, ", "))
+// Set changes one of the rule's hyperparameters, by its name on the wire, to a float64 or a bool. It does not
+// check the range: see [Rule.Validate].
+func (r Rule) Set(h *Hyperparameters, name string, value any) error {
+	if !slices.Contains(r.definition().uses, name) {
+		return r.unused(name, "set")
+	}
+	for _, n := range numbers {
+		if number, ok := value.(float64); ok && n.name == name {
+			*n.field(h) = number
+			return nil
+		}
+	}
+	for _, f := range flags {
+		if on, ok := value.(bool); ok && f.name == name {
+			*f.field(h) = on != f.negated
+			return nil
+		}
+	}
+	return fmt.Errorf("%s cannot be a %T", name, value)
+}
+
+// Validate reports the first hyperparameter that is out of the rule's range, or
+// that is set although the rule does not read it.
+func (r Rule) Validate(h Hyperparameters) error {
+	if _, err := ParseRule(string(r)); err != nil {
+		return err
+	}
+	d := r.definition()
+	for _, n := range numbers {
+		value, allowed := *n.field(&h), cmp.Or(d.ranges[n.name], n.allowed)
+		if value != 0 && !slices.Contains(d.uses, n.name) {
+			return r.unused(n.name, value)
+		}
+		if math.IsNaN(value) || value < allowed.low || value >= allowed.high {
+			return fmt.Errorf("%s is %v, but rule %s needs it to be %s", n.name, value, r, allowed.text)
+		}
+	}
+	for _, f := range flags {
+		if *f.field(&h) && !slices.Contains(d.uses, f.name) {
+			return r.unused(f.name, !f.negated)
+		}
+	}
+	if d.validate != nil {
+		return d.validate(h)
+	}
+	return nil
+}
+
+func (r Rule) unused(name string, value any) error {
+	return fmt.Errorf("%s is %v, but rule %s does not use it: it takes %s", name, value, r, strings.Join(r.Uses(), ", "))
 }

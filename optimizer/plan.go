@@ -1,10 +1,6 @@
 package optimizer
 
-import (
-	"math"
-
-	"github.com/optstate/optstate/internal/kernel"
-)
+import "github.com/optstate/optstate/internal/kernel"
 
 // Progress is the part of a tensor's state that is not an array.
 type Progress struct {
@@ -20,63 +16,40 @@ type Progress struct {
 	ProbeMomentum float64
 }
 
+// Holding returns the progress of a tensor that has these slots so far.
+func (p Progress) Holding(slots SlotSet) Progress {
+	p.HasVelocity, p.HasSecondMoment = slots.Has(SlotVelocity), slots.Has(SlotSecondMoment)
+	return p
+}
+
 // Update is one tensor's next update, with its scalars resolved.
 type Update struct {
-	step kernel.Step
-	next Progress
+	rule   *definition
+	h      Hyperparameters
+	step   kernel.Step
+	writes SlotSet
+	next   Progress
 }
 
 // Plan resolves the next update of a tensor that has come as far as p. The
 // hyperparameters must have passed [Rule.Validate]. Plan does not allocate, and
 // gives the same bits on every platform.
 func (r Rule) Plan(h Hyperparameters, p Progress) Update {
-	next := p
-	next.Updates++
-	step := kernel.Step{Rate: h.LR, Sign: 1, WeightDecay: h.WeightDecay, Decays: h.WeightDecay != 0, Eps: h.Eps}
-	if h.Maximize {
-		step.Sign = -1
+	d := r.definition()
+	u := Update{rule: d, h: h, writes: d.slots | SlotParameters.Set(), next: p}
+	if d.unused != nil {
+		u.writes &^= d.unused(h)
 	}
-	switch r {
-	case Momentum:
-		step.Kind, step.Velocity, step.Beta1 = kernel.Momentum, true, h.Momentum
-	case HeavyBall:
-		step.Kind, step.Velocity, step.Beta1 = kernel.HeavyBall, true, h.Momentum
-	case Nesterov:
-		step.Kind, step.Velocity, step.Beta1 = kernel.HeavyBall, true, p.ProbeMomentum
-		step.Probes, step.ProbeBeta = true, h.Momentum
-		next.ProbeMomentum = h.Momentum
-	case SGD:
-		step.Kind, step.Velocity = kernel.SGD, h.Momentum != 0
-		step.Beta1, step.Gain1 = h.Momentum, 1-h.Dampening
-		step.Seeds, step.LookAhead = !p.HasVelocity, h.Nesterov
-	case Adam, AdamW:
-		planMoments(&step, kernel.Adam, h)
-		step.MaxSecondMoment, step.Shrink, step.RootScale = h.AMSGrad, 1, 1
-		if r == AdamW {
-			step.Decays, step.Shrink = false, 1-float64(h.LR*h.WeightDecay)
-		}
-		if !h.NoBiasCorrection {
-			step.Rate /= oneMinusPower(h.Beta1, next.Updates)
-			step.RootScale /= math.Sqrt(oneMinusPower(h.Beta2, next.Updates))
-		}
-	case Yogi:
-		planMoments(&step, kernel.Yogi, h)
-	case Adagrad:
-		step.Kind, step.SecondMoment = kernel.Adagrad, true
-		step.Rate /= 1 + float64(float64(p.Updates)*h.LRDecay)
-		if !p.HasSecondMoment {
-			step.Initial = h.InitialAccumulator
-		}
+	if d.plan != nil {
+		u.step = d.plan(h, p)
 	}
-	next.HasVelocity = p.HasVelocity || step.Velocity
-	next.HasSecondMoment = p.HasSecondMoment || step.SecondMoment
-	return Update{step, next}
-}
-
-func planMoments(step *kernel.Step, kind kernel.Kind, h Hyperparameters) {
-	step.Kind, step.Velocity, step.SecondMoment = kind, true, true
-	step.Beta1, step.Gain1 = h.Beta1, 1-h.Beta1
-	step.Beta2, step.Gain2 = h.Beta2, 1-h.Beta2
+	if d.probes {
+		u.next.ProbeMomentum = h.Momentum
+	}
+	u.next.Updates++
+	u.next.HasVelocity = p.HasVelocity || u.writes.Has(SlotVelocity)
+	u.next.HasSecondMoment = p.HasSecondMoment || u.writes.Has(SlotSecondMoment)
+	return u
 }
 
 // streamingBytes is the size of parameters from which a state and its spare copy
@@ -91,10 +64,8 @@ func (u Update) ForModelSize(bytes int64) Update {
 	return u
 }
 
-// Writes reports which slots the update reads and writes beside the parameters.
-func (u Update) Writes() (velocity, secondMoment, maxSecondMoment bool) {
-	return u.step.Velocity, u.step.SecondMoment, u.step.MaxSecondMoment
-}
+// Writes returns the slots that the update reads and writes, the parameters among them.
+func (u Update) Writes() SlotSet { return u.writes }
 
 // Next returns the tensor's progress once the update has been applied to all of it.
 func (u Update) Next() Progress { return u.next }

@@ -4,79 +4,69 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/optstate/optstate/internal/kernel"
 )
 
-// Rule names a recurrence. Below, x is the parameters, v the velocity, s the
-// second moment, g the gradient, η the learning rate and t the number of the
-// tensor's update, from 1.
+// Rule names a recurrence. In the equations of each, x is the parameters, v the velocity, s the second moment,
+// g the gradient, η the learning rate and t the number of the tensor's update, from 1.
 type Rule string
 
-const (
-	// Momentum accumulates gradients: v ← βv + g; x ← x − ηv. A change of η
-	// rescales the whole history at once. Every operation is rounded.
-	Momentum Rule = "momentum"
-
-	// HeavyBall accumulates displacements (Polyak, 1964): v ← βv − ηg; x ← x + v.
-	// A change of η affects new gradients only. Every operation is rounded.
-	HeavyBall Rule = "heavy-ball"
-
-	// Nesterov is HeavyBall with g taken at the probe x + βv (Sutskever et al.,
-	// 2013). SGD's Nesterov flag differs: it stores the probes as its parameters.
-	Nesterov Rule = "nesterov"
-
-	// SGD is torch.optim.SGD, bit for bit: g ← g + λx; v ← βv + (1 − dampening)g,
-	// or v ← g the first time; x ← x − ηd, where d is v, or g + βv with the
-	// Nesterov flag, or g if β = 0. Unlike Momentum it fuses its multiply-adds.
-	SGD Rule = "sgd"
-
-	// Adam is torch.optim.Adam (Kingma and Ba, 2015): g ← g + λx;
-	// v ← β₁v + (1 − β₁)g; s ← β₂s + (1 − β₂)g²;
-	// x ← x − η/(1 − β₁ᵗ) · v / (√(s/(1 − β₂ᵗ)) + ε).
-	Adam Rule = "adam"
-
-	// AdamW is torch.optim.AdamW (Loshchilov and Hutter, 2019): Adam whose weight
-	// decay, x ← (1 − ηλ)x, stays out of the gradient and so out of the moments.
-	AdamW Rule = "adamw"
-
-	// Yogi is the server step of Flower's FedYogi (Reddi et al., 2021):
-	// v ← β₁v + (1 − β₁)g; s ← s − (1 − β₂)g²·sign(s − g²); x ← x − ηv/(√s + ε).
-	Yogi Rule = "yogi"
-
-	// Adagrad is torch.optim.Adagrad (Duchi et al., 2011): g ← g + λx; s ← s + g²;
-	// x ← x − η/(1 + (t − 1)·decay) · g/(√s + ε).
-	Adagrad Rule = "adagrad"
-)
-
-type definition struct {
-	rule     Rule
-	uses     []string
-	defaults Hyperparameters
+// definitions is the table of rules. Each is defined in the file that has its name.
+var definitions = []*definition{
+	&momentum,
+	&heavyBall,
+	&nesterov,
+	&sgd,
+	&adam,
+	&adamW,
+	&yogi,
+	&adagrad,
 }
 
-var (
-	classicUses = []string{"lr", "momentum"}
-	adamUses    = []string{"lr", "weight_decay", "maximize", "beta1", "beta2", "eps", "amsgrad", "bias_correction"}
+// definition is all that there is to know about a rule.
+type definition struct {
+	rule Rule
+	// uses names the hyperparameters that the rule reads.
+	uses     []string
+	defaults Hyperparameters
+	// ranges, if set, narrows the usual ranges of some hyperparameters.
+	ranges map[string]interval
+	// validate, if set, refuses hyperparameters that are in range but do not go together.
+	validate func(h Hyperparameters) error
 
-	definitions = []definition{
-		{Momentum, classicUses, Hyperparameters{}},
-		{HeavyBall, classicUses, Hyperparameters{}},
-		{Nesterov, classicUses, Hyperparameters{}},
-		{
-			SGD, []string{"lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"},
-			Hyperparameters{LR: 1e-3},
-		},
-		{Adam, adamUses, Hyperparameters{LR: 1e-3, Beta1: 0.9, Beta2: 0.999, Eps: 1e-8}},
-		{AdamW, adamUses, Hyperparameters{LR: 1e-3, Beta1: 0.9, Beta2: 0.999, Eps: 1e-8, WeightDecay: 1e-2}},
-		{
-			Yogi, []string{"lr", "beta1", "beta2", "eps"},
-			Hyperparameters{LR: 1e-2, Beta1: 0.9, Beta2: 0.99, Eps: 1e-3},
-		},
-		{
-			Adagrad, []string{"lr", "weight_decay", "maximize", "eps", "lr_decay", "initial_accumulator"},
-			Hyperparameters{LR: 1e-2, Eps: 1e-10},
-		},
+	// slots is what the rule can keep beside the parameters. unused, if set, says which of those h turns off.
+	slots  SlotSet
+	unused func(h Hyperparameters) SlotSet
+	// velocity says what the velocity holds, if that can be converted for another rule.
+	velocity velocityKind
+	// probes says that gradients are taken at x + βv.
+	probes bool
+
+	// plan, if set, resolves the scalars of an update. A rule that has assembly names it there.
+	plan func(h Hyperparameters, p Progress) kernel.Step
+	// The plain loop is the specification of the rule's bits, and runs wherever there is no assembly.
+	loop32 loop[float32]
+	loop64 loop[float64]
+}
+
+// loop applies an update to slices of one length, and tallies each element.
+//
+// Go may fuse a*b + c into one rounding unless the product is converted. So every product that is added to
+// something is written T(a*b), and every fusion that is meant is a call of kernel.FMA.
+type loop[T Float] func(u Update, dst, src Slots[T], gradient []T) kernel.Sums
+
+// unknown stands in for a rule that is not in the table. It has no hyperparameters and no slots.
+var unknown definition
+
+func (r Rule) definition() *definition {
+	for _, d := range definitions {
+		if d.rule == r {
+			return d
+		}
 	}
-)
+	return &unknown
+}
 
 // Rules returns every rule.
 func Rules() []Rule {
@@ -89,35 +79,25 @@ func Rules() []Rule {
 
 // ParseRule returns the rule with the given name.
 func ParseRule(name string) (Rule, error) {
-	d, err := Rule(name).definition()
-	return d.rule, err
-}
-
-func (r Rule) definition() (definition, error) {
-	for _, d := range definitions {
-		if d.rule == r {
-			return d, nil
-		}
+	if d := Rule(name).definition(); d != &unknown {
+		return d.rule, nil
 	}
 	names := make([]string, len(definitions))
 	for i, d := range definitions {
 		names[i] = string(d.rule)
 	}
-	return definition{}, fmt.Errorf("unknown rule %.64q: the rules are %s", string(r), strings.Join(names, ", "))
+	return "", fmt.Errorf("unknown rule %.64q: the rules are %s", name, strings.Join(names, ", "))
 }
 
-// Defaults returns PyTorch's defaults for the rule, or Flower's for Yogi.
+// Defaults returns the defaults of the library that the rule matches.
 // Momentum, HeavyBall and Nesterov have no default LR: the caller must set one.
-func (r Rule) Defaults() Hyperparameters {
-	d, _ := r.definition()
-	return d.defaults
-}
+func (r Rule) Defaults() Hyperparameters { return r.definition().defaults }
 
 // Uses returns the names, as on the wire, of the hyperparameters that the rule reads.
-func (r Rule) Uses() []string {
-	d, _ := r.definition()
-	return slices.Clone(d.uses)
-}
+func (r Rule) Uses() []string { return slices.Clone(r.definition().uses) }
 
-// isClassic reports whether r is one of the three textbook momentum rules.
-func (r Rule) isClassic() bool { return r == Momentum || r == HeavyBall || r == Nesterov }
+// Slots returns the slots that the rule can keep, under any hyperparameters.
+func (r Rule) Slots() SlotSet { return r.definition().slots | SlotParameters.Set() }
+
+// Probes reports whether the rule takes its gradient at a point other than the parameters. See [Probe].
+func (r Rule) Probes() bool { return r.definition().probes }

@@ -34,7 +34,7 @@ func New[T Float](rule Rule, h Hyperparameters, parameters []T) (*State[T], erro
 		return nil, err
 	}
 	s := &State[T]{Rule: rule, Hyperparameters: h, Slots: Slots[T]{Parameters: slices.Clone(parameters)}}
-	if rule == Nesterov {
+	if rule.Probes() {
 		s.ProbeMomentum = h.Momentum
 	}
 	return s, nil
@@ -42,8 +42,8 @@ func New[T Float](rule Rule, h Hyperparameters, parameters []T) (*State[T], erro
 
 // SetVelocity replaces the velocity with a copy of v, which the next step uses.
 func (s *State[T]) SetVelocity(v []T) error {
-	if s.Rule == Adagrad {
-		return errors.New("rule adagrad has no velocity")
+	if !s.Rule.Slots().Has(SlotVelocity) {
+		return fmt.Errorf("rule %s has no velocity", s.Rule)
 	}
 	if len(v) != len(s.Parameters) {
 		return fmt.Errorf("the velocity has length %d, but the parameters have length %d", len(v), len(s.Parameters))
@@ -59,7 +59,7 @@ func (s *State[T]) SetVelocity(v []T) error {
 // Nesterov, and the parameters under any other rule. The slice is for reading,
 // and only until the next step.
 func (s *State[T]) Probe() []T {
-	if s.Rule != Nesterov {
+	if !s.Rule.Probes() {
 		return s.Parameters
 	}
 	n := len(s.Parameters)
@@ -79,12 +79,9 @@ func (s *State[T]) Step(gradient []T) (SquaredNorms, error) {
 		return SquaredNorms{}, err
 	}
 	dst, retired := src, s.spare
-	dstSlots, retiredSlots := dst.written(u), retired.written(u)
-	for i, slot := range s.spare.written(u) {
-		if slot != nil {
-			*slot = resized(*slot, len(gradient))
-			*retiredSlots[i], *dstSlots[i] = *dstSlots[i], *slot
-		}
+	for slot := range u.writes.All() {
+		*s.spare.At(slot) = resized(*s.spare.At(slot), len(gradient))
+		*dst.At(slot), *retired.At(slot) = *s.spare.At(slot), *src.At(slot)
 	}
 	norms, err := Apply(u, dst, src, gradient)
 	if err == nil {
@@ -113,13 +110,11 @@ func (s *State[T]) StepInPlace(gradient []T) (SquaredNorms, error) {
 
 // Clone returns a copy that shares no memory with s.
 func (s *State[T]) Clone() *State[T] {
-	return &State[T]{
-		Rule: s.Rule, Hyperparameters: s.Hyperparameters, Progress: s.Progress, spoiled: s.spoiled,
-		Slots: Slots[T]{
-			slices.Clone(s.Parameters), slices.Clone(s.Velocity),
-			slices.Clone(s.SecondMoment), slices.Clone(s.MaxSecondMoment),
-		},
+	clone := &State[T]{Rule: s.Rule, Hyperparameters: s.Hyperparameters, Progress: s.Progress, spoiled: s.spoiled}
+	for slot := range SlotCount {
+		*clone.At(slot) = slices.Clone(*s.At(slot))
 	}
+	return clone
 }
 
 // prepare plans the next update and returns the slots that it reads, with zeros
@@ -131,31 +126,15 @@ func (s *State[T]) prepare(gradientLength int) (Update, Slots[T], error) {
 	if err := s.Rule.Validate(s.Hyperparameters); err != nil {
 		return Update{}, Slots[T]{}, err
 	}
-	// A slot that the caller assigned counts as supplied.
-	progress := s.Progress
-	progress.HasVelocity, progress.HasSecondMoment = len(s.Velocity) > 0, len(s.SecondMoment) > 0
-	u, slots := s.Rule.Plan(s.Hyperparameters, progress), s.Slots
-	for _, slot := range slots.written(u) {
-		if slot != nil {
-			*slot = orZeros(*slot, len(s.Parameters))
-		}
+	var held SlotSet // A slot that the caller assigned counts as supplied.
+	for slot := range SlotCount {
+		held |= slot.unless(len(*s.At(slot)) == 0)
 	}
-	return u, slots, slots.checkLengths(&u, gradientLength)
-}
-
-// written points at the slots that u writes, with nil for the others.
-func (s *Slots[T]) written(u Update) [4]*[]T {
-	slots := [4]*[]T{&s.Parameters}
-	if u.step.Velocity {
-		slots[1] = &s.Velocity
+	u, slots := s.Rule.Plan(s.Hyperparameters, s.Holding(held)), s.Slots
+	for slot := range u.writes.All() {
+		*slots.At(slot) = orZeros(*slots.At(slot), len(s.Parameters))
 	}
-	if u.step.SecondMoment {
-		slots[2] = &s.SecondMoment
-	}
-	if u.step.MaxSecondMoment {
-		slots[3] = &s.MaxSecondMoment
-	}
-	return slots
+	return u, slots, slots.checkLengths(u.writes, gradientLength)
 }
 
 func checkInput[T Float](what string, values []T) error {

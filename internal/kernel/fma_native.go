@@ -2,10 +2,10 @@
 
 package kernel
 
-// fma returns a·b + c, rounded once. Here the compiler makes it one instruction,
+// FMA returns a·b + c, rounded once. Here the compiler makes it one instruction,
 // which is the only way to a float32 FMA in Go. The conversion keeps it from fusing
 // a product that c came from instead.
-func fma[T Float](a, b, c T) T { return a*b + T(c) } //nolint:unconvert // see above
+func FMA[T Float](a, b, c T) T { return a*b + T(c) } //nolint:unconvert // see above
 
 // The language allows that but does not promise it, and other bits would corrupt
 // every replay.
@@ -18,4 +18,4 @@ func init() {
 // fuses computes (1 + h)(1 − h) − 1, which is 0 if the product is rounded.
 //
 //go:noinline
-func fuses[T Float](h T) bool { return fma(1+h, 1-h, -1) != 0 }
+func fuses[T Float](h T) bool { return FMA(1+h, 1-h, -1) != 0 }

@@ -2,5 +2,5 @@
 
 package kernel
 
-// fma returns a·b + c, rounded once.
-func fma[T Float](a, b, c T) T { return portableFMA(a, b, c) }
+// FMA returns a·b + c, rounded once.
+func FMA[T Float](a, b, c T) T { return portableFMA(a, b, c) }

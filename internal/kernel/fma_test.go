@@ -28,7 +28,7 @@ func TestFMARoundsOnce(t *testing.T) {
 		b := float32(math.Ldexp(1-hair, exponent-1-(exponent-1)/2)) * float32(1-2*rng.IntN(2))
 
 		want := exactFMA(a, b, c)
-		require.Equal(t, math.Float32bits(want), math.Float32bits(fma(a, b, c)), "%x * %x + %x", a, b, c)
+		require.Equal(t, math.Float32bits(want), math.Float32bits(FMA(a, b, c)), "%x * %x + %x", a, b, c)
 		require.Equal(t, math.Float32bits(want), math.Float32bits(portableFMA(a, b, c)), "%x * %x + %x", a, b, c)
 		if float32(math.FMA(float64(a), float64(b), float64(c))) != want {
 			doubleRoundingFailures++

@@ -1,8 +1,8 @@
-// Package kernel holds the element-wise arithmetic of the update rules.
+// Package kernel holds the vectorized arithmetic of the update rules, the rounds and the wire formats.
 //
-// The plain Go loops in loops.go are the specification. On amd64 with AVX2 and
-// FMA, or AVX-512, generated assembly that gives the same bits is chosen at run
-// time; the build tag purego leaves it out.
+// Every kernel is specified by a plain Go loop; those of the rules are in package optimizer. On amd64 with AVX2 and
+// FMA, or AVX-512, generated assembly that gives the same bits is chosen at run time. The build tag purego leaves
+// it out.
 package kernel
 
 //go:generate go run -C _generate . -out ../vectors_amd64.s
@@ -10,12 +10,13 @@ package kernel
 // Float is the type of a tensor's state.
 type Float interface{ float32 | float64 }
 
-// Kind selects a loop.
+// Kind selects the assembly of a rule.
 type Kind uint8
 
-// The loops. The zero Kind is none of them.
+// The rules that have assembly.
 const (
-	Momentum Kind = iota + 1
+	NoAssembly Kind = iota
+	Momentum
 	HeavyBall
 	SGD
 	Adam
@@ -41,8 +42,6 @@ type Step struct {
 
 	Kind Kind
 
-	Velocity, SecondMoment, MaxSecondMoment bool // the slots that are read and written
-
 	Decays    bool // add WeightDecay·x to the gradient
 	Seeds     bool // SGD: the velocity starts as the gradient
 	LookAhead bool // SGD: PyTorch's nesterov flag
@@ -53,10 +52,8 @@ type Step struct {
 	Streams bool
 }
 
-// Slots is a tensor's state, or the same range of each part of it.
-type Slots[T Float] struct {
-	Parameters, Velocity, SecondMoment, MaxSecondMoment []T
-}
+// Slots is optimizer.Slots as an array. A slot that the update does not use is nil.
+type Slots[T Float] [4][]T
 
 // Sums is what a loop learns on the way. If every field is finite, so is
 // everything that the loop wrote, and so is the gradient.
@@ -65,59 +62,28 @@ type Sums struct {
 	Check                            float64 // zero, or NaN if a second moment or probe is not finite
 }
 
-func (s *Sums) add(other Sums) {
+// Add adds the sums of another range.
+func (s *Sums) Add(other Sums) {
 	s.Gradient += other.Gradient
 	s.Velocity += other.Velocity
 	s.Displacement += other.Displacement
 	s.Check += other.Check
 }
 
-// cut returns elements [from, to) of the slots that step uses.
-func (s *Slots[T]) cut(step *Step, from, to int) Slots[T] {
-	part := Slots[T]{Parameters: s.Parameters[from:to]}
-	if step.Velocity {
-		part.Velocity = s.Velocity[from:to]
-	}
-	if step.SecondMoment {
-		part.SecondMoment = s.SecondMoment[from:to]
-	}
-	if step.MaxSecondMoment {
-		part.MaxSecondMoment = s.MaxSecondMoment[from:to]
-	}
-	return part
-}
-
-// Run applies step to src and writes the result to dst. Every slot that step
-// uses must be as long as the gradient.
+// Run applies step to the leading elements of src that fill whole vectors, writes the result to dst, and counts
+// them. It does none without assembly for this Kind and CPU. Every slot in use must be as long as the gradient.
 //
-// If shared is not nil, the gradient comes from there and the new parameters take
-// its place, all in one pass. Each element is read once, and kept in gradient.
-func Run[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) Sums {
-	if isLarge(gradient) {
-		return runOnAllCores(*step, *dst, *src, gradient, shared)
+// If exchanged is not nil, the gradient comes from there and the new parameters take its place, all in one pass.
+// Each element is read once, and kept in gradient.
+func Run[T Float](step *Step, dst, src *Slots[T], gradient, exchanged []T) (sums Sums, done int) {
+	if step.Kind == NoAssembly {
+		return Sums{}, 0
 	}
-	return runRange(step, dst, src, gradient, shared, 0, len(gradient))
+	return runVectors(step, dst, src, gradient, exchanged)
 }
 
-func runOnAllCores[T Float](step Step, dst, src Slots[T], gradient, shared []T) Sums {
-	return inParallel(len(gradient), func(from, to int) Sums {
-		return runRange(&step, &dst, &src, gradient, shared, from, to)
-	})
-}
-
-// runRange gives whole vectors to the assembly and the rest to the plain loop.
-func runRange[T Float](step *Step, dst, src *Slots[T], gradient, shared []T, from, to int) Sums {
-	if shared != nil {
-		shared = shared[from:to]
-	}
-	d, s := dst.cut(step, from, to), src.cut(step, from, to)
-	sums, done := runVectors(step, &d, &s, gradient[from:to], shared)
-	if from += done; from < to {
-		d, s = dst.cut(step, from, to), src.cut(step, from, to)
-		sums.add(runLoop(step, &d, &s, gradient[from:to], shared[min(done, len(shared)):]))
-	}
-	return sums
-}
+// ProbeAt is one element of a Nesterov probe.
+func ProbeAt[T Float](x, v, beta T) T { return x + T(beta*v) } //nolint:unconvert // prevents fusing
 
 // Probe sets dst to x + βv. The three slices must have one length.
 func Probe[T Float](dst, x, v []T, beta float64) {
@@ -125,7 +91,7 @@ func Probe[T Float](dst, x, v []T, beta float64) {
 		probeRange(dst, x, v, T(beta))
 		return
 	}
-	inParallel(len(dst), func(from, to int) Sums {
+	InParallel(len(dst), func(from, to int) Sums {
 		probeRange(dst[from:to], x[from:to], v[from:to], T(beta))
 		return Sums{}
 	})

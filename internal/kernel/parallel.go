@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// serialBytes is the size up to which waking another core costs more than it saves.
-	serialBytes = 1 << 20
+	// SerialBytes is the size up to which waking another core costs more than it saves.
+	SerialBytes = 1 << 20
 	// blockLength is the number of elements that a core claims at a time.
 	blockLength = 1 << 14
 	// spinTime bounds every busy wait. It is longer than a block takes.
@@ -17,7 +17,7 @@ const (
 )
 
 func isLarge[T Float](s []T) bool {
-	return len(s) > serialBytes/int(unsafe.Sizeof(s[0]))
+	return len(s) > SerialBytes/int(unsafe.Sizeof(s[0]))
 }
 
 // spin is a busy wait. It counts its turns too, since the clock stands still under testing/synctest.
@@ -58,9 +58,9 @@ var (
 	helpers atomic.Int64        // the goroutines in help
 )
 
-// inParallel covers [0, length) with calls of work. It adds the blocks' sums in
+// InParallel covers [0, length) with calls of work. It adds the blocks' sums in
 // order, so the total does not depend on who took which.
-func inParallel(length int, work func(from, to int) Sums) Sums {
+func InParallel(length int, work func(from, to int) Sums) Sums {
 	blocks := (length + blockLength - 1) / blockLength
 	cores := min(runtime.GOMAXPROCS(0), blocks)
 	j := &job{length: length, work: work, shares: make([]share, cores), sums: make([]Sums, blocks), finished: make(chan struct{})}
@@ -83,7 +83,7 @@ func inParallel(length int, work func(from, to int) Sums) Sums {
 
 	var total Sums
 	for _, block := range j.sums {
-		total.add(block)
+		total.Add(block)
 	}
 	return total
 }

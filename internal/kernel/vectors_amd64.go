@@ -23,14 +23,14 @@ func widestVector() int {
 }
 
 // runVectors updates the leading elements that fill whole vectors, and counts them.
-func runVectors[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) (sums Sums, done int) {
+func runVectors[T Float](step *Step, dst, src *Slots[T], gradient, exchanged []T) (sums Sums, done int) {
 	if step.Streams && !canStream(dst, src) {
 		cached := *step
 		cached.Streams = false
-		return runVectors(&cached, dst, src, gradient, shared)
+		return runVectors(&cached, dst, src, gradient, exchanged)
 	}
 	size, done := wholeVectors(gradient)
-	d, s, g, e := unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient), start(shared)
+	d, s, g, e := unsafe.Pointer(dst), unsafe.Pointer(src), start(gradient), start(exchanged)
 	switch single := size == 4*done; {
 	case done == 0:
 	case single && vectorBytes == 64:
@@ -48,9 +48,11 @@ func runVectors[T Float](step *Step, dst, src *Slots[T], gradient, shared []T) (
 // canStream is false in place, where dst is in the cache already, and for a dst
 // that lacks the alignment without which a streaming store faults.
 func canStream[T Float](dst, src *Slots[T]) bool {
-	addresses := uintptr(start(dst.Parameters)) | uintptr(start(dst.Velocity)) |
-		uintptr(start(dst.SecondMoment)) | uintptr(start(dst.MaxSecondMoment))
-	return addresses&uintptr(vectorBytes-1) == 0 && start(dst.Parameters) != start(src.Parameters)
+	var addresses uintptr
+	for _, slot := range dst {
+		addresses |= uintptr(start(slot))
+	}
+	return addresses&uintptr(vectorBytes-1) == 0 && start(dst[0]) != start(src[0])
 }
 
 func probeVectors[T Float](dst, x, v []T, beta T) (done int) {
@@ -92,19 +94,19 @@ func wholeVectors[T Float](s []T) (bytes, elements int) {
 func start[T Float](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
 
 // The assembly takes sizes in bytes, which must be positive multiples of its
-// width. A step's dst and src point at Slots, and its shared may be nil.
+// width. A step's dst and src point at Slots, and its exchanged may be nil.
 
 //go:noescape
-func stepFloat32x8(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
+func stepFloat32x8(step *Step, dst, src, gradient, exchanged unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat32x16(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
+func stepFloat32x16(step *Step, dst, src, gradient, exchanged unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat64x4(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
+func stepFloat64x4(step *Step, dst, src, gradient, exchanged unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
-func stepFloat64x8(step *Step, dst, src, gradient, shared unsafe.Pointer, size int, sums *Sums)
+func stepFloat64x8(step *Step, dst, src, gradient, exchanged unsafe.Pointer, size int, sums *Sums)
 
 //go:noescape
 func probeFloat32x8(dst, x, v unsafe.Pointer, size int, beta float64)

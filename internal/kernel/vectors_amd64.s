@@ -5,23 +5,13 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func stepFloat32x8(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
+// func stepFloat32x8(step *byte, dst *byte, src *byte, gradient *byte, exchanged *byte, size int, sums *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·stepFloat32x8(SB), NOSPLIT, $48-56
 	MOVQ      size+40(FP), CX
 	MOVQ      step+0(FP), DX
 	MOVQ      gradient+24(FP), BX
-	MOVQ      shared+32(FP), SI
-	MOVQ      dst+8(FP), AX
-	MOVQ      (AX), DI
-	MOVQ      24(AX), R8
-	MOVQ      48(AX), R9
-	MOVQ      72(AX), R10
-	MOVQ      src+16(FP), AX
-	MOVQ      (AX), R11
-	MOVQ      24(AX), R12
-	MOVQ      48(AX), R13
-	MOVQ      72(AX), R14
+	MOVQ      exchanged+32(FP), SI
 	VXORPS    Y0, Y0, Y0
 	VCVTSD2SS Step_Rate+0(DX), X0, X0
 	VMOVSS    X0, (SP)
@@ -68,34 +58,40 @@ TEXT ·stepFloat32x8(SB), NOSPLIT, $48-56
 	VXORPS    Y7, Y7, Y7
 	CMPB      Step_Kind+0(DX), $0x01
 	JNE       notMomentum1
+	MOVQ      dst+8(FP), AX
+	MOVQ      (AX), DI
+	MOVQ      24(AX), R8
+	MOVQ      src+16(FP), AX
+	MOVQ      (AX), R9
+	MOVQ      24(AX), R10
 	CMPB      Step_Streams+0(DX), $0x00
 	JNE       afterStreams2
 	XORQ      AX, AX
 
 loop3:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private4
+	JEQ        plain4
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared5
+	JMP        afterExchanged5
 
-private4:
+plain4:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared5:
+afterExchanged5:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VADDPS       Y9, Y10, Y9
@@ -110,10 +106,10 @@ afterShared5:
 	VSUBPS       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private6
+	JEQ          plain6
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private6:
+plain6:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -130,29 +126,29 @@ afterStreams2:
 	XORQ AX, AX
 
 loop9:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private10
+	JEQ        plain10
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared11
+	JMP        afterExchanged11
 
-private10:
+plain10:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared11:
+afterExchanged11:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VADDPS       Y9, Y10, Y9
@@ -167,10 +163,10 @@ afterShared11:
 	VSUBPS       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private12
+	JEQ          plain12
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private12:
+plain12:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -186,34 +182,40 @@ afterStreams8:
 notMomentum1:
 	CMPB Step_Kind+0(DX), $0x02
 	JNE  notHeavyBall14
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams15
 	XORQ AX, AX
 
 loop16:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private17
+	JEQ        plain17
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared18
+	JMP        afterExchanged18
 
-private17:
+plain17:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared18:
+afterExchanged18:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VBROADCASTSS (SP), Y11
@@ -236,10 +238,10 @@ afterProbes19:
 	VFMADD231PD  Y11, Y11, Y3
 	VMOVUPS      Y10, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private20
+	JEQ          plain20
 	VMOVUPS      Y10, (SI)(AX*1)
 
-private20:
+plain20:
 	VSUBPS       Y8, Y10, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -256,29 +258,29 @@ afterStreams15:
 	XORQ AX, AX
 
 loop23:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private24
+	JEQ        plain24
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared25
+	JMP        afterExchanged25
 
-private24:
+plain24:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared25:
+afterExchanged25:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VBROADCASTSS (SP), Y11
@@ -301,10 +303,10 @@ afterProbes26:
 	VFMADD231PD  Y11, Y11, Y3
 	VMOVNTPS     Y10, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private27
+	JEQ          plain27
 	VMOVUPS      Y10, (SI)(AX*1)
 
-private27:
+plain27:
 	VSUBPS       Y8, Y10, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -320,27 +322,33 @@ afterStreams22:
 notHeavyBall14:
 	CMPB Step_Kind+0(DX), $0x03
 	JNE  notSGD29
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams30
 	XORQ AX, AX
 
 loop31:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private32
+	JEQ        plain32
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared33
+	JMP        afterExchanged33
 
-private32:
+plain32:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared33:
+afterExchanged33:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -356,13 +364,13 @@ afterShared33:
 
 afterDecays34:
 	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity35
+	TESTQ        R8, R8
+	JEQ          unused35
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds36
 	VBROADCASTSS 20(SP), Y10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
 	VBROADCASTSS 16(SP), Y12
 	VMULPS       Y11, Y12, Y11
 	VFMADD213PS  Y11, Y9, Y10
@@ -382,15 +390,15 @@ afterSeeds36:
 	VMOVAPS      Y11, Y10
 
 afterLookAhead37:
-afterVelocity35:
+unused35:
 	VBROADCASTSS (SP), Y9
 	VFNMADD213PS Y8, Y10, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private38
+	JEQ          plain38
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private38:
+plain38:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -407,22 +415,22 @@ afterStreams30:
 	XORQ AX, AX
 
 loop41:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private42
+	JEQ        plain42
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared43
+	JMP        afterExchanged43
 
-private42:
+plain42:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared43:
+afterExchanged43:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -438,13 +446,13 @@ afterShared43:
 
 afterDecays44:
 	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity45
+	TESTQ        R8, R8
+	JEQ          unused45
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds46
 	VBROADCASTSS 20(SP), Y10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
 	VBROADCASTSS 16(SP), Y12
 	VMULPS       Y11, Y12, Y11
 	VFMADD213PS  Y11, Y9, Y10
@@ -464,15 +472,15 @@ afterSeeds46:
 	VMOVAPS      Y11, Y10
 
 afterLookAhead47:
-afterVelocity45:
+unused45:
 	VBROADCASTSS (SP), Y9
 	VFNMADD213PS Y8, Y10, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private48
+	JEQ          plain48
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private48:
+plain48:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -488,6 +496,16 @@ afterStreams40:
 notSGD29:
 	CMPB Step_Kind+0(DX), $0x04
 	JNE  notAdam50
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 72(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams51
 	XORQ AX, AX
@@ -496,19 +514,19 @@ loop52:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private53
+	JEQ        plain53
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared54
+	JMP        afterExchanged54
 
-private53:
+plain53:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared54:
+afterExchanged54:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -545,15 +563,15 @@ afterDecays55:
 	VMULPS       Y9, Y12, Y9
 	VADDPS       Y9, Y11, Y9
 	VMOVUPS      Y9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment56
+	TESTQ        R10, R10
+	JEQ          unused56
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPS       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVUPS      Y9, (R10)(AX*1)
 
-afterMaxSecondMoment56:
+unused56:
 	VFMADD231PS  Y7, Y9, Y6
 	VBROADCASTSS 12(SP), Y11
 	VMULPS       Y8, Y11, Y11
@@ -568,10 +586,10 @@ afterMaxSecondMoment56:
 	VSUBPS       Y9, Y11, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private57
+	JEQ          plain57
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private57:
+plain57:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -591,19 +609,19 @@ loop60:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private61
+	JEQ        plain61
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared62
+	JMP        afterExchanged62
 
-private61:
+plain61:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared62:
+afterExchanged62:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -640,15 +658,15 @@ afterDecays63:
 	VMULPS       Y9, Y12, Y9
 	VADDPS       Y9, Y11, Y9
 	VMOVNTPS     Y9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment64
+	TESTQ        R10, R10
+	JEQ          unused64
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPS       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVNTPS     Y9, (R10)(AX*1)
 
-afterMaxSecondMoment64:
+unused64:
 	VFMADD231PS  Y7, Y9, Y6
 	VBROADCASTSS 12(SP), Y11
 	VMULPS       Y8, Y11, Y11
@@ -663,10 +681,10 @@ afterMaxSecondMoment64:
 	VSUBPS       Y9, Y11, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private65
+	JEQ          plain65
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private65:
+plain65:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -682,34 +700,42 @@ afterStreams59:
 notAdam50:
 	CMPB Step_Kind+0(DX), $0x05
 	JNE  notYogi67
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R10
+	MOVQ 24(AX), R11
+	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams68
 	XORQ AX, AX
 
 loop69:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private70
+	JEQ        plain70
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared71
+	JMP        afterExchanged71
 
-private70:
+plain70:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared71:
+afterExchanged71:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VBROADCASTSS 20(SP), Y11
@@ -721,8 +747,8 @@ afterShared71:
 	VCVTPS2PD    X11, Y11
 	VFMADD231PD  Y12, Y12, Y2
 	VFMADD231PD  Y11, Y11, Y3
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
 	VMULPS       Y9, Y9, Y9
 	VBROADCASTSS 28(SP), Y12
 	VMULPS       Y9, Y12, Y12
@@ -743,10 +769,10 @@ afterShared71:
 	VSUBPS       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private72
+	JEQ          plain72
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private72:
+plain72:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -763,29 +789,29 @@ afterStreams68:
 	XORQ AX, AX
 
 loop75:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private76
+	JEQ        plain76
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared77
+	JMP        afterExchanged77
 
-private76:
+plain76:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared77:
+afterExchanged77:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
 	VFMADD231PD  Y11, Y11, Y0
 	VFMADD231PD  Y10, Y10, Y1
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Y10
 	VBROADCASTSS 16(SP), Y11
 	VMULPS       Y10, Y11, Y10
 	VBROADCASTSS 20(SP), Y11
@@ -797,8 +823,8 @@ afterShared77:
 	VCVTPS2PD    X11, Y11
 	VFMADD231PD  Y12, Y12, Y2
 	VFMADD231PD  Y11, Y11, Y3
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
 	VMULPS       Y9, Y9, Y9
 	VBROADCASTSS 28(SP), Y12
 	VMULPS       Y9, Y12, Y12
@@ -819,10 +845,10 @@ afterShared77:
 	VSUBPS       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private78
+	JEQ          plain78
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private78:
+plain78:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -838,27 +864,33 @@ afterStreams74:
 notYogi67:
 	CMPB Step_Kind+0(DX), $0x06
 	JNE  notAdagrad80
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 48(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams81
 	XORQ AX, AX
 
 loop82:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private83
+	JEQ        plain83
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared84
+	JMP        afterExchanged84
 
-private83:
+plain83:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared84:
+afterExchanged84:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -873,13 +905,13 @@ afterShared84:
 	VMOVAPS      Y10, Y9
 
 afterDecays85:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 40(SP), Y11
 	VADDPS       Y11, Y10, Y10
 	VMULPS       Y9, Y9, Y11
 	VADDPS       Y11, Y10, Y10
-	VMOVUPS      Y10, (R9)(AX*1)
+	VMOVUPS      Y10, (R8)(AX*1)
 	VFMADD231PS  Y7, Y10, Y6
 	VSQRTPS      Y10, Y10
 	VBROADCASTSS (SP), Y11
@@ -890,10 +922,10 @@ afterDecays85:
 	VSUBPS       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private86
+	JEQ          plain86
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private86:
+plain86:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -910,22 +942,22 @@ afterStreams81:
 	XORQ AX, AX
 
 loop89:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private90
+	JEQ        plain90
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared91
+	JMP        afterExchanged91
 
-private90:
+plain90:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared91:
+afterExchanged91:
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPS2PD    X9, Y11
 	VCVTPS2PD    X10, Y10
@@ -940,13 +972,13 @@ afterShared91:
 	VMOVAPS      Y10, Y9
 
 afterDecays92:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSS 40(SP), Y11
 	VADDPS       Y11, Y10, Y10
 	VMULPS       Y9, Y9, Y11
 	VADDPS       Y11, Y10, Y10
-	VMOVNTPS     Y10, (R9)(AX*1)
+	VMOVNTPS     Y10, (R8)(AX*1)
 	VFMADD231PS  Y7, Y10, Y6
 	VSQRTPS      Y10, Y10
 	VBROADCASTSS (SP), Y11
@@ -957,10 +989,10 @@ afterDecays92:
 	VSUBPS       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private93
+	JEQ          plain93
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private93:
+plain93:
 	VSUBPS       Y8, Y9, Y8
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPS2PD    X8, Y8
@@ -1027,23 +1059,13 @@ loop95:
 	VZEROUPPER
 	RET
 
-// func stepFloat64x4(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
+// func stepFloat64x4(step *byte, dst *byte, src *byte, gradient *byte, exchanged *byte, size int, sums *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·stepFloat64x4(SB), NOSPLIT, $0-56
 	MOVQ   size+40(FP), CX
 	MOVQ   step+0(FP), DX
 	MOVQ   gradient+24(FP), BX
-	MOVQ   shared+32(FP), SI
-	MOVQ   dst+8(FP), AX
-	MOVQ   (AX), DI
-	MOVQ   24(AX), R8
-	MOVQ   48(AX), R9
-	MOVQ   72(AX), R10
-	MOVQ   src+16(FP), AX
-	MOVQ   (AX), R11
-	MOVQ   24(AX), R12
-	MOVQ   48(AX), R13
-	MOVQ   72(AX), R14
+	MOVQ   exchanged+32(FP), SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -1054,30 +1076,36 @@ TEXT ·stepFloat64x4(SB), NOSPLIT, $0-56
 	VXORPS Y7, Y7, Y7
 	CMPB   Step_Kind+0(DX), $0x01
 	JNE    notMomentum96
+	MOVQ   dst+8(FP), AX
+	MOVQ   (AX), DI
+	MOVQ   24(AX), R8
+	MOVQ   src+16(FP), AX
+	MOVQ   (AX), R9
+	MOVQ   24(AX), R10
 	CMPB   Step_Streams+0(DX), $0x00
 	JNE    afterStreams97
 	XORQ   AX, AX
 
 loop98:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private99
+	JEQ        plain99
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared100
+	JMP        afterExchanged100
 
-private99:
+plain99:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared100:
+afterExchanged100:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VADDPD       Y9, Y10, Y9
@@ -1088,10 +1116,10 @@ afterShared100:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private101
+	JEQ          plain101
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private101:
+plain101:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1104,25 +1132,25 @@ afterStreams97:
 	XORQ AX, AX
 
 loop104:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private105
+	JEQ        plain105
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared106
+	JMP        afterExchanged106
 
-private105:
+plain105:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared106:
+afterExchanged106:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VADDPD       Y9, Y10, Y9
@@ -1133,10 +1161,10 @@ afterShared106:
 	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private107
+	JEQ          plain107
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private107:
+plain107:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1148,30 +1176,36 @@ afterStreams103:
 notMomentum96:
 	CMPB Step_Kind+0(DX), $0x02
 	JNE  notHeavyBall109
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams110
 	XORQ AX, AX
 
 loop111:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private112
+	JEQ        plain112
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared113
+	JMP        afterExchanged113
 
-private112:
+plain112:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared113:
+afterExchanged113:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VBROADCASTSD Step_Rate+0(DX), Y11
@@ -1190,10 +1224,10 @@ afterProbes114:
 	VFMADD231PD Y9, Y9, Y2
 	VMOVUPS     Y10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         private115
+	JEQ         plain115
 	VMOVUPS     Y10, (SI)(AX*1)
 
-private115:
+plain115:
 	VSUBPD      Y8, Y10, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1206,25 +1240,25 @@ afterStreams110:
 	XORQ AX, AX
 
 loop118:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private119
+	JEQ        plain119
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared120
+	JMP        afterExchanged120
 
-private119:
+plain119:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared120:
+afterExchanged120:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VBROADCASTSD Step_Rate+0(DX), Y11
@@ -1243,10 +1277,10 @@ afterProbes121:
 	VFMADD231PD Y9, Y9, Y2
 	VMOVNTPS    Y10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         private122
+	JEQ         plain122
 	VMOVUPS     Y10, (SI)(AX*1)
 
-private122:
+plain122:
 	VSUBPD      Y8, Y10, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1258,27 +1292,33 @@ afterStreams117:
 notHeavyBall109:
 	CMPB Step_Kind+0(DX), $0x03
 	JNE  notSGD124
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams125
 	XORQ AX, AX
 
 loop126:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private127
+	JEQ        plain127
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared128
+	JMP        afterExchanged128
 
-private127:
+plain127:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared128:
+afterExchanged128:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1290,13 +1330,13 @@ afterShared128:
 
 afterDecays129:
 	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity130
+	TESTQ        R8, R8
+	JEQ          unused130
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds131
 	VBROADCASTSD Step_Gain1+0(DX), Y10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
 	VBROADCASTSD Step_Beta1+0(DX), Y12
 	VMULPD       Y11, Y12, Y11
 	VFMADD213PD  Y11, Y9, Y10
@@ -1312,15 +1352,15 @@ afterSeeds131:
 	VMOVAPS      Y11, Y10
 
 afterLookAhead132:
-afterVelocity130:
+unused130:
 	VBROADCASTSD Step_Rate+0(DX), Y9
 	VFNMADD213PD Y8, Y10, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private133
+	JEQ          plain133
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private133:
+plain133:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1333,22 +1373,22 @@ afterStreams125:
 	XORQ AX, AX
 
 loop136:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private137
+	JEQ        plain137
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared138
+	JMP        afterExchanged138
 
-private137:
+plain137:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared138:
+afterExchanged138:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1360,13 +1400,13 @@ afterShared138:
 
 afterDecays139:
 	VMOVAPS      Y9, Y10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity140
+	TESTQ        R8, R8
+	JEQ          unused140
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds141
 	VBROADCASTSD Step_Gain1+0(DX), Y10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
 	VBROADCASTSD Step_Beta1+0(DX), Y12
 	VMULPD       Y11, Y12, Y11
 	VFMADD213PD  Y11, Y9, Y10
@@ -1382,15 +1422,15 @@ afterSeeds141:
 	VMOVAPS      Y11, Y10
 
 afterLookAhead142:
-afterVelocity140:
+unused140:
 	VBROADCASTSD Step_Rate+0(DX), Y9
 	VFNMADD213PD Y8, Y10, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private143
+	JEQ          plain143
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private143:
+plain143:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1402,6 +1442,16 @@ afterStreams135:
 notSGD124:
 	CMPB Step_Kind+0(DX), $0x04
 	JNE  notAdam145
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 72(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams146
 	XORQ AX, AX
@@ -1410,19 +1460,19 @@ loop147:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private148
+	JEQ        plain148
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared149
+	JMP        afterExchanged149
 
-private148:
+plain148:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared149:
+afterExchanged149:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1451,15 +1501,15 @@ afterDecays150:
 	VMULPD       Y9, Y12, Y9
 	VADDPD       Y9, Y11, Y9
 	VMOVUPS      Y9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment151
+	TESTQ        R10, R10
+	JEQ          unused151
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPD       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVUPS      Y9, (R10)(AX*1)
 
-afterMaxSecondMoment151:
+unused151:
 	VFMADD231PD  Y7, Y9, Y6
 	VBROADCASTSD Step_Shrink+0(DX), Y11
 	VMULPD       Y8, Y11, Y11
@@ -1474,10 +1524,10 @@ afterMaxSecondMoment151:
 	VSUBPD       Y9, Y11, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private152
+	JEQ          plain152
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private152:
+plain152:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1493,19 +1543,19 @@ loop155:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private156
+	JEQ        plain156
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared157
+	JMP        afterExchanged157
 
-private156:
+plain156:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared157:
+afterExchanged157:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1534,15 +1584,15 @@ afterDecays158:
 	VMULPD       Y9, Y12, Y9
 	VADDPD       Y9, Y11, Y9
 	VMOVNTPS     Y9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment159
+	TESTQ        R10, R10
+	JEQ          unused159
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPD       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVNTPS     Y9, (R10)(AX*1)
 
-afterMaxSecondMoment159:
+unused159:
 	VFMADD231PD  Y7, Y9, Y6
 	VBROADCASTSD Step_Shrink+0(DX), Y11
 	VMULPD       Y8, Y11, Y11
@@ -1557,10 +1607,10 @@ afterMaxSecondMoment159:
 	VSUBPD       Y9, Y11, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private160
+	JEQ          plain160
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private160:
+plain160:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1572,30 +1622,38 @@ afterStreams154:
 notAdam145:
 	CMPB Step_Kind+0(DX), $0x05
 	JNE  notYogi162
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R10
+	MOVQ 24(AX), R11
+	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams163
 	XORQ AX, AX
 
 loop164:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private165
+	JEQ        plain165
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared166
+	JMP        afterExchanged166
 
-private165:
+plain165:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared166:
+afterExchanged166:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VBROADCASTSD Step_Gain1+0(DX), Y11
@@ -1603,8 +1661,8 @@ afterShared166:
 	VADDPD       Y11, Y10, Y10
 	VMOVUPS      Y10, (R8)(AX*1)
 	VFMADD231PD  Y10, Y10, Y2
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
 	VMULPD       Y9, Y9, Y9
 	VBROADCASTSD Step_Gain2+0(DX), Y12
 	VMULPD       Y9, Y12, Y12
@@ -1625,10 +1683,10 @@ afterShared166:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private167
+	JEQ          plain167
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private167:
+plain167:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1641,25 +1699,25 @@ afterStreams163:
 	XORQ AX, AX
 
 loop170:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private171
+	JEQ        plain171
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared172
+	JMP        afterExchanged172
 
-private171:
+plain171:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared172:
+afterExchanged172:
 	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Y10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
 	VMULPD       Y10, Y11, Y10
 	VBROADCASTSD Step_Gain1+0(DX), Y11
@@ -1667,8 +1725,8 @@ afterShared172:
 	VADDPD       Y11, Y10, Y10
 	VMOVNTPS     Y10, (R8)(AX*1)
 	VFMADD231PD  Y10, Y10, Y2
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y11
 	VMULPD       Y9, Y9, Y9
 	VBROADCASTSD Step_Gain2+0(DX), Y12
 	VMULPD       Y9, Y12, Y12
@@ -1689,10 +1747,10 @@ afterShared172:
 	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private173
+	JEQ          plain173
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private173:
+plain173:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1704,27 +1762,33 @@ afterStreams169:
 notYogi162:
 	CMPB Step_Kind+0(DX), $0x06
 	JNE  notAdagrad175
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 48(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams176
 	XORQ AX, AX
 
 loop177:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private178
+	JEQ        plain178
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared179
+	JMP        afterExchanged179
 
-private178:
+plain178:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared179:
+afterExchanged179:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1735,13 +1799,13 @@ afterShared179:
 	VMOVAPS      Y10, Y9
 
 afterDecays180:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Initial+0(DX), Y11
 	VADDPD       Y11, Y10, Y10
 	VMULPD       Y9, Y9, Y11
 	VADDPD       Y11, Y10, Y10
-	VMOVUPS      Y10, (R9)(AX*1)
+	VMOVUPS      Y10, (R8)(AX*1)
 	VFMADD231PD  Y7, Y10, Y6
 	VSQRTPD      Y10, Y10
 	VBROADCASTSD Step_Rate+0(DX), Y11
@@ -1752,10 +1816,10 @@ afterDecays180:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private181
+	JEQ          plain181
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private181:
+plain181:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1768,22 +1832,22 @@ afterStreams176:
 	XORQ AX, AX
 
 loop184:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Y8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        private185
+	JEQ        plain185
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterShared186
+	JMP        afterExchanged186
 
-private185:
+plain185:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterShared186:
+afterExchanged186:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
@@ -1794,13 +1858,13 @@ afterShared186:
 	VMOVAPS      Y10, Y9
 
 afterDecays187:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Initial+0(DX), Y11
 	VADDPD       Y11, Y10, Y10
 	VMULPD       Y9, Y9, Y11
 	VADDPD       Y11, Y10, Y10
-	VMOVNTPS     Y10, (R9)(AX*1)
+	VMOVNTPS     Y10, (R8)(AX*1)
 	VFMADD231PD  Y7, Y10, Y6
 	VSQRTPD      Y10, Y10
 	VBROADCASTSD Step_Rate+0(DX), Y11
@@ -1811,10 +1875,10 @@ afterDecays187:
 	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private188
+	JEQ          plain188
 	VMOVUPS      Y9, (SI)(AX*1)
 
-private188:
+plain188:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1872,23 +1936,13 @@ loop190:
 	VZEROUPPER
 	RET
 
-// func stepFloat32x16(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
+// func stepFloat32x16(step *byte, dst *byte, src *byte, gradient *byte, exchanged *byte, size int, sums *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·stepFloat32x16(SB), NOSPLIT, $48-56
 	MOVQ      size+40(FP), CX
 	MOVQ      step+0(FP), DX
 	MOVQ      gradient+24(FP), BX
-	MOVQ      shared+32(FP), SI
-	MOVQ      dst+8(FP), AX
-	MOVQ      (AX), DI
-	MOVQ      24(AX), R8
-	MOVQ      48(AX), R9
-	MOVQ      72(AX), R10
-	MOVQ      src+16(FP), AX
-	MOVQ      (AX), R11
-	MOVQ      24(AX), R12
-	MOVQ      48(AX), R13
-	MOVQ      72(AX), R14
+	MOVQ      exchanged+32(FP), SI
 	VXORPS    Z0, Z0, Z0
 	VCVTSD2SS Step_Rate+0(DX), X0, X0
 	VMOVSS    X0, (SP)
@@ -1935,34 +1989,40 @@ TEXT ·stepFloat32x16(SB), NOSPLIT, $48-56
 	VXORPS    Z11, Z11, Z11
 	CMPB      Step_Kind+0(DX), $0x01
 	JNE       notMomentum191
+	MOVQ      dst+8(FP), AX
+	MOVQ      (AX), DI
+	MOVQ      24(AX), R8
+	MOVQ      src+16(FP), AX
+	MOVQ      (AX), R9
+	MOVQ      24(AX), R10
 	CMPB      Step_Streams+0(DX), $0x00
 	JNE       afterStreams192
 	XORQ      AX, AX
 
 loop193:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private194
+	JEQ        plain194
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared195
+	JMP        afterExchanged195
 
-private194:
+plain194:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared195:
+afterExchanged195:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VADDPS        Z13, Z14, Z13
@@ -1977,10 +2037,10 @@ afterShared195:
 	VSUBPS        Z13, Z12, Z13
 	VMOVUPS       Z13, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private196
+	JEQ           plain196
 	VMOVUPS       Z13, (SI)(AX*1)
 
-private196:
+plain196:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -1997,29 +2057,29 @@ afterStreams192:
 	XORQ AX, AX
 
 loop199:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private200
+	JEQ        plain200
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared201
+	JMP        afterExchanged201
 
-private200:
+plain200:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared201:
+afterExchanged201:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VADDPS        Z13, Z14, Z13
@@ -2034,10 +2094,10 @@ afterShared201:
 	VSUBPS        Z13, Z12, Z13
 	VMOVNTPS      Z13, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private202
+	JEQ           plain202
 	VMOVUPS       Z13, (SI)(AX*1)
 
-private202:
+plain202:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2053,34 +2113,40 @@ afterStreams198:
 notMomentum191:
 	CMPB Step_Kind+0(DX), $0x02
 	JNE  notHeavyBall204
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams205
 	XORQ AX, AX
 
 loop206:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private207
+	JEQ        plain207
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared208
+	JMP        afterExchanged208
 
-private207:
+plain207:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared208:
+afterExchanged208:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VBROADCASTSS  (SP), Z15
@@ -2103,10 +2169,10 @@ afterProbes209:
 	VFMADD231PD   Z15, Z15, Z7
 	VMOVUPS       Z14, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private210
+	JEQ           plain210
 	VMOVUPS       Z14, (SI)(AX*1)
 
-private210:
+plain210:
 	VSUBPS        Z12, Z14, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2123,29 +2189,29 @@ afterStreams205:
 	XORQ AX, AX
 
 loop213:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private214
+	JEQ        plain214
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared215
+	JMP        afterExchanged215
 
-private214:
+plain214:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared215:
+afterExchanged215:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VBROADCASTSS  (SP), Z15
@@ -2168,10 +2234,10 @@ afterProbes216:
 	VFMADD231PD   Z15, Z15, Z7
 	VMOVNTPS      Z14, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private217
+	JEQ           plain217
 	VMOVUPS       Z14, (SI)(AX*1)
 
-private217:
+plain217:
 	VSUBPS        Z12, Z14, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2187,27 +2253,33 @@ afterStreams212:
 notHeavyBall204:
 	CMPB Step_Kind+0(DX), $0x03
 	JNE  notSGD219
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams220
 	XORQ AX, AX
 
 loop221:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private222
+	JEQ        plain222
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared223
+	JMP        afterExchanged223
 
-private222:
+plain222:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared223:
+afterExchanged223:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
@@ -2223,13 +2295,13 @@ afterShared223:
 
 afterDecays224:
 	VMOVAPS      Z13, Z14
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity225
+	TESTQ        R8, R8
+	JEQ          unused225
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds226
 	VBROADCASTSS 20(SP), Z14
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z15
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z15
 	VBROADCASTSS 16(SP), Z16
 	VMULPS       Z15, Z16, Z15
 	VFMADD213PS  Z15, Z13, Z14
@@ -2249,15 +2321,15 @@ afterSeeds226:
 	VMOVAPS       Z15, Z14
 
 afterLookAhead227:
-afterVelocity225:
+unused225:
 	VBROADCASTSS (SP), Z13
 	VFNMADD213PS Z12, Z14, Z13
 	VMOVUPS      Z13, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private228
+	JEQ          plain228
 	VMOVUPS      Z13, (SI)(AX*1)
 
-private228:
+plain228:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2274,22 +2346,22 @@ afterStreams220:
 	XORQ AX, AX
 
 loop231:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private232
+	JEQ        plain232
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared233
+	JMP        afterExchanged233
 
-private232:
+plain232:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared233:
+afterExchanged233:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
@@ -2305,13 +2377,13 @@ afterShared233:
 
 afterDecays234:
 	VMOVAPS      Z13, Z14
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity235
+	TESTQ        R8, R8
+	JEQ          unused235
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds236
 	VBROADCASTSS 20(SP), Z14
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z15
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z15
 	VBROADCASTSS 16(SP), Z16
 	VMULPS       Z15, Z16, Z15
 	VFMADD213PS  Z15, Z13, Z14
@@ -2331,15 +2403,15 @@ afterSeeds236:
 	VMOVAPS       Z15, Z14
 
 afterLookAhead237:
-afterVelocity235:
+unused235:
 	VBROADCASTSS (SP), Z13
 	VFNMADD213PS Z12, Z14, Z13
 	VMOVNTPS     Z13, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private238
+	JEQ          plain238
 	VMOVUPS      Z13, (SI)(AX*1)
 
-private238:
+plain238:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2355,6 +2427,16 @@ afterStreams230:
 notSGD219:
 	CMPB Step_Kind+0(DX), $0x04
 	JNE  notAdam240
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 72(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams241
 	XORQ AX, AX
@@ -2363,19 +2445,19 @@ loop242:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private243
+	JEQ        plain243
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared244
+	JMP        afterExchanged244
 
-private243:
+plain243:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared244:
+afterExchanged244:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
@@ -2412,15 +2494,15 @@ afterDecays245:
 	VMULPS        Z13, Z16, Z13
 	VADDPS        Z13, Z15, Z13
 	VMOVUPS       Z13, (R9)(AX*1)
-	CMPB          Step_MaxSecondMoment+0(DX), $0x00
-	JEQ           afterMaxSecondMoment246
+	TESTQ         R10, R10
+	JEQ           unused246
 	PREFETCHT0    2048(R14)(AX*1)
 	VMOVUPS       (R14)(AX*1), Z15
 	VMAXPS        Z13, Z15, Z13
 	VMOVAPS       Z13, Z13
 	VMOVUPS       Z13, (R10)(AX*1)
 
-afterMaxSecondMoment246:
+unused246:
 	VFMADD231PS  Z11, Z13, Z10
 	VBROADCASTSS 12(SP), Z15
 	VMULPS       Z12, Z15, Z15
@@ -2435,10 +2517,10 @@ afterMaxSecondMoment246:
 	VSUBPS       Z13, Z15, Z13
 	VMOVUPS      Z13, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private247
+	JEQ          plain247
 	VMOVUPS      Z13, (SI)(AX*1)
 
-private247:
+plain247:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2458,19 +2540,19 @@ loop250:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private251
+	JEQ        plain251
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared252
+	JMP        afterExchanged252
 
-private251:
+plain251:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared252:
+afterExchanged252:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
@@ -2507,15 +2589,15 @@ afterDecays253:
 	VMULPS        Z13, Z16, Z13
 	VADDPS        Z13, Z15, Z13
 	VMOVNTPS      Z13, (R9)(AX*1)
-	CMPB          Step_MaxSecondMoment+0(DX), $0x00
-	JEQ           afterMaxSecondMoment254
+	TESTQ         R10, R10
+	JEQ           unused254
 	PREFETCHT0    2048(R14)(AX*1)
 	VMOVUPS       (R14)(AX*1), Z15
 	VMAXPS        Z13, Z15, Z13
 	VMOVAPS       Z13, Z13
 	VMOVNTPS      Z13, (R10)(AX*1)
 
-afterMaxSecondMoment254:
+unused254:
 	VFMADD231PS  Z11, Z13, Z10
 	VBROADCASTSS 12(SP), Z15
 	VMULPS       Z12, Z15, Z15
@@ -2530,10 +2612,10 @@ afterMaxSecondMoment254:
 	VSUBPS       Z13, Z15, Z13
 	VMOVNTPS     Z13, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private255
+	JEQ          plain255
 	VMOVUPS      Z13, (SI)(AX*1)
 
-private255:
+plain255:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2549,34 +2631,42 @@ afterStreams249:
 notAdam240:
 	CMPB Step_Kind+0(DX), $0x05
 	JNE  notYogi257
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R10
+	MOVQ 24(AX), R11
+	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams258
 	XORQ AX, AX
 
 loop259:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z12
 	TESTQ      SI, SI
-	JEQ        private260
+	JEQ        plain260
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterShared261
+	JMP        afterExchanged261
 
-private260:
+plain260:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z13
 	VMOVAPS    Z13, Z13
 
-afterShared261:
+afterExchanged261:
 	VEXTRACTF64X4 $0x01, Z13, Y14
 	VCVTPS2PD     Y13, Z15
 	VCVTPS2PD     Y14, Z14
 	VFMADD231PD   Z15, Z15, Z0
 	VFMADD231PD   Z14, Z14, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
+	PREFETCHT0    2048(R11)(AX*1)
+	VMOVUPS       (R11)(AX*1), Z14
 	VBROADCASTSS  16(SP), Z15
 	VMULPS        Z14, Z15, Z14
 	VBROADCASTSS  20(SP), Z15
@@ -2588,8 +2678,8 @@ afterShared261:
 	VCVTPS2PD     Y15, Z15
 	VFMADD231PD   Z16, Z16, Z6
 	VFMADD231PD   Z15, Z15, Z7
-	PREFETCHT0    2048(R13)(AX*1)
-	VMOVUPS       (R13)(AX*1), Z15
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z15
 	VMULPS        Z13, Z13, Z13
 	VBROADCASTSS  28(SP), Z16
 	VMULPS        Z13, Z16, Z16
@@ -2610,10 +2700,10 @@ afterShared261:
 	VSUBPS        Z13, Z12, Z13
 	VMOVUPS       Z13, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private262
+	JEQ           plain262
 	VMOVUPS       Z13, (SI)(AX*1)
 
-private262:
+plain262:
 	VSUBPS        Z12, Z13, Z12
 	VEXTRACTF64X4 $0x01, Z12, Y13
 	VCVTPS2PD     Y12, Z12
@@ -2630,29 +2720,29 @@ afterStreams258:
 	XORQ AX, AX
 
 loop265:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z1
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        private266
+	JEQ        plain266
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterShared267
+	JMP        afterExchanged267
 
-private266:
+plain266:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterShared267:
+afterExchanged267:
 	VEXTRACTF64X4 $0x01, Z2, Y12
 	VCVTPS2PD     Y2, Z13
 	VCVTPS2PD     Y12, Z12
 	VFMADD231PD   Z13, Z13, Z0
 	VFMADD231PD   Z12, Z12, Z5
-	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z12
+	PREFETCHT0    2048(R11)(AX*1)
+	VMOVUPS       (R11)(AX*1), Z12
 	VBROADCASTSS  16(SP), Z13
 	VMULPS        Z12, Z13, Z12
 	VBROADCASTSS  20(SP), Z13
@@ -2664,8 +2754,8 @@ afterShared267:
 	VCVTPS2PD     Y13, Z13
 	VFMADD231PD   Z14, Z14, Z6
 	VFMADD231PD   Z13, Z13, Z7
-	PREFETCHT0    2048(R13)(AX*1)
-	VMOVUPS       (R13)(AX*1), Z13
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z13
 	VMULPS        Z2, Z2, Z2
 	VBROADCASTSS  28(SP), Z14
 	VMULPS        Z2, Z14, Z14
@@ -2686,10 +2776,10 @@ afterShared267:
 	VSUBPS        Z2, Z1, Z2
 	VMOVNTPS      Z2, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           private268
+	JEQ           plain268
 	VMOVUPS       Z2, (SI)(AX*1)
 
-private268:
+plain268:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
@@ -2705,27 +2795,33 @@ afterStreams264:
 notYogi257:
 	CMPB Step_Kind+0(DX), $0x06
 	JNE  notAdagrad270
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 48(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams271
 	XORQ AX, AX
 
 loop272:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z1
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        private273
+	JEQ        plain273
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterShared274
+	JMP        afterExchanged274
 
-private273:
+plain273:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterShared274:
+afterExchanged274:
 	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z4
 	VCVTPS2PD     Y3, Z3
@@ -2740,13 +2836,13 @@ afterShared274:
 	VMOVAPS       Z3, Z2
 
 afterDecays275:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z3
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z3
 	VBROADCASTSS 40(SP), Z4
 	VADDPS       Z4, Z3, Z3
 	VMULPS       Z2, Z2, Z4
 	VADDPS       Z4, Z3, Z3
-	VMOVUPS      Z3, (R9)(AX*1)
+	VMOVUPS      Z3, (R8)(AX*1)
 	VFMADD231PS  Z11, Z3, Z10
 	VSQRTPS      Z3, Z3
 	VBROADCASTSS (SP), Z4
@@ -2757,10 +2853,10 @@ afterDecays275:
 	VSUBPS       Z2, Z1, Z2
 	VMOVUPS      Z2, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private276
+	JEQ          plain276
 	VMOVUPS      Z2, (SI)(AX*1)
 
-private276:
+plain276:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
@@ -2777,22 +2873,22 @@ afterStreams271:
 	XORQ AX, AX
 
 loop279:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z1
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        private280
+	JEQ        plain280
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterShared281
+	JMP        afterExchanged281
 
-private280:
+plain280:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterShared281:
+afterExchanged281:
 	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z4
 	VCVTPS2PD     Y3, Z3
@@ -2807,13 +2903,13 @@ afterShared281:
 	VMOVAPS       Z3, Z2
 
 afterDecays282:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z3
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z3
 	VBROADCASTSS 40(SP), Z4
 	VADDPS       Z4, Z3, Z3
 	VMULPS       Z2, Z2, Z4
 	VADDPS       Z4, Z3, Z3
-	VMOVNTPS     Z3, (R9)(AX*1)
+	VMOVNTPS     Z3, (R8)(AX*1)
 	VFMADD231PS  Z11, Z3, Z10
 	VSQRTPS      Z3, Z3
 	VBROADCASTSS (SP), Z4
@@ -2824,10 +2920,10 @@ afterDecays282:
 	VSUBPS       Z2, Z1, Z2
 	VMOVNTPS     Z2, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private283
+	JEQ          plain283
 	VMOVUPS      Z2, (SI)(AX*1)
 
-private283:
+plain283:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
@@ -2902,23 +2998,13 @@ loop285:
 	VZEROUPPER
 	RET
 
-// func stepFloat64x8(step *byte, dst *byte, src *byte, gradient *byte, shared *byte, size int, sums *byte)
+// func stepFloat64x8(step *byte, dst *byte, src *byte, gradient *byte, exchanged *byte, size int, sums *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·stepFloat64x8(SB), NOSPLIT, $0-56
 	MOVQ   size+40(FP), CX
 	MOVQ   step+0(FP), DX
 	MOVQ   gradient+24(FP), BX
-	MOVQ   shared+32(FP), SI
-	MOVQ   dst+8(FP), AX
-	MOVQ   (AX), DI
-	MOVQ   24(AX), R8
-	MOVQ   48(AX), R9
-	MOVQ   72(AX), R10
-	MOVQ   src+16(FP), AX
-	MOVQ   (AX), R11
-	MOVQ   24(AX), R12
-	MOVQ   48(AX), R13
-	MOVQ   72(AX), R14
+	MOVQ   exchanged+32(FP), SI
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -2929,30 +3015,36 @@ TEXT ·stepFloat64x8(SB), NOSPLIT, $0-56
 	VXORPS Z7, Z7, Z7
 	CMPB   Step_Kind+0(DX), $0x01
 	JNE    notMomentum286
+	MOVQ   dst+8(FP), AX
+	MOVQ   (AX), DI
+	MOVQ   24(AX), R8
+	MOVQ   src+16(FP), AX
+	MOVQ   (AX), R9
+	MOVQ   24(AX), R10
 	CMPB   Step_Streams+0(DX), $0x00
 	JNE    afterStreams287
 	XORQ   AX, AX
 
 loop288:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private289
+	JEQ        plain289
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared290
+	JMP        afterExchanged290
 
-private289:
+plain289:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared290:
+afterExchanged290:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VADDPD       Z9, Z10, Z9
@@ -2963,10 +3055,10 @@ afterShared290:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private291
+	JEQ          plain291
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private291:
+plain291:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -2979,25 +3071,25 @@ afterStreams287:
 	XORQ AX, AX
 
 loop294:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private295
+	JEQ        plain295
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared296
+	JMP        afterExchanged296
 
-private295:
+plain295:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared296:
+afterExchanged296:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VADDPD       Z9, Z10, Z9
@@ -3008,10 +3100,10 @@ afterShared296:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private297
+	JEQ          plain297
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private297:
+plain297:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3023,30 +3115,36 @@ afterStreams293:
 notMomentum286:
 	CMPB Step_Kind+0(DX), $0x02
 	JNE  notHeavyBall299
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams300
 	XORQ AX, AX
 
 loop301:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private302
+	JEQ        plain302
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared303
+	JMP        afterExchanged303
 
-private302:
+plain302:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared303:
+afterExchanged303:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -3065,10 +3163,10 @@ afterProbes304:
 	VFMADD231PD Z9, Z9, Z2
 	VMOVUPS     Z10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         private305
+	JEQ         plain305
 	VMOVUPS     Z10, (SI)(AX*1)
 
-private305:
+plain305:
 	VSUBPD      Z8, Z10, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3081,25 +3179,25 @@ afterStreams300:
 	XORQ AX, AX
 
 loop308:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private309
+	JEQ        plain309
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared310
+	JMP        afterExchanged310
 
-private309:
+plain309:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared310:
+afterExchanged310:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -3118,10 +3216,10 @@ afterProbes311:
 	VFMADD231PD Z9, Z9, Z2
 	VMOVNTPS    Z10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         private312
+	JEQ         plain312
 	VMOVUPS     Z10, (SI)(AX*1)
 
-private312:
+plain312:
 	VSUBPD      Z8, Z10, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3133,27 +3231,33 @@ afterStreams307:
 notHeavyBall299:
 	CMPB Step_Kind+0(DX), $0x03
 	JNE  notSGD314
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams315
 	XORQ AX, AX
 
 loop316:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private317
+	JEQ        plain317
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared318
+	JMP        afterExchanged318
 
-private317:
+plain317:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared318:
+afterExchanged318:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3165,13 +3269,13 @@ afterShared318:
 
 afterDecays319:
 	VMOVAPS      Z9, Z10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity320
+	TESTQ        R8, R8
+	JEQ          unused320
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds321
 	VBROADCASTSD Step_Gain1+0(DX), Z10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z11
 	VBROADCASTSD Step_Beta1+0(DX), Z16
 	VMULPD       Z11, Z16, Z11
 	VFMADD213PD  Z11, Z9, Z10
@@ -3187,15 +3291,15 @@ afterSeeds321:
 	VMOVAPS      Z11, Z10
 
 afterLookAhead322:
-afterVelocity320:
+unused320:
 	VBROADCASTSD Step_Rate+0(DX), Z9
 	VFNMADD213PD Z8, Z10, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private323
+	JEQ          plain323
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private323:
+plain323:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3208,22 +3312,22 @@ afterStreams315:
 	XORQ AX, AX
 
 loop326:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private327
+	JEQ        plain327
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared328
+	JMP        afterExchanged328
 
-private327:
+plain327:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared328:
+afterExchanged328:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3235,13 +3339,13 @@ afterShared328:
 
 afterDecays329:
 	VMOVAPS      Z9, Z10
-	CMPB         Step_Velocity+0(DX), $0x00
-	JEQ          afterVelocity330
+	TESTQ        R8, R8
+	JEQ          unused330
 	CMPB         Step_Seeds+0(DX), $0x00
 	JNE          afterSeeds331
 	VBROADCASTSD Step_Gain1+0(DX), Z10
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z11
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z11
 	VBROADCASTSD Step_Beta1+0(DX), Z16
 	VMULPD       Z11, Z16, Z11
 	VFMADD213PD  Z11, Z9, Z10
@@ -3257,15 +3361,15 @@ afterSeeds331:
 	VMOVAPS      Z11, Z10
 
 afterLookAhead332:
-afterVelocity330:
+unused330:
 	VBROADCASTSD Step_Rate+0(DX), Z9
 	VFNMADD213PD Z8, Z10, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private333
+	JEQ          plain333
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private333:
+plain333:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3277,6 +3381,16 @@ afterStreams325:
 notSGD314:
 	CMPB Step_Kind+0(DX), $0x04
 	JNE  notAdam335
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 72(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams336
 	XORQ AX, AX
@@ -3285,19 +3399,19 @@ loop337:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private338
+	JEQ        plain338
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared339
+	JMP        afterExchanged339
 
-private338:
+plain338:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared339:
+afterExchanged339:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3326,15 +3440,15 @@ afterDecays340:
 	VMULPD       Z9, Z16, Z9
 	VADDPD       Z9, Z11, Z9
 	VMOVUPS      Z9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment341
+	TESTQ        R10, R10
+	JEQ          unused341
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Z11
 	VMAXPD       Z9, Z11, Z9
 	VMOVAPS      Z9, Z9
 	VMOVUPS      Z9, (R10)(AX*1)
 
-afterMaxSecondMoment341:
+unused341:
 	VFMADD231PD  Z7, Z9, Z6
 	VBROADCASTSD Step_Shrink+0(DX), Z11
 	VMULPD       Z8, Z11, Z11
@@ -3349,10 +3463,10 @@ afterMaxSecondMoment341:
 	VSUBPD       Z9, Z11, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private342
+	JEQ          plain342
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private342:
+plain342:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3368,19 +3482,19 @@ loop345:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private346
+	JEQ        plain346
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared347
+	JMP        afterExchanged347
 
-private346:
+plain346:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared347:
+afterExchanged347:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3409,15 +3523,15 @@ afterDecays348:
 	VMULPD       Z9, Z16, Z9
 	VADDPD       Z9, Z11, Z9
 	VMOVNTPS     Z9, (R9)(AX*1)
-	CMPB         Step_MaxSecondMoment+0(DX), $0x00
-	JEQ          afterMaxSecondMoment349
+	TESTQ        R10, R10
+	JEQ          unused349
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Z11
 	VMAXPD       Z9, Z11, Z9
 	VMOVAPS      Z9, Z9
 	VMOVNTPS     Z9, (R10)(AX*1)
 
-afterMaxSecondMoment349:
+unused349:
 	VFMADD231PD  Z7, Z9, Z6
 	VBROADCASTSD Step_Shrink+0(DX), Z11
 	VMULPD       Z8, Z11, Z11
@@ -3432,10 +3546,10 @@ afterMaxSecondMoment349:
 	VSUBPD       Z9, Z11, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private350
+	JEQ          plain350
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private350:
+plain350:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3447,30 +3561,38 @@ afterStreams344:
 notAdam335:
 	CMPB Step_Kind+0(DX), $0x05
 	JNE  notYogi352
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R10
+	MOVQ 24(AX), R11
+	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams353
 	XORQ AX, AX
 
 loop354:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private355
+	JEQ        plain355
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared356
+	JMP        afterExchanged356
 
-private355:
+plain355:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared356:
+afterExchanged356:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Gain1+0(DX), Z11
@@ -3478,8 +3600,8 @@ afterShared356:
 	VADDPD       Z11, Z10, Z10
 	VMOVUPS      Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z11
 	VMULPD       Z9, Z9, Z9
 	VBROADCASTSD Step_Gain2+0(DX), Z16
 	VMULPD       Z9, Z16, Z16
@@ -3500,10 +3622,10 @@ afterShared356:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private357
+	JEQ          plain357
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private357:
+plain357:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3516,25 +3638,25 @@ afterStreams353:
 	XORQ AX, AX
 
 loop360:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R10)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private361
+	JEQ        plain361
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared362
+	JMP        afterExchanged362
 
-private361:
+plain361:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared362:
+afterExchanged362:
 	VFMADD231PD  Z9, Z9, Z0
-	PREFETCHT0   2048(R12)(AX*1)
-	VMOVUPS      (R12)(AX*1), Z10
+	PREFETCHT0   2048(R11)(AX*1)
+	VMOVUPS      (R11)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VMULPD       Z10, Z11, Z10
 	VBROADCASTSD Step_Gain1+0(DX), Z11
@@ -3542,8 +3664,8 @@ afterShared362:
 	VADDPD       Z11, Z10, Z10
 	VMOVNTPS     Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z11
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z11
 	VMULPD       Z9, Z9, Z9
 	VBROADCASTSD Step_Gain2+0(DX), Z12
 	VMULPD       Z9, Z12, Z12
@@ -3564,10 +3686,10 @@ afterShared362:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private363
+	JEQ          plain363
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private363:
+plain363:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3579,27 +3701,33 @@ afterStreams359:
 notYogi352:
 	CMPB Step_Kind+0(DX), $0x06
 	JNE  notAdagrad365
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 48(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
 	JNE  afterStreams366
 	XORQ AX, AX
 
 loop367:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private368
+	JEQ        plain368
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared369
+	JMP        afterExchanged369
 
-private368:
+plain368:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared369:
+afterExchanged369:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3610,13 +3738,13 @@ afterShared369:
 	VMOVAPS      Z10, Z9
 
 afterDecays370:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Initial+0(DX), Z11
 	VADDPD       Z11, Z10, Z10
 	VMULPD       Z9, Z9, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVUPS      Z10, (R9)(AX*1)
+	VMOVUPS      Z10, (R8)(AX*1)
 	VFMADD231PD  Z7, Z10, Z6
 	VSQRTPD      Z10, Z10
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -3627,10 +3755,10 @@ afterDecays370:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private371
+	JEQ          plain371
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private371:
+plain371:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
@@ -3643,22 +3771,22 @@ afterStreams366:
 	XORQ AX, AX
 
 loop374:
-	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z8
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        private375
+	JEQ        plain375
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterShared376
+	JMP        afterExchanged376
 
-private375:
+plain375:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterShared376:
+afterExchanged376:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
@@ -3669,13 +3797,13 @@ afterShared376:
 	VMOVAPS      Z10, Z9
 
 afterDecays377:
-	PREFETCHT0   2048(R13)(AX*1)
-	VMOVUPS      (R13)(AX*1), Z10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Initial+0(DX), Z11
 	VADDPD       Z11, Z10, Z10
 	VMULPD       Z9, Z9, Z11
 	VADDPD       Z11, Z10, Z10
-	VMOVNTPS     Z10, (R9)(AX*1)
+	VMOVNTPS     Z10, (R8)(AX*1)
 	VFMADD231PD  Z7, Z10, Z6
 	VSQRTPD      Z10, Z10
 	VBROADCASTSD Step_Rate+0(DX), Z11
@@ -3686,10 +3814,10 @@ afterDecays377:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          private378
+	JEQ          plain378
 	VMOVUPS      Z9, (SI)(AX*1)
 
-private378:
+plain378:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX

@@ -1,4 +1,4 @@
-package kernel
+package kernel_test
 
 import (
 	"bytes"
@@ -10,7 +10,12 @@ import (
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/optstate/optstate/internal/kernel"
+	"github.com/optstate/optstate/optimizer"
 )
+
+type Float = kernel.Float
 
 const guardBytes = 64
 
@@ -48,64 +53,90 @@ func awkward[T Float](rng *rand.Rand, n int, signed bool) []T {
 	return values
 }
 
-func randomStep(rng *rand.Rand, kind Kind) *Step {
+func randomUpdate(t *testing.T, rng *rand.Rand, rule optimizer.Rule) optimizer.Update {
 	flip := func() bool { return rng.IntN(2) == 0 }
-	return &Step{
-		Kind: kind, Rate: rng.Float64(), Sign: float64(1 - 2*rng.IntN(2)), WeightDecay: rng.Float64(), Shrink: rng.Float64(),
-		Beta1: rng.Float64(), Gain1: rng.Float64(), Beta2: rng.Float64(), Gain2: rng.Float64(),
-		RootScale: 1 + rng.Float64(), Eps: 1e-3 * rng.Float64(), Initial: rng.Float64(), ProbeBeta: rng.Float64(),
-		Velocity: kind != Adagrad && (kind != SGD || flip()), SecondMoment: kind >= Adam, MaxSecondMoment: kind == Adam && flip(),
-		Decays: flip(), Seeds: flip(), LookAhead: flip(), Probes: flip(), Streams: flip(),
+	for {
+		var h optimizer.Hyperparameters
+		for _, name := range rule.Uses() {
+			var value any = rng.Float64()
+			if _, isFlag := h.Get(name).(bool); isFlag {
+				value = flip()
+			} else if name != "eps" && rng.IntN(3) == 0 {
+				value = 0.0
+			}
+			require.NoError(t, rule.Set(&h, name, value))
+		}
+		if rule.Validate(h) == nil {
+			p := optimizer.Progress{Updates: rng.Uint64N(9), HasVelocity: flip(), HasSecondMoment: flip(), ProbeMomentum: rng.Float64()}
+			return rule.Plan(h, p).ForModelSize(int64(rng.IntN(2)) << 40)
+		}
 	}
 }
 
-type runner[T Float] func(step *Step, dst, src *Slots[T], gradient, shared []T) Sums
+// trial is one call of Apply or Exchange. Its arrays are the source's slots and the gradient, and then the
+// destination's slots and the exchanged buffer.
+type trial[T Float] struct {
+	update             optimizer.Update
+	inputs             [arrays][]T
+	offsets            [2 * arrays]int
+	inPlace, exchanges bool
+}
 
-// runGuarded returns the sums and every byte of every buffer after a run.
-func runGuarded[T Float](run runner[T], step *Step, inputs [5][]T, offsets [10]int, inPlace, shares bool) (Sums, [][]byte) {
-	var arrays [10][]T
-	var buffers [][]byte
-	for i := range arrays {
-		g := newGuarded(inputs[i%5], offsets[i])
-		arrays[i], buffers = g.values, append(buffers, g.buffer)
+const arrays = int(optimizer.SlotCount) + 1
+
+// run returns the norms and every byte of every buffer.
+func (c *trial[T]) run(t *testing.T, width int) (norms optimizer.SquaredNorms, buffers [][]byte) {
+	guard := func(i int) []T {
+		g := newGuarded(c.inputs[i%arrays], c.offsets[i])
+		buffers = append(buffers, g.buffer)
+		return g.values
 	}
-	src, dst := Slots[T]{arrays[0], arrays[1], arrays[2], arrays[3]}, Slots[T]{arrays[5], arrays[6], arrays[7], arrays[8]}
-	if inPlace {
+	var src, dst optimizer.Slots[T]
+	for slot := range optimizer.SlotCount {
+		*src.At(slot), *dst.At(slot) = guard(int(slot)), guard(arrays+int(slot))
+	}
+	gradient, exchanged := guard(arrays-1), guard(2*arrays-1)
+	if c.inPlace {
 		dst = src
 	}
-	if !shares {
-		return run(step, &dst, &src, arrays[4], nil), buffers
-	}
-	clear(arrays[4])
-	return run(step, &dst, &src, arrays[4], arrays[9]), buffers
+	var err error
+	kernel.AtWidth(width, func() {
+		if c.exchanges {
+			clear(gradient)
+			norms, err = optimizer.Exchange(c.update, dst, src, gradient, exchanged)
+		} else {
+			norms, err = optimizer.Apply(c.update, dst, src, gradient)
+		}
+	})
+	require.NoError(t, err)
+	return norms, buffers
 }
 
 func testRunMatchesLoop[T Float](t *testing.T) {
-	for kind := Momentum; kind <= Adagrad; kind++ {
-		rng := rand.New(rand.NewPCG(1, uint64(kind)))
-		for trial := range 400 {
-			n := trial % 71
-			if trial < 2 {
-				n = serialBytes/int(unsafe.Sizeof(T(0))) + 13
+	for seed, rule := range optimizer.Rules() {
+		rng := rand.New(rand.NewPCG(1, uint64(seed)))
+		for i := range 300 {
+			n := i % 71
+			if i < 2 {
+				n = kernel.SerialBytes/int(unsafe.Sizeof(T(0))) + 13
 			}
-			step, inPlace, shares := randomStep(rng, kind), rng.IntN(2) == 0, trial%2 == 0
-			inputs := [5][]T{
-				awkward[T](rng, n, true), awkward[T](rng, n, true),
-				awkward[T](rng, n, false), awkward[T](rng, n, false), awkward[T](rng, n, true),
+			c := trial[T]{update: randomUpdate(t, rng, rule), inPlace: rng.IntN(2) == 0, exchanges: i%2 == 0}
+			for slot := range optimizer.SlotCount {
+				c.inputs[slot] = awkward[T](rng, n, !slot.HoldsSquares())
 			}
-			var offsets [10]int
+			c.inputs[arrays-1] = awkward[T](rng, n, true)
 			for range rng.IntN(3) * rng.IntN(9) {
-				offsets[rng.IntN(10)] = rng.IntN(64)
+				c.offsets[rng.IntN(len(c.offsets))] = rng.IntN(64)
 			}
-			want, wantBytes := runGuarded(runLoop[T], step, inputs, offsets, inPlace, shares)
-			got, gotBytes := runGuarded(Run[T], step, inputs, offsets, inPlace, shares)
-
-			about := fmt.Sprintf("length %d, offsets %v, in place %v, shared %v, %+v", n, offsets, inPlace, shares, *step)
-			require.True(t, slices.EqualFunc(wantBytes, gotBytes, bytes.Equal), about)
-			require.InDelta(t, want.Gradient, got.Gradient, 1e-10*want.Gradient, about)
-			require.InDelta(t, want.Velocity, got.Velocity, 1e-10*want.Velocity, about)
-			require.InDelta(t, want.Displacement, got.Displacement, 1e-10*want.Displacement, about)
-			require.Zero(t, got.Check, about)
+			want, wantBytes := c.run(t, 0)
+			for _, width := range kernel.Widths() {
+				got, gotBytes := c.run(t, width)
+				about := fmt.Sprintf("%s at width %d, trial %d", rule, width, i)
+				require.True(t, slices.EqualFunc(wantBytes, gotBytes, bytes.Equal), about)
+				require.InDelta(t, want.Gradient, got.Gradient, 1e-10*want.Gradient, about)
+				require.InDelta(t, want.Velocity, got.Velocity, 1e-10*want.Velocity, about)
+				require.InDelta(t, want.Displacement, got.Displacement, 1e-10*want.Displacement, about)
+			}
 		}
 	}
 }
@@ -117,27 +148,31 @@ func TestRunMatchesLoop(t *testing.T) {
 
 func testProbeMatchesLoop[T Float](t *testing.T) {
 	rng := rand.New(rand.NewPCG(2, 0))
-	for _, n := range []int{0, 1, 3, 4, 7, 8, 9, 31, 64, 1001, serialBytes/4 + 5} {
+	for _, n := range []int{0, 1, 3, 4, 7, 8, 9, 31, 64, 1001, kernel.SerialBytes/4 + 5} {
 		offset, beta := rng.IntN(64), rng.Float64()
 		x, v := newGuarded(awkward[T](rng, n, true), rng.IntN(64)), newGuarded(awkward[T](rng, n, true), rng.IntN(64))
 		want, got := newGuarded(x.values, offset), newGuarded(v.values, offset)
 		for i := range want.values {
 			want.values[i] = x.values[i] + T(T(beta)*v.values[i]) //nolint:unconvert // prevents fusing
 		}
-		Probe(got.values, x.values, v.values, beta)
+		kernel.Probe(got.values, x.values, v.values, beta)
 		require.True(t, bytes.Equal(want.buffer, got.buffer), "length %d", n)
 	}
 }
 
 func TestProbeMatchesLoop(t *testing.T) {
-	t.Run("float32", testProbeMatchesLoop[float32])
-	t.Run("float64", testProbeMatchesLoop[float64])
+	for _, width := range kernel.Widths() {
+		kernel.AtWidth(width, func() {
+			t.Run("float32", testProbeMatchesLoop[float32])
+			t.Run("float64", testProbeMatchesLoop[float64])
+		})
+	}
 }
 
 func TestBulkCopiesAreCopy(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	for i := range 600 {
-		bulkCopy := [...]func(dst, src []byte) int{Copy, CopyPastCache}[i%2]
+		bulkCopy := [...]func(dst, src []byte) int{kernel.Copy, kernel.CopyPastCache}[i%2]
 		src := newGuarded(awkward[float32](rng, rng.IntN(3000), true), rng.IntN(64))
 		blank, offset := make([]float32, rng.IntN(3000)), rng.IntN(64)
 		want, got := newGuarded(blank, offset), newGuarded(blank, offset)

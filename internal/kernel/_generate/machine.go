@@ -36,7 +36,7 @@ type machine struct {
 	precision
 	offset, size   reg.Register // in bytes
 	step, gradient reg.Register
-	shared         reg.Register // nil if there is none
+	exchanged      reg.Register // nil if there is none
 	dst, src       [slotCount]reg.Register
 	store          func(value, to operand.Op)
 	scalars        map[string]operand.Mem
@@ -50,10 +50,9 @@ func argument(name string) reg.Register { return asm.Load(asm.Param(name), asm.G
 func newMachine(p precision) *machine {
 	m := &machine{
 		precision: p, offset: asm.GP64(), size: argument("size"),
-		step: argument("step"), gradient: argument("gradient"), shared: argument("shared"),
+		step: argument("step"), gradient: argument("gradient"), exchanged: argument("exchanged"),
 		scalars: map[string]operand.Mem{},
 	}
-	m.dst, m.src = slotPointers("dst"), slotPointers("src")
 	for _, name := range scalarNames {
 		m.scalars[name] = m.field(name)
 		if p.size == 4 {
@@ -70,13 +69,17 @@ func newMachine(p precision) *machine {
 	return m
 }
 
-func slotPointers(name string) (pointers [slotCount]reg.Register) {
-	slots := argument(name)
-	for i := range pointers {
-		pointers[i] = asm.GP64()
-		asm.MOVQ(operand.Mem{Base: slots, Disp: i * sliceHeaderBytes}, pointers[i])
+// loadSlots finds the arrays of one rule. There are too few registers for those of all.
+func (m *machine) loadSlots(used []slot) {
+	pointers := func(name string) (all [slotCount]reg.Register) {
+		slots := argument(name)
+		for _, s := range append([]slot{parameters}, used...) {
+			all[s] = asm.GP64()
+			asm.MOVQ(operand.Mem{Base: slots, Disp: int(s) * sliceHeaderBytes}, all[s])
+		}
+		return all
 	}
-	return pointers
+	m.dst, m.src = pointers("dst"), pointers("src")
 }
 
 func (m *machine) field(name string) operand.Mem {
@@ -112,15 +115,24 @@ func (m *machine) skipping(jump func(operand.Op), flag string, body func()) {
 	asm.Label(after)
 }
 
-func (m *machine) ifShared(body, otherwise func()) {
-	private, after := newLabel("private"), newLabel("afterShared")
-	asm.TESTQ(m.shared, m.shared)
-	asm.JEQ(operand.LabelRef(private))
+// ifUsed skips body for a slot that the hyperparameters turn off, which is nil.
+func (m *machine) ifUsed(s slot, body func()) {
+	after := newLabel("unused")
+	asm.TESTQ(m.dst[s], m.dst[s])
+	asm.JEQ(operand.LabelRef(after))
+	body()
+	asm.Label(after)
+}
+
+func (m *machine) ifExchanged(body, otherwise func()) {
+	plain, after := newLabel("plain"), newLabel("afterExchanged")
+	asm.TESTQ(m.exchanged, m.exchanged)
+	asm.JEQ(operand.LabelRef(plain))
 	body()
 	if otherwise != nil {
 		asm.JMP(operand.LabelRef(after))
 	}
-	asm.Label(private)
+	asm.Label(plain)
 	if otherwise != nil {
 		otherwise()
 		asm.Label(after)
@@ -148,8 +160,8 @@ func (m *machine) write(s slot, value vector) { m.store(value, m.at(m.dst[s])) }
 
 func (m *machine) readGradient() vector {
 	g := newVector()
-	m.ifShared(func() {
-		m.set(g, m.load(m.shared))
+	m.ifExchanged(func() {
+		m.set(g, m.load(m.exchanged))
 		asm.VMOVUPS(g, m.at(m.gradient))
 	}, func() { m.set(g, m.load(m.gradient)) })
 	m.tally(m.gradientSum, g)
@@ -164,7 +176,7 @@ func (m *machine) writeVelocity(v vector) {
 // move writes the new parameters.
 func (m *machine) move(from, to vector) {
 	m.write(parameters, to)
-	m.ifShared(func() { asm.VMOVUPS(to, m.at(m.shared)) }, nil)
+	m.ifExchanged(func() { asm.VMOVUPS(to, m.at(m.exchanged)) }, nil)
 	m.tally(m.displacementSum, m.sub(to, from))
 }
 

@@ -1,6 +1,6 @@
 // Command generate writes the AVX2 and AVX-512 assembly of package kernel.
 //
-// rules.go mirrors the plain loops line by line, and machine.go turns its
+// rules.go mirrors the plain loops of package optimizer line by line, and machine.go turns its
 // operations into instructions for float32 and float64. The assembly finds the
 // fields of Step and Sums by name, through the go_asm.h that the compiler writes.
 package main
@@ -50,12 +50,13 @@ func begin(name string, p precision, signature string) {
 // Other options are branches inside the loop: they are always predicted, and
 // keep the number of loops down.
 func stepFunction(p precision) {
-	begin("stepFloat", p, "func(step, dst, src, gradient, shared *byte, size int, sums *byte)")
+	begin("stepFloat", p, "func(step, dst, src, gradient, exchanged *byte, size int, sums *byte)")
 	m := newMachine(p)
 	for i, rule := range rules {
 		otherKind := newLabel("not" + rule.kind)
 		asm.CMPB(m.field("Kind"), operand.U8(i+1))
 		asm.JNE(operand.LabelRef(otherKind))
+		m.loadSlots(rule.slots)
 		m.unless("Streams", func() {
 			m.store = func(value, to operand.Op) { asm.VMOVUPS(value, to) }
 			m.loop(func() { rule.body(m) })

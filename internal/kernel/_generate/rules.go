@@ -2,15 +2,16 @@ package main
 
 // rules is in the order of the constants of kernel.Kind.
 var rules = []struct {
-	kind string
-	body func(m *machine)
+	kind  string
+	slots []slot
+	body  func(m *machine)
 }{
-	{"Momentum", momentum},
-	{"HeavyBall", heavyBall},
-	{"SGD", sgd},
-	{"Adam", adam},
-	{"Yogi", yogi},
-	{"Adagrad", adagrad},
+	{"Momentum", []slot{velocity}, momentum},
+	{"HeavyBall", []slot{velocity}, heavyBall},
+	{"SGD", []slot{velocity}, sgd},
+	{"Adam", []slot{velocity, secondMoment, maxSecondMoment}, adam},
+	{"Yogi", []slot{velocity, secondMoment}, yogi},
+	{"Adagrad", []slot{secondMoment}, adagrad},
 }
 
 func momentum(m *machine) {
@@ -43,7 +44,7 @@ func sgd(m *machine) {
 	x := m.read(parameters)
 	g := decayedGradient(m, x)
 	direction := m.copy(g)
-	m.when("Velocity", func() {
+	m.ifUsed(velocity, func() {
 		v := direction
 		m.unless("Seeds", func() { m.set(v, m.fma(m.scalar("Gain1"), g, m.scale("Beta1", m.read(velocity)))) })
 		m.writeVelocity(v)
@@ -69,7 +70,7 @@ func adam(m *machine) {
 	v := firstMoment(m, g)
 	s := m.add(m.scale("Beta2", m.read(secondMoment)), m.mul(m.scale("Gain2", g), g))
 	m.write(secondMoment, s)
-	m.when("MaxSecondMoment", func() {
+	m.ifUsed(maxSecondMoment, func() {
 		m.set(s, m.larger(m.read(maxSecondMoment), s))
 		m.write(maxSecondMoment, s)
 	})

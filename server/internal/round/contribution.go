@@ -206,7 +206,7 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 			held += other.headerBytes
 		}
 	}
-	if err := t.run.Pool().Beside(state.OpenRound, held); err != nil {
+	if err := t.run.Pool().Reserve(state.OpenRound, held); err != nil {
 		return now, c.blame(err)
 	}
 	if !isPresent(now.member) || now.member.GetWriter() != id.GetWriter() {

@@ -1,8 +1,6 @@
 package state
 
 import (
-	"errors"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/optimizer"
@@ -79,10 +77,15 @@ func (a *Attempt) Apply(p Piece) error {
 	if err != nil {
 		return err
 	}
-	if p.Slot == Gradient {
-		return a.update(p, first)
+	if p.Slot != Gradient {
+		return a.replace(p, first)
 	}
-	return a.replace(p, first)
+	if first {
+		if err := a.beginUpdate(p.Tensor); err != nil {
+			return err
+		}
+	}
+	return a.update(p)
 }
 
 func (a *Attempt) isNew(index int) bool {
@@ -91,16 +94,17 @@ func (a *Attempt) isNew(index int) bool {
 
 func (a *Attempt) replace(p Piece, first bool) error {
 	t := &a.next.Tensors[p.Tensor]
+	place, _ := placeOf(p.Slot)
 	if first {
 		switch slot := tensor.SlotName(p.Slot); {
 		case a.Begun(p.Tensor, Gradient):
 			return fault.Invalid("tensor %q: send its %s before its gradient", t.Name, slot)
 		case p.Slot != Parameters && !a.isNew(p.Tensor):
 			return fault.Invalid("tensor %q: a step cannot replace its %s; upload the state instead", t.Name, slot)
-		case p.Slot != Parameters && !slotsOf(a.next.Rule)[p.Slot]:
+		case !a.next.Rule.Slots().Has(place):
 			return fault.Invalid("tensor %q: rule %s has no %s", t.Name, a.next.Rule, slot)
 		}
-		if err := a.own(p.Tensor, p.Slot); err != nil {
+		if err := a.own(p.Tensor, place); err != nil {
 			return err
 		}
 	}
@@ -109,12 +113,12 @@ func (a *Attempt) replace(p Piece, first bool) error {
 			return err
 		}
 	}
-	copy(t.blocks[p.Slot].data[p.Offset*t.ElementSize():], p.Data)
+	copy(t.under(place, p), p.Data)
 	return nil
 }
 
 // own gives the next state a block of a slot that this attempt may write.
-func (a *Attempt) own(index int, slot pb.Slot) error {
+func (a *Attempt) own(index int, slot optimizer.Slot) error {
 	t := &a.next.Tensors[index]
 	shared := t.blocks[slot]
 	if shared != nil && (a.stored || a.isNew(index) || shared != a.base.counterpart(a.next, index).blocks[slot]) {
@@ -124,128 +128,11 @@ func (a *Attempt) own(index int, slot pb.Slot) error {
 	if err != nil {
 		return err
 	}
-	if t.blocks[slot] = spare; shared != nil {
+	t.blocks[slot] = spare
+	if shared != nil {
 		shared.release()
 	}
 	return nil
-}
-
-func (a *Attempt) beginUpdate(index int) error {
-	t := &a.next.Tensors[index]
-	if a.edit.GetAmend() {
-		return fault.Invalid("tensor %q: only a step takes a gradient", t.Name)
-	}
-	if t.Updates >= maxCount {
-		return fault.Limit("tensor %q has had 2^53 updates, which is the limit; upload the state with a lower count", t.Name)
-	}
-	if err := a.completeUpTo(index, MaxSecondMoment); err != nil {
-		return err
-	}
-	if !t.Holds(Parameters) && t.Count > 0 {
-		return fault.Invalid("tensor %q is new: send its parameters before its gradient", t.Name)
-	}
-	if a.next.Has(t, Probe) && a.Begun(index, Parameters) && t.Holds(Velocity) {
-		return fault.Invalid("tensor %q: under rule nesterov, new parameters move the probe; send them as an amendment, "+
-			"and take the gradient at the probe that comes back", t.Name)
-	}
-	if a.sources == nil {
-		a.sources = make([]Tensor, len(a.next.Tensors))
-		for i := range a.next.Tensors {
-			a.modelBytes += a.next.Tensors[i].Bytes()
-		}
-	}
-	a.sources[index] = *t
-	plan := a.plan(index)
-	t.Updates, t.ProbeMomentum = plan.Next().Updates, plan.Next().ProbeMomentum
-	for slot, written := range writes(plan) {
-		if written {
-			if err := a.own(index, pb.Slot(slot)); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (a *Attempt) plan(index int) optimizer.Update {
-	source := &a.sources[index]
-	const crowding = 4 // Transfers, and a client on this machine, leave the state about a quarter of the cache.
-	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress()).ForModelSize(crowding * a.modelBytes)
-}
-
-func writes(plan optimizer.Update) (written [MaxSecondMoment + 1]bool) {
-	written[Parameters] = true
-	written[Velocity], written[SecondMoment], written[MaxSecondMoment] = plan.Writes()
-	return written
-}
-
-func (a *Attempt) update(p Piece, first bool) error {
-	if first {
-		if err := a.beginUpdate(p.Tensor); err != nil {
-			return err
-		}
-		if a.restarts(p.Tensor) { // The rule may have left the velocity alone.
-			if err := a.own(p.Tensor, Velocity); err != nil {
-				return err
-			}
-		}
-	}
-	t, source, plan := &a.next.Tensors[p.Tensor], &a.sources[p.Tensor], a.plan(p.Tensor)
-	start := p.Offset * t.ElementSize()
-	end := start + int64(len(p.Data))
-	var dst, src [MaxSecondMoment + 1][]byte
-	for slot, written := range writes(plan) {
-		if !written {
-			continue
-		}
-		dst[slot] = t.blocks[slot].data[start:end]
-		if from := source.blocks[slot]; from != nil {
-			src[slot] = from.data[start:end]
-		} else {
-			src[slot] = dst[slot]
-			clear(src[slot])
-		}
-	}
-	applyRule := apply[float64]
-	if t.DType == tensor.Float32 {
-		applyRule = apply[float32]
-	}
-	norms, err := applyRule(plan, dst, src, p)
-	if bad, ok := errors.AsType[*optimizer.NotFiniteError](err); ok {
-		bad.Index += int(p.Offset)
-		remedy := "lower the learning rate or scale the gradient"
-		if bad.What == "gradient" {
-			remedy = "skip this batch or compute the gradient again"
-		}
-		return fault.NotFinite(t.Name, int64(bad.Index), "%v; nothing was changed, so %s", bad, remedy)
-	}
-	a.norms.Gradient += norms.Gradient
-	a.norms.Velocity += norms.Velocity
-	a.norms.Displacement += norms.Displacement
-	if a.restarts(p.Tensor) {
-		clear(t.blocks[Velocity].data[start:end])
-	}
-	return err
-}
-
-func apply[T optimizer.Float](plan optimizer.Update, dst, src [MaxSecondMoment + 1][]byte, p Piece) (optimizer.SquaredNorms, error) {
-	if p.Shared != nil {
-		return optimizer.Exchange(plan, slots[T](dst), slots[T](src), tensor.View[T](p.Data), tensor.View[T](p.Shared))
-	}
-	return optimizer.Apply(plan, slots[T](dst), slots[T](src), tensor.View[T](p.Data))
-}
-
-func slots[T optimizer.Float](data [MaxSecondMoment + 1][]byte) optimizer.Slots[T] {
-	return optimizer.Slots[T]{
-		Parameters:      tensor.View[T](data[Parameters]),
-		Velocity:        tensor.View[T](data[Velocity]),
-		SecondMoment:    tensor.View[T](data[SecondMoment]),
-		MaxSecondMoment: tensor.View[T](data[MaxSecondMoment]),
-	}
-}
-
-func (a *Attempt) restarts(index int) bool {
-	return a.edit.GetRestart() && a.next.Tensors[index].Holds(Velocity)
 }
 
 // Outcome is what a finished attempt did.
@@ -293,17 +180,17 @@ func (a *Attempt) finishReplaced(index int) error {
 		return fault.Invalid("tensor %q is declared, but its parameters were not sent", t.Name)
 	}
 	if a.isNew(index) {
-		if err := a.own(index, Parameters); err != nil { // An empty tensor needs no chunk.
+		if err := a.own(index, optimizer.SlotParameters); err != nil { // An empty tensor needs no chunk.
 			return err
 		}
 	} else {
 		a.next.issueProbe(t)
 	}
 	if a.restarts(index) {
-		if err := a.own(index, Velocity); err != nil {
+		if err := a.own(index, optimizer.SlotVelocity); err != nil {
 			return err
 		}
-		clear(t.blocks[Velocity].data)
+		clear(t.block(Velocity).data)
 	}
 	if a.stored {
 		return nil

@@ -87,13 +87,12 @@ func (s *State) Derive(pool *Pool, changes *pb.Changes) (*State, error) {
 
 func (s *State) describeChanged(changes *pb.Changes) (*pb.State, error) {
 	rule, err := optimizer.ParseRule(cmp.Or(changes.GetRule(), string(s.Rule)))
-	convertible := func(r optimizer.Rule) bool { return r == optimizer.Momentum || r == optimizer.HeavyBall }
 	switch convert, zero := changes.GetConvertVelocity(), changes.GetZeroVelocity(); {
 	case err != nil:
 		return nil, fault.Invalid("%.400v", err)
 	case convert && zero:
 		return nil, fault.Invalid("ask either to convert the velocity or to zero it, not both")
-	case convert && (!convertible(rule) || !convertible(s.Rule) || rule == s.Rule):
+	case convert && !s.Rule.ConvertsTo(rule):
 		return nil, fault.Invalid("velocity converts only between the rules momentum and heavy-ball, not from %s to %s", s.Rule, rule)
 	case rule != s.Rule && !convert && !zero:
 		return nil, fault.Invalid("the state is of rule %s, and its velocity means something else under %s; "+
@@ -103,10 +102,7 @@ func (s *State) describeChanged(changes *pb.Changes) (*pb.State, error) {
 	if rule != s.Rule {
 		changed.Groups = make([]optimizer.Hyperparameters, len(s.Groups))
 		for i, h := range s.Groups {
-			changed.Groups[i] = rule.Defaults()
-			if changed.Groups[i].LR = h.LR; slotsOf(rule)[Velocity] && !slotsOf(rule)[SecondMoment] {
-				changed.Groups[i].Momentum = h.Momentum
-			}
+			changed.Groups[i] = rule.Inherit(h)
 		}
 	}
 	if len(changes.GetGroups()) > len(s.Groups) {

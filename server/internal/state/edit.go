@@ -42,8 +42,9 @@ func (s *State) edit(edit *Edit) error {
 	if err != nil {
 		return err
 	}
-	mayGrow := len(edit.GetAddTensors()) > 0 || !slices.EqualFunc(groups, s.Groups, sameSlots) || len(edit.GetWorkerExtra()) > 0 ||
-		len(edit.GetExtra()) > len(s.Extra)
+	sameSlots := func(a, b optimizer.Hyperparameters) bool { return a == b || s.writes(a) == s.writes(b) }
+	mayGrow := len(edit.GetAddTensors()) > 0 || len(edit.GetWorkerExtra()) > 0 || len(edit.GetExtra()) > len(s.Extra) ||
+		!slices.EqualFunc(groups, s.Groups, sameSlots)
 	s.Groups = groups
 	if err := s.removeTensors(edit.GetRemoveTensors()); err != nil {
 		return err
@@ -71,8 +72,9 @@ func (s *State) edit(edit *Edit) error {
 	return nil
 }
 
-func sameSlots(a, b optimizer.Hyperparameters) bool {
-	return (a.Momentum == 0) == (b.Momentum == 0) && a.AMSGrad == b.AMSGrad
+// writes returns the slots that an update writes in a group with these hyperparameters.
+func (s *State) writes(h optimizer.Hyperparameters) optimizer.SlotSet {
+	return s.Rule.Plan(h, optimizer.Progress{}).Writes()
 }
 
 // CheckExtra refuses harness state that is too large.
@@ -93,7 +95,8 @@ func (s *State) setWorkerExtra(changes map[string][]byte) error {
 		if err := cmp.Or(fault.CheckName("worker", worker), CheckExtra(extra)); err != nil {
 			return err
 		}
-		if merged[worker] = extra; len(extra) == 0 {
+		merged[worker] = extra
+		if len(extra) == 0 {
 			delete(merged, worker)
 		}
 	}
@@ -181,8 +184,9 @@ func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 		err = fault.Invalid("tensor %q is in group %d, but the last group is %d", name, described.GetGroup(), len(s.Groups)-1)
 	case described.GetUpdates() > maxCount:
 		err = fault.Invalid("tensor %q has had %d updates, and the limit is 2^53", name, described.GetUpdates())
-	case described.ProbeMomentum != nil && (s.Rule != optimizer.Nesterov || math.IsNaN(momentum) || momentum < 0 || momentum >= 1):
-		err = fault.Invalid("tensor %q has the probe momentum %v; only rule nesterov has one, at least 0 and less than 1", name, momentum)
+	case described.ProbeMomentum != nil && (!s.Rule.Probes() || math.IsNaN(momentum) || momentum < 0 || momentum >= 1):
+		err = fault.Invalid("tensor %q has the probe momentum %v; it needs a rule that probes, and to be at least 0 and "+
+			"less than 1", name, momentum)
 	}
 	if err != nil {
 		return Tensor{}, err
@@ -204,18 +208,20 @@ func (s *State) issueProbe(t *Tensor) {
 
 // admit asks for room for the state as it will be once every tensor has been updated.
 func (s *State) admit() error {
-	writes := make([][MaxSecondMoment + 1]bool, len(s.Groups))
+	writes := make([]optimizer.SlotSet, len(s.Groups))
 	for i, h := range s.Groups {
-		writes[i][Velocity], writes[i][SecondMoment], writes[i][MaxSecondMoment] = s.Rule.Plan(h, optimizer.Progress{}).Writes()
+		writes[i] = s.writes(h)
 	}
 	var total int64
 	description := len(s.Extra) + recordBytes*(len(s.Tensors)+len(s.Groups))
 	for _, t := range s.Tensors {
 		description += len(t.Name)
-		for _, slot := range StoredSlots {
-			if slot == Parameters || t.Holds(slot) || !t.Buffer && writes[t.Group][slot] {
-				total = min(total+t.Bytes(), 1<<60)
-			}
+		slots := t.held() | optimizer.SlotParameters.Set()
+		if !t.Buffer {
+			slots |= writes[t.Group]
+		}
+		for range slots.All() {
+			total = min(total+t.Bytes(), 1<<60)
 		}
 	}
 	for _, extra := range s.WorkerExtra {
@@ -224,5 +230,5 @@ func (s *State) admit() error {
 	if err := s.pool.Admit(total); err != nil {
 		return err
 	}
-	return s.pool.Beside(Description, int64(description))
+	return s.pool.Reserve(Description, int64(description))
 }

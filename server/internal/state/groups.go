@@ -3,7 +3,6 @@ package state
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -15,81 +14,27 @@ import (
 
 const maxGroups = 4096
 
-// hyperparameter ties a field of the message to one of optimizer.Hyperparameters.
-type hyperparameter[T any] struct {
-	name  string
-	sent  **T
-	value *T
-}
+var hyperparameterFields = (&pb.Hyperparameters{}).ProtoReflect().Descriptor().Fields()
 
-// tie pairs the fields of the two forms. The flag bias_correction is left to the caller, as its sense differs.
-func tie(sent *pb.Hyperparameters, h *optimizer.Hyperparameters) ([9]hyperparameter[float64], [4]hyperparameter[bool]) {
-	return [...]hyperparameter[float64]{
-			{"lr", &sent.Lr, &h.LR},
-			{"momentum", &sent.Momentum, &h.Momentum},
-			{"dampening", &sent.Dampening, &h.Dampening},
-			{"weight_decay", &sent.WeightDecay, &h.WeightDecay},
-			{"beta1", &sent.Beta1, &h.Beta1},
-			{"beta2", &sent.Beta2, &h.Beta2},
-			{"eps", &sent.Eps, &h.Eps},
-			{"lr_decay", &sent.LrDecay, &h.LRDecay},
-			{"initial_accumulator", &sent.InitialAccumulator, &h.InitialAccumulator},
-		}, [...]hyperparameter[bool]{
-			{"nesterov", &sent.Nesterov, &h.Nesterov},
-			{"maximize", &sent.Maximize, &h.Maximize},
-			{"amsgrad", &sent.Amsgrad, &h.AMSGrad},
-			{"bias_correction", &sent.BiasCorrection, &h.NoBiasCorrection},
-		}
-}
-
-func change(rule optimizer.Rule, h *optimizer.Hyperparameters, sent *pb.Hyperparameters) error {
-	if sent == nil {
-		return nil
-	}
-	numbers, flags := tie(sent, h)
-	if err := take(rule, numbers[:]); err != nil {
-		return err
-	}
-	if err := take(rule, flags[:]); err != nil {
-		return err
-	}
-	if sent.BiasCorrection != nil {
-		h.NoBiasCorrection = !sent.GetBiasCorrection()
-	}
-	return nil
-}
-
-func take[T any](rule optimizer.Rule, fields []hyperparameter[T]) error {
-	for _, field := range fields {
-		if *field.sent == nil {
-			continue
-		}
-		if uses := rule.Uses(); !slices.Contains(uses, field.name) {
-			return fmt.Errorf("%s is set, but rule %s does not use it: it takes %s", field.name, rule, strings.Join(uses, ", "))
-		}
-		*field.value = **field.sent
-	}
-	return nil
-}
-
-func give[T any](uses []string, fields []hyperparameter[T]) {
-	for _, field := range fields {
-		if slices.Contains(uses, field.name) {
-			*field.sent = field.value
-		}
-	}
+// change sets what a message holds. Its fields have the names that the rules use.
+func change(rule optimizer.Rule, h *optimizer.Hyperparameters, sent *pb.Hyperparameters) (err error) {
+	sent.ProtoReflect().Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
+		err = rule.Set(h, string(field.Name()), value.Interface())
+		return err == nil
+	})
+	return err
 }
 
 // DescribeGroups returns the hyperparameters that the rule reads.
 func (s *State) DescribeGroups() []*pb.Hyperparameters {
 	uses := s.Rule.Uses()
 	described := make([]*pb.Hyperparameters, len(s.Groups))
-	for i, h := range s.Groups {
+	for i := range s.Groups {
 		described[i] = &pb.Hyperparameters{}
-		h.NoBiasCorrection = !h.NoBiasCorrection // The message points into this copy, and has the other sense.
-		numbers, flags := tie(described[i], &h)
-		give(uses, numbers[:])
-		give(uses, flags[:])
+		message := described[i].ProtoReflect()
+		for _, name := range uses {
+			message.Set(hyperparameterFields.ByName(protoreflect.Name(name)), protoreflect.ValueOf(s.Groups[i].Get(name)))
+		}
 	}
 	return described
 }
@@ -137,12 +82,4 @@ func Difference(before, after *pb.Hyperparameters) (*pb.Hyperparameters, []strin
 	})
 	slices.Sort(words)
 	return changed, words
-}
-
-// slotsOf returns which slots a rule can hold, under any hyperparameters.
-func slotsOf(rule optimizer.Rule) (can [MaxSecondMoment + 1]bool) {
-	can[Parameters] = true
-	everything := optimizer.Hyperparameters{Momentum: 0.5, AMSGrad: true}
-	can[Velocity], can[SecondMoment], can[MaxSecondMoment] = rule.Plan(everything, optimizer.Progress{}).Writes()
-	return can
 }

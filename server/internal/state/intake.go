@@ -8,6 +8,7 @@ import (
 	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
 )
 
@@ -18,8 +19,8 @@ type Piece struct {
 	// Offset is in elements.
 	Offset int64
 	Data   []byte
-	// Shared, if set, is a client's memory that holds this piece of a gradient. Applying the piece moves it to
-	// Data, and leaves the new parameters in its place.
+	// Shared, if set, is a buffer of the caller's that holds this piece of a gradient. Applying the piece reads it
+	// once, moves it to Data, and leaves the new parameters in its place.
 	Shared []byte
 }
 
@@ -31,9 +32,10 @@ type Intake struct {
 	arrivals    []arrival
 }
 
+// arrival is what has come of one tensor, by the place of each slot.
 type arrival struct {
-	begun  [Gradient + 1]bool
-	filled [Gradient + 1]int64
+	begun  [gradientPlace + 1]bool
+	filled [gradientPlace + 1]int64
 }
 
 // NewIntake returns an Intake for a step's chunks. It needs only the description of the state.
@@ -73,27 +75,28 @@ func (in *Intake) Accept(p Piece) (first bool, err error) {
 	}
 	t, arrived := in.state.Tensors[p.Tensor].Spec, &in.arrivals[p.Tensor]
 	count := int64(len(p.Data)) / t.ElementSize()
+	place, sendable := placeOf(p.Slot)
 	switch {
-	case p.Slot < Parameters || p.Slot > Gradient:
+	case !sendable:
 		err = fault.Invalid("tensor %q: the slot %s cannot be sent", t.Name, tensor.SlotName(p.Slot))
 	case t.Buffer && p.Slot != Parameters:
 		err = fault.Invalid("tensor %q is a buffer, and has no %s; send its value", t.Name, tensor.SlotName(p.Slot))
 	case count*t.ElementSize() != int64(len(p.Data)):
 		err = fault.Invalid("tensor %q: %d bytes are not a whole number of elements", t.Name, len(p.Data))
-	case p.Offset < arrived.filled[p.Slot] || arrived.begun[p.Slot] && t.Count == 0:
+	case p.Offset < arrived.filled[place] || arrived.begun[place] && t.Count == 0:
 		err = fault.Invalid("tensor %q: the %s chunk at offset %d repeats or overlaps the %d elements already sent",
-			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[p.Slot])
-	case p.Offset > arrived.filled[p.Slot]:
+			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[place])
+	case p.Offset > arrived.filled[place]:
 		err = fault.Invalid("tensor %q: the %s chunk at offset %d leaves a gap after the %d elements already sent; send chunks in order",
-			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[p.Slot])
+			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[place])
 	case p.Offset+count > t.Count:
 		err = wrongLength(t, p.Slot, "at least ", p.Offset+count)
 	}
 	if err != nil {
 		return false, err
 	}
-	first = !arrived.begun[p.Slot]
-	arrived.begun[p.Slot], arrived.filled[p.Slot] = true, p.Offset+count
+	first = !arrived.begun[place]
+	arrived.begun[place], arrived.filled[place] = true, p.Offset+count
 	return first, nil
 }
 
@@ -103,23 +106,26 @@ func wrongLength(t *Spec, slot pb.Slot, qualifier string, count int64) error {
 }
 
 // Begun reports whether any of a slot has arrived.
-func (in *Intake) Begun(index int, slot pb.Slot) bool { return in.arrivals[index].begun[slot] }
+func (in *Intake) Begun(index int, slot pb.Slot) bool {
+	place, sendable := placeOf(slot)
+	return sendable && in.arrivals[index].begun[place]
+}
 
 // Complete refuses slots that were begun and not finished.
 func (in *Intake) Complete() error {
 	for index := range in.arrivals {
-		if err := in.completeUpTo(index, Gradient); err != nil {
+		if err := in.completeBefore(index, gradientPlace+1); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (in *Intake) completeUpTo(index int, last pb.Slot) error {
+func (in *Intake) completeBefore(index int, end optimizer.Slot) error {
 	t, arrived := in.state.Tensors[index].Spec, &in.arrivals[index]
-	for slot := Parameters; slot <= last; slot++ {
-		if arrived.begun[slot] && arrived.filled[slot] != t.Count {
-			return wrongLength(t, slot, "", arrived.filled[slot])
+	for place := range end {
+		if arrived.begun[place] && arrived.filled[place] != t.Count {
+			return wrongLength(t, slotAt(place), "", arrived.filled[place])
 		}
 	}
 	return nil
@@ -139,8 +145,9 @@ func (s *Spec) CheckValues(p Piece) error {
 	if at := p.Offset + int64(index); index >= 0 {
 		return fault.NotFinite(s.Name, at, "element %d of the %s is %v; nothing was changed", at, tensor.SlotName(p.Slot), value)
 	}
-	if p.Slot == SecondMoment || p.Slot == MaxSecondMoment {
-		if index, value = s.find(p.Data, func(v float64) bool { return v < 0 }); index >= 0 {
+	if place, _ := placeOf(p.Slot); place != gradientPlace && place.HoldsSquares() {
+		index, value = s.find(p.Data, func(v float64) bool { return v < 0 })
+		if index >= 0 {
 			return fault.Invalid("tensor %q: element %d of the %s is %v, but a mean of squares is never negative",
 				s.Name, p.Offset+int64(index), tensor.SlotName(p.Slot), value)
 		}

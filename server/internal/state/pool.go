@@ -38,8 +38,8 @@ type Pool struct {
 	// retired holds the blocks that only readers need, oldest first.
 	retired      list.List
 	retiredBytes int64
-	// patience is until when a step would rather wait for those than allocate.
-	patience time.Time
+	// waitUntil is until when a step would rather wait for those than allocate.
+	waitUntil time.Time
 	// released, if anyone waits for that, is closed when the next block is.
 	released chan struct{}
 }
@@ -55,8 +55,8 @@ const (
 	Uses
 )
 
-// Beside asks for room for a use to grow to a size.
-func (p *Pool) Beside(use Use, bytes int64) error {
+// Reserve asks for room for a use to grow to a size.
+func (p *Pool) Reserve(use Use, bytes int64) error {
 	if p.AdmitBeside == nil {
 		return nil
 	}
@@ -101,7 +101,7 @@ func (p *Pool) Advance(previous, next *State) {
 	p.stateBytes = stateBytes
 	if previous != nil {
 		p.retire(previous, next)
-		p.patience = time.Now().Add(time.Duration(float64(stateBytes) / freshBytesPerSecond * float64(time.Second)))
+		p.waitUntil = time.Now().Add(time.Duration(float64(stateBytes) / freshBytesPerSecond * float64(time.Second)))
 	}
 	p.mu.Unlock()
 	previous.Release()
@@ -148,17 +148,23 @@ func (p *Pool) acquire(size int64) (*block, error) {
 	defer p.mu.Unlock()
 	limit := 3*p.stateBytes + spillSlack
 	for len(p.free[size]) == 0 {
-		if wait := time.Until(p.patience); wait > 0 && !IsCheap(p.stateBytes) && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
+		wait := time.Until(p.waitUntil)
+		if wait > 0 && !IsCheap(p.stateBytes) && p.retired.Len() > 0 && p.allocated >= 2*p.stateBytes {
 			p.awaitRelease(wait)
-		} else if p.trim(limit - size); p.allocated+size <= limit || p.retired.Len() == 0 {
-			data, err := p.allocate(size)
-			if err != nil {
+			continue
+		}
+		p.trim(limit - size)
+		if p.allocated+size > limit && p.retired.Len() > 0 {
+			if err := p.spillOldest(); err != nil {
 				return nil, err
 			}
-			p.shelve(data)
-		} else if err := p.spillOldest(); err != nil {
+			continue
+		}
+		data, err := p.allocate(size)
+		if err != nil {
 			return nil, err
 		}
+		p.shelve(data)
 	}
 	spares := p.free[size]
 	b := &block{pool: p, size: size, data: spares[len(spares)-1]}
@@ -179,7 +185,8 @@ func (p *Pool) allocate(size int64) (data []byte, err error) {
 }
 
 func (p *Pool) giveBack(data []byte) {
-	if p.allocated -= int64(len(data)); p.Cache != nil && IsCheap(p.stateBytes) {
+	p.allocated -= int64(len(data))
+	if p.Cache != nil && IsCheap(p.stateBytes) {
 		p.Cache.Put(data)
 	} else {
 		offheap.Free(data)
@@ -260,7 +267,8 @@ func (b *block) release() {
 	default:
 		p.shelve(b.data)
 	}
-	if b.data = nil; p.released != nil {
+	b.data = nil
+	if p.released != nil {
 		close(p.released)
 		p.released = nil
 	}

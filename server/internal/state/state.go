@@ -17,19 +17,6 @@ import (
 	"github.com/optstate/optstate/optimizer"
 )
 
-// The slots, by shorter names.
-const (
-	Parameters      = pb.Slot_SLOT_PARAMETERS
-	Velocity        = pb.Slot_SLOT_VELOCITY
-	SecondMoment    = pb.Slot_SLOT_SECOND_MOMENT
-	MaxSecondMoment = pb.Slot_SLOT_MAX_SECOND_MOMENT
-	Gradient        = pb.Slot_SLOT_GRADIENT
-	Probe           = pb.Slot_SLOT_PROBE
-)
-
-// StoredSlots are the slots that a state can hold.
-var StoredSlots = [...]pb.Slot{Parameters, Velocity, SecondMoment, MaxSecondMoment}
-
 // State is a run at one moment. Whoever is handed one must Release it.
 type State struct {
 	Rule        optimizer.Rule
@@ -59,8 +46,8 @@ type Tensor struct {
 	*Spec
 	Updates       uint64
 	ProbeMomentum float64
-	// blocks is indexed by slot. One that has never been written is nil, and reads as zeros.
-	blocks [MaxSecondMoment + 1]*block
+	// blocks is indexed by optimizer.Slot. One that has never been written is nil, and reads as zeros.
+	blocks [optimizer.SlotCount]*block
 }
 
 // Retain keeps the state readable until one more Release.
@@ -134,8 +121,10 @@ func (s *State) Size() (elements, bytes int64) {
 func (s *State) Describe() *pb.State {
 	description := &pb.State{Rule: string(s.Rule), Step: s.Step, Groups: s.DescribeGroups(), Extra: s.Extra}
 	for _, t := range s.Tensors {
-		described := &pb.Tensor{Name: t.Name, Dtype: t.DType, Shape: t.Shape, Group: uint32(t.Group), Buffer: t.Buffer, Updates: t.Updates}
-		if s.Rule == optimizer.Nesterov && !t.Buffer {
+		described := &pb.Tensor{
+			Name: t.Name, Dtype: t.DType, Shape: t.Shape, Group: uint32(t.Group), Buffer: t.Buffer, Updates: t.Updates,
+		}
+		if s.Has(&t, Probe) {
 			described.ProbeMomentum = new(t.ProbeMomentum)
 		}
 		description.Tensors = append(description.Tensors, described)
@@ -149,14 +138,30 @@ func (s *State) Workers() []string { return slices.Sorted(maps.Keys(s.WorkerExtr
 // Has reports whether a tensor of this state has a slot to send.
 func (s *State) Has(t *Tensor, slot pb.Slot) bool {
 	if slot == Probe {
-		return s.Rule == optimizer.Nesterov && !t.Buffer
+		return s.Rule.Probes() && !t.Buffer
 	}
 	return t.Holds(slot)
 }
 
 // Holds reports whether a stored slot has been written.
-func (t *Tensor) Holds(slot pb.Slot) bool {
-	return slot >= Parameters && slot <= MaxSecondMoment && t.blocks[slot] != nil
+func (t *Tensor) Holds(slot pb.Slot) bool { return t.block(slot) != nil }
+
+// block returns nil for a slot that has not been written, or is not stored.
+func (t *Tensor) block(slot pb.Slot) *block {
+	if place, _ := placeOf(slot); place != gradientPlace {
+		return t.blocks[place]
+	}
+	return nil
+}
+
+// held returns the slots that have been written.
+func (t *Tensor) held() (slots optimizer.SlotSet) {
+	for slot := range optimizer.SlotCount {
+		if t.blocks[slot] != nil {
+			slots |= slot.Set()
+		}
+	}
+	return slots
 }
 
 // Bytes returns the size of one slot.
@@ -180,7 +185,7 @@ func (s *Spec) Fits(other *Spec) bool {
 // Read fills dst with the elements of a stored slot or the probe, from an index on.
 func (t *Tensor) Read(slot pb.Slot, dst []byte, index int64) error {
 	if slot != Probe {
-		return t.blocks[slot].read(dst, index*t.ElementSize())
+		return t.block(slot).read(dst, index*t.ElementSize())
 	}
 	velocity := bufpool.Get(len(dst))
 	defer bufpool.Put(velocity)
@@ -222,8 +227,5 @@ func (t *Tensor) Scan(slot pb.Slot, visit func(data []byte, index int64) error) 
 }
 
 func (t *Tensor) progress() optimizer.Progress {
-	return optimizer.Progress{
-		Updates: t.Updates, ProbeMomentum: t.ProbeMomentum,
-		HasVelocity: t.Holds(Velocity), HasSecondMoment: t.Holds(SecondMoment),
-	}
+	return optimizer.Progress{Updates: t.Updates, ProbeMomentum: t.ProbeMomentum}.Holding(t.held())
 }

@@ -1,0 +1,7 @@
+//go:build !amd64 || purego
+
+package kernel
+
+func Widths() []int { return []int{0} }
+
+func AtWidth(_ int, do func()) { do() }
