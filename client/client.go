@@ -30,7 +30,7 @@ type Client struct {
 	address      string
 	fleet        *fleet
 	api          pb.OptimizerServiceClient
-	token        string
+	token        tokenSource
 	tls          *tls.Config
 	dialOptions  []grpc.DialOption
 	startupWait  time.Duration
@@ -66,11 +66,16 @@ func WithDialOptions(options ...grpc.DialOption) Option {
 // [ErrUnavailable]. The context bounds only this call.
 func Connect(ctx context.Context, address string, options ...Option) (*Client, error) {
 	c := &Client{address: address, retryTimeout: DefaultRetryTimeout}
+	c.token.set("", "")
 	for _, option := range options {
 		option(c)
 	}
-	var err error
-	if c.fleet, err = newFleet(splitAddresses(address), c.dial); err != nil {
+	_, err := c.token.read()
+	if err != nil {
+		return nil, err
+	}
+	c.fleet, err = newFleet(splitAddresses(address), c.dial)
+	if err != nil {
 		return nil, err
 	}
 	c.api = pb.NewOptimizerServiceClient(c.fleet)
@@ -84,7 +89,7 @@ func Connect(ctx context.Context, address string, options ...Option) (*Client, e
 func (c *Client) reach(ctx context.Context) error {
 	return c.retryFor(ctx, c.startupWait, &attempt{}, func() error {
 		_, err := c.fleet.locate(ctx, "")
-		if status.Code(err) == codes.Unauthenticated && c.token == "" || isBusy(err) { // It is there, and a call will say more.
+		if status.Code(err) == codes.Unauthenticated && !c.token.given() || isBusy(err) { // It is there, and a call will say more.
 			return nil
 		}
 		return err

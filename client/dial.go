@@ -1,7 +1,6 @@
 package client
 
 import (
-	"context"
 	"crypto/tls"
 	"net"
 	"net/netip"
@@ -17,11 +16,6 @@ import (
 	"github.com/optstate/optstate/internal/pemfile"
 	"github.com/optstate/optstate/internal/wire"
 )
-
-// WithToken sends a bearer token with every call. Without [WithTLS], [Connect] refuses an address beyond loopback.
-func WithToken(token string) Option {
-	return func(c *Client) { c.token = strings.TrimSpace(token) }
-}
 
 // WithTLS encrypts connections, except through a Unix socket. An empty configuration trusts the system's
 // authorities, and nil turns TLS off.
@@ -74,13 +68,11 @@ func (c *Client) dial(address string) (*grpc.ClientConn, error) {
 		}),
 	)
 	switch {
-	case c.token == "":
-	case strings.ContainsFunc(c.token, func(r rune) bool { return r <= ' ' || r > '~' }):
-		return nil, invalid("the token has spaces or characters that no token has; give the one line that `optstate token create` printed")
+	case !c.token.given():
 	case !encrypted && !isUnix && !isLoopback(address):
 		return nil, invalid("refusing to send a token to %s in clear text; connect with TLS", address)
 	default:
-		options = append(options, grpc.WithPerRPCCredentials(bearer{c.token, encrypted}))
+		options = append(options, grpc.WithPerRPCCredentials(bearer{&c.token, encrypted}))
 	}
 	conn, err := grpc.NewClient(address, slices.Concat(options, c.dialOptions)...)
 	if err != nil {
@@ -95,18 +87,6 @@ func isLoopback(address string) bool {
 	ip, _ := netip.ParseAddr(host)
 	return host == "localhost" || ip.IsLoopback()
 }
-
-type bearer struct {
-	token     string
-	encrypted bool
-}
-
-func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"authorization": "Bearer " + b.token}, nil
-}
-
-// RequireTransportSecurity keeps a dial option from taking TLS away from under the token.
-func (b bearer) RequireTransportSecurity() bool { return b.encrypted }
 
 var hungUp = regexp.MustCompile(`server preface|write: (broken pipe|connection reset)`)
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"path/filepath"
 	"testing"
 	"time"
@@ -64,4 +65,27 @@ func TestAWorkersTokenTrainsUntilItIsRevoked(t *testing.T) {
 		return err != nil
 	}, servertest.Patience, 50*time.Millisecond)
 	assert.ErrorIs(t, err, client.ErrUnauthenticated)
+}
+
+func TestATokenFileIsRotatedInMidRun(t *testing.T) {
+	tokens, file := filepath.Join(t.TempDir(), "tokens"), filepath.Join(t.TempDir(), "token")
+	old := servertest.Token(t, tokens, "old", access.Worker, "")
+	require.NoError(t, os.WriteFile(file, []byte(old+"\n"), 0o600))
+	address := servertest.Embed(t, server.Config{Tokens: tokens})
+	withOld := servertest.Connect(t, address, client.WithToken(old))
+	twin := servertest.NewTwin(t, optimizer.Adam, 10)
+	s := servertest.Create(t, servertest.Connect(t, address, client.WithTokenFile(file)), "run", twin.Start)
+	servertest.Train(t, s, 1)
+
+	require.NoError(t, os.WriteFile(file, nil, 0o600))
+	_, err := s.Info(t.Context())
+	require.NoError(t, err, "the file is empty only while it is rewritten")
+	require.NoError(t, os.WriteFile(file, []byte(servertest.Token(t, tokens, "new", access.Worker, "")), 0o600))
+	require.NoError(t, access.Revoke(tokens, "old"))
+	require.Eventually(t, func() bool {
+		_, err := withOld.Sessions(t.Context(), "")
+		return errors.Is(err, client.ErrUnauthenticated)
+	}, servertest.Patience, 20*time.Millisecond)
+	servertest.Train(t, s, 1)
+	twin.RequireSame(s, 2)
 }

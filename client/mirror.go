@@ -144,9 +144,7 @@ func (m *mirror) echo(runs []wire.Run, encoding DType) {
 		b := e.spare(slot)
 		b.filled = copy(b.spare, run.Data)
 		if encoding != 0 && !e.parameter.Buffer { // A resumed run would see them rounded.
-			if half := make([]byte, 2*run.Count); tensor.Narrow(half, encoding, run.Data, run.DType) {
-				tensor.Widen(b.spare, run.DType, half, encoding)
-			}
+			tensor.RoundWhereFinite(b.spare, run.Data, run.DType, encoding)
 		}
 		b.spareSum = checksumOf(b.spare)
 	}

@@ -44,9 +44,11 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 		a.delivered, a.progressed = false, false
 		err := status.FromContextError(ctx.Err()).Err()
 		if err == nil {
-			if err = c.fleet.watched(ctx, try); err == nil {
-				return nil
-			}
+			err = c.fleet.watched(ctx, try)
+		}
+		if err == nil {
+			c.token.accepted.Store(true)
+			return nil
 		}
 		e := c.describe(ctx, err)
 		a.unknown = !reasons[e.reason].final && (a.unknown || a.delivered && !e.refused())
@@ -55,7 +57,13 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 			hops++
 			continue
 		}
-		if e.code != codes.Unavailable || timeout <= 0 {
+		limit := timeout
+		if e.code == codes.Unauthenticated && c.token.mayBeRotating() {
+			limit = min(limit, rotationGrace)
+		} else if e.code != codes.Unavailable {
+			return e
+		}
+		if limit <= 0 {
 			return e
 		}
 		// A server that takes a request and then refuses it, as with a failing disk, has not recovered.
@@ -65,9 +73,9 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 				c.onRetry(e)
 			}
 		}
-		left := timeout - time.Since(outage)
+		left := limit - time.Since(outage)
 		if left <= 0 {
-			e.Message = fmt.Sprintf("gave up after %v: %s", timeout, e.Message)
+			e.Message = fmt.Sprintf("gave up after %v: %s", limit, e.Message)
 			return e
 		}
 		c.fleet.pause(ctx, min(pause, left))

@@ -1,14 +1,9 @@
 package main
 
 import (
-	"fmt"
-	"os"
-	"strings"
-
 	"github.com/spf13/cobra"
 
 	"github.com/optstate/optstate/client"
-	"github.com/optstate/optstate/internal/text"
 )
 
 // credentials is how a command proves itself to a server, and checks the server.
@@ -36,16 +31,10 @@ func credentialsOf(cmd *cobra.Command) credentials {
 }
 
 func (c credentials) options() ([]client.Option, error) {
-	if c.tokenFile != "" {
-		contents, err := os.ReadFile(c.tokenFile)
-		if err != nil {
-			return nil, fmt.Errorf("reading the token: %w", err)
-		}
-		if c.token = strings.TrimSpace(text.Decode(contents)); c.token == "" {
-			return nil, failf(errUsage, "%s is empty, and should hold a token", c.tokenFile)
-		}
-	}
 	options := []client.Option{client.WithToken(c.token)}
+	if c.tokenFile != "" {
+		options = []client.Option{client.WithTokenFile(c.tokenFile)}
+	}
 	if !c.tls && c.ca+c.cert+c.key == "" {
 		return options, nil
 	}

@@ -43,6 +43,29 @@ func Narrow(dst []byte, half pb.DType, src []byte, wide pb.DType) bool {
 	return finite
 }
 
+// RoundWhereFinite copies float32 or float64 elements, each as it would be after a trip through half precision.
+// Those that would not be finite then stay as they are, so that no element's result depends on its neighbours.
+func RoundWhereFinite(dst, src []byte, wide, half pb.DType) {
+	narrowed := make([]byte, 2*len(src)/Size(wide))
+	finite := Narrow(narrowed, half, src, wide)
+	Widen(dst, wide, narrowed, half)
+	switch {
+	case finite:
+	case wide == Float32:
+		restoreOverflows(View[float32](dst), View[float32](src))
+	default:
+		restoreOverflows(View[float64](dst), View[float64](src))
+	}
+}
+
+func restoreOverflows[T float32 | float64](rounded, exact []T) {
+	for i, value := range rounded {
+		if value-value != 0 {
+			rounded[i] = exact[i]
+		}
+	}
+}
+
 // roundToOdd returns the bits of a float32 that rounds to any narrower type as value itself would.
 func roundToOdd(value float64) uint32 {
 	nearest := float32(value)

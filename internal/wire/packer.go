@@ -175,6 +175,9 @@ func (p *Packer) encode(run Run, offset int64, data []byte) *pb.Chunk {
 		half := p.scratch(int64(2 * len(data) / tensor.Size(run.DType)))
 		if tensor.Narrow(half, p.format.GetEncoding(), data, run.DType) {
 			chunk.Data, chunk.Encoding = half, p.format.GetEncoding()
+		} else {
+			chunk.Data = p.scratch(int64(len(data)))
+			tensor.RoundWhereFinite(chunk.Data, data, run.DType, p.format.GetEncoding())
 		}
 	}
 	return chunk

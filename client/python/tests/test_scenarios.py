@@ -50,8 +50,8 @@ class PythonDriver:
         try:
             return self.do(**call) or {}
         except optstate.Error as error:
-            causes = {"error": name for name, kind in CAUSES.items() if isinstance(error, kind)}
-            return {"message": str(error), "unknown": isinstance(error, optstate.OutcomeUnknown), **causes}
+            cause = next((name for name, kind in CAUSES.items() if isinstance(error, kind)), None)
+            return {"message": str(error), "unknown": isinstance(error, optstate.OutcomeUnknown), "error": cause}
 
     def close(self):
         for client in self.clients.values():
@@ -136,7 +136,7 @@ def scripts():
             yield pytest.param(filled(scenario["script"], row), row.get("repeat", 1), id=f"{title} {number}")
 
 
-@pytest.mark.parametrize(("script", "repeat"), scripts())
+@pytest.mark.parametrize(("script", "repeat"), list(scripts()))
 def test_scenario(driver, mortal, middleman, name, script, repeat):
     middleman.faults.clear()
     middleman.newer = False
