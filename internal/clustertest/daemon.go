@@ -1,6 +1,5 @@
 //go:build cluster && linux
 
-// Package clustertest runs real etcd and S3 servers on this machine, for tests and benchmarks.
 package clustertest
 
 import (

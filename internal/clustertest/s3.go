@@ -1,5 +1,5 @@
-//go:build cluster && linux
-
+// Package clustertest runs etcd and S3 servers on this machine, for tests and benchmarks. The real ones need the
+// build tag "cluster".
 package clustertest
 
 import (
@@ -17,39 +17,61 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/credentials"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/johannesboyne/gofakes3"
+	"github.com/johannesboyne/gofakes3/backend/s3mem"
 	"github.com/stretchr/testify/require"
 )
 
 const (
-	// Bucket is the one bucket of an S3.
+	// Bucket is the one bucket of an Endpoint.
 	Bucket = "runs"
 
 	accessKey, secretKey, region = "optstate-test", "optstate-test-secret", "us-east-1"
 )
 
-// S3 is a MinIO server.
-type S3 struct {
-	*Daemon
+// Endpoint is a server that speaks S3, and has the bucket.
+type Endpoint struct {
 	// Client reaches it directly.
-	Client *sdk.Client
+	Client  *sdk.Client
+	address string
 }
 
-// StartS3 starts MinIO on an address of this machine, with its objects in dir.
-func StartS3(t testing.TB, host, dir string) *S3 {
-	address := FreeAddress(t, host)
-	s := &S3{Daemon: (&Daemon{
-		Address: address, t: t, program: "minio", health: "http://" + address + "/minio/health/cluster",
-		args: []string{"server", "--quiet", "--address", address, dir},
-		env:  []string{"MINIO_ROOT_USER=" + accessKey, "MINIO_ROOT_PASSWORD=" + secretKey, "MINIO_BROWSER=off", "MINIO_UPDATE=off"},
-	}).launch()}
-	s.Client = sdk.New(sdk.Options{
+func newEndpoint(t testing.TB, address string) *Endpoint {
+	client := sdk.New(sdk.Options{
 		BaseEndpoint: new("http://" + address), UsePathStyle: true, Region: region,
 		Credentials: credentials.NewStaticCredentialsProvider(accessKey, secretKey, ""),
 		HTTPClient:  &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
 	})
-	_, err := s.Client.CreateBucket(t.Context(), &sdk.CreateBucketInput{Bucket: new(Bucket)})
+	_, err := client.CreateBucket(t.Context(), &sdk.CreateBucketInput{Bucket: new(Bucket)})
 	require.NoError(t, err)
-	return s
+	return &Endpoint{Client: client, address: address}
+}
+
+// StartFakeS3 serves a bucket from this process's memory until the test ends. It checks no signatures.
+func StartFakeS3(t testing.TB) *Endpoint {
+	backend := s3Ranges{s3mem.New()}
+	server := httptest.NewServer(gofakes3.New(backend, gofakes3.WithLogger(gofakes3.DiscardLog())).Server())
+	t.Cleanup(server.Close)
+	return newEndpoint(t, server.Listener.Addr().String())
+}
+
+// s3Ranges answers a request for more of an object's end than it has with all of it, as S3 does.
+type s3Ranges struct{ *s3mem.Backend }
+
+func (b s3Ranges) GetObject(bucket, key string, wanted *gofakes3.ObjectRangeRequest) (*gofakes3.Object, error) {
+	object, err := b.Backend.GetObject(bucket, key, wanted)
+	if gofakes3.HasErrorCode(err, gofakes3.ErrInvalidRange) && wanted.FromEnd {
+		return b.Backend.GetObject(bucket, key, nil)
+	}
+	return object, err
+}
+
+// SetEnv points this process's AWS SDK at the endpoint until the test ends.
+func (s *Endpoint) SetEnv(t testing.TB) {
+	for _, variable := range Env(s.address) {
+		name, value, _ := strings.Cut(variable, "=")
+		t.Setenv(name, value)
+	}
 }
 
 // NewLocation returns an s3:// URL that nothing uses yet.
@@ -66,7 +88,7 @@ func Env(address string) []string {
 }
 
 // Keys lists the objects under a location, relative to it.
-func (s *S3) Keys(t testing.TB, location string) (keys []string) {
+func (s *Endpoint) Keys(t testing.TB, location string) (keys []string) {
 	prefix := strings.TrimPrefix(location, "s3://"+Bucket+"/") + "/"
 	for pages := sdk.NewListObjectsV2Paginator(s.Client, &sdk.ListObjectsV2Input{Bucket: new(Bucket), Prefix: &prefix}); pages.HasMorePages(); {
 		page, err := pages.NextPage(t.Context())
@@ -88,9 +110,9 @@ type Gateway struct {
 }
 
 // NewGateway starts a gateway that passes everything on, and ends with the test.
-func (s *S3) NewGateway(t testing.TB) *Gateway {
+func (s *Endpoint) NewGateway(t testing.TB) *Gateway {
 	g, transport := &Gateway{}, &http.Transport{MaxIdleConnsPerHost: 64}
-	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.Address})
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.address})
 	proxy.Transport, proxy.ErrorLog = transport, log.New(io.Discard, "", 0)
 	g.Meddle(nil)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -13,3 +13,10 @@ type SharedLog interface {
 	// Delete removes the session, unless the log is deposed. It may follow Close.
 	Delete() error
 }
+
+// SharedStore is a store that several servers use at once.
+type SharedStore interface {
+	Store
+	// Objects returns a session's objects without taking it over.
+	Objects(name string) (Objects, error)
+}

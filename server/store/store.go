@@ -89,10 +89,13 @@ type Log interface {
 	// Notes is a quick Replay of the records' notes alone.
 	Notes(after, through uint64, visit func(seq uint64, note []byte) error) error
 
+	// Objects returns what the session keeps beside its log. A new session's may be used before its first Rebase.
+	Objects() Objects
+
 	// Prune removes what precedes the snapshot at floor, but for the snapshots in keep.
 	Prune(floor uint64, keep []uint64) error
-	// SetAside moves the damaged files, and those with entries after good and before the last, to a place
-	// that it returns. It follows a Rebase that has made them needless.
+	// SetAside moves the damaged files and objects, and the files with entries after good and before the last,
+	// to a place that it returns. It follows a Rebase that has made them needless.
 	SetAside(damage []*DamageError, good uint64) (string, error)
 	Close() error
 }

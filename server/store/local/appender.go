@@ -121,6 +121,9 @@ func (l *sessionLog) startSegment(summary []byte) error {
 }
 
 func (l *sessionLog) Append(urgent bool) (store.RecordWriter, error) {
+	if err := l.store.markFormat(); err != nil {
+		return nil, err
+	}
 	a := &l.appender
 	a.mu.Lock()
 	var err error

@@ -1,8 +1,10 @@
 // Package local is the store in a directory.
 //
 //	DATA/lock
+//	DATA/v2                                             an empty file, which says that there is data of format 2
 //	DATA/v1/SESSION/SEQ-stepSTEP-CHECKSUM.safetensors   a snapshot; CHECKSUM is the XXH3-64 of the file
 //	DATA/v1/SESSION/SEQ.log                             a segment of records, from entry SEQ on
+//	DATA/v1/SESSION/NAME.bin                            an object
 //	DATA/damaged/                                       files that a recovery set aside
 //
 // A segment is two seal blocks of 4 KiB, then records. Integers are little-endian.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -163,6 +164,15 @@ func (l *sessionLog) SetAside(damage []*store.DamageError, good uint64) (string,
 		return last > good && first < base || slices.ContainsFunc(damage, func(d *store.DamageError) bool { return d.File == path })
 	}) {
 		errs = append(errs, l.store.fs.Rename(path, filepath.Join(place, filepath.Base(path))))
+	}
+	for _, d := range damage {
+		if filepath.Dir(d.File) != l.dir || filepath.Ext(d.File) != objectExtension {
+			continue
+		}
+		err := l.store.fs.Rename(d.File, filepath.Join(place, filepath.Base(d.File)))
+		if !errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, err)
+		}
 	}
 	return place, errors.Join(errs...)
 }

@@ -36,14 +36,22 @@ func (l *sessionLog) writeTemp(extension string, write func(io.Writer) error) (t
 	if err == nil && size > written && extension == snapshotExtension {
 		size, err = written, file.Truncate(written)
 	}
-	if err == nil {
-		err = file.Sync()
-	}
-	if err := errors.Join(err, file.Close()); err != nil {
-		_ = l.store.fs.RemoveAll(temp) // If this fails, the next Open tries again.
-		return "", 0, l.failure(err)
+	if err := l.closeTemp(temp, file, err); err != nil {
+		return "", 0, err
 	}
 	return temp, max(size, written), nil
+}
+
+// closeTemp makes a temporary file durable, or removes it if writing it has failed.
+func (l *sessionLog) closeTemp(temp string, file vfs.File, outcome error) error {
+	if outcome == nil {
+		outcome = file.Sync()
+	}
+	if err := errors.Join(outcome, file.Close()); err != nil {
+		_ = l.store.fs.RemoveAll(temp) // If this fails, the next Open tries again.
+		return l.failure(err)
+	}
+	return nil
 }
 
 // failure classifies an error from writing, and gives up the spares if the disk is full.
@@ -67,6 +75,9 @@ func (l *sessionLog) publish(temp, name string) error {
 }
 
 func (l *sessionLog) writeSnapshot(seq, step uint64, write func(io.Writer) error) (string, snapshotFile, error) {
+	if err := l.store.markFormat(); err != nil {
+		return "", snapshotFile{}, err
+	}
 	hash := xxh3.New()
 	temp, size, err := l.writeTemp(snapshotExtension, func(w io.Writer) error { return write(io.MultiWriter(hash, w)) })
 	return temp, snapshotFile{seq: seq, step: step, checksum: hash.Sum64(), size: size}, err

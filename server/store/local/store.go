@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/optstate/optstate/server/internal/vfs"
@@ -17,7 +18,10 @@ import (
 )
 
 const (
-	formatDir  = "v1"
+	// formatDir holds the sessions of formats 1 and 2.
+	formatDir = "v1"
+	// formatMark is an empty file. A release that knows only format 1 refuses a directory that has it.
+	formatMark = "v2"
 	tempPrefix = ".tmp-"
 )
 
@@ -35,6 +39,9 @@ type Store struct {
 	sessions string
 	lock     io.Closer
 	closed   closedSummaries
+
+	marking sync.Mutex
+	marked  bool
 }
 
 // Open locks a data directory, which it creates if need be.
@@ -70,25 +77,64 @@ func (s *Store) prepare() error {
 		return err
 	}
 	for _, name := range names {
-		if name != formatDir && anyFormatDir.MatchString(name) {
+		if name != formatDir && name != formatMark && anyFormatDir.MatchString(name) {
 			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", filepath.Join(s.data, name))
 		}
+	}
+	s.marked = slices.Contains(names, formatMark)
+	if !s.marked && !slices.Contains(names, formatDir) {
+		if err := s.createMark(); err != nil {
+			return err
+		}
+		s.marked = true
 	}
 	if err := s.fs.MkdirAll(s.sessions); err != nil {
 		return err
 	}
-	// An earlier process may have died between changing one of these directories and syncing it. Those above
-	// the data directory may not be ours to open, in which case we did not change them either.
+	// An earlier process may have died between changing a directory and syncing it.
+	if err := s.syncUpwards(); err != nil {
+		return err
+	}
+	_, err = listWithoutTemps(s.fs, s.sessions)
+	return err
+}
+
+// syncUpwards syncs the sessions' directory and all above it. Those above the data directory may not be ours to
+// open, in which case we did not change them either.
+func (s *Store) syncUpwards() error {
 	for dir := s.sessions; ; dir = filepath.Dir(dir) {
 		if err := s.fs.SyncDir(dir); err != nil && !foreign(err) {
 			return err
 		}
 		if dir == filepath.Dir(dir) {
-			break
+			return nil
 		}
 	}
-	_, err = listWithoutTemps(s.fs, s.sessions)
-	return err
+}
+
+func (s *Store) createMark() error {
+	file, err := s.fs.Create(filepath.Join(s.data, formatMark))
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return file.Close()
+}
+
+// markFormat precedes every write, so that a directory of format 1 stays one for as long as it is only read.
+func (s *Store) markFormat() error {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	if s.marked {
+		return nil
+	}
+	err := s.createMark()
+	if err == nil {
+		err = s.syncUpwards()
+	}
+	s.marked = err == nil
+	return classify(err)
 }
 
 func foreign(err error) bool {

@@ -31,6 +31,8 @@ const (
 	maxKeys = 1000
 	// maxObjectBytes is far above what is ever written.
 	maxObjectBytes = 256 << 20
+	// anyVersion makes a write unconditional. No ETag looks like it.
+	anyVersion = "any"
 )
 
 var (
@@ -45,6 +47,8 @@ type bucket struct {
 	client       *sdk.Client
 	name, prefix string
 	uploads      chan struct{}
+	// marked says that the prefix has the mark of format 2.
+	marked atomic.Bool
 }
 
 func (b *bucket) url(key string) string { return Scheme + b.name + "/" + b.prefix + key }
@@ -91,7 +95,9 @@ func (b *bucket) put(key string, data []byte, replaces string) (etag string, err
 	var tries atomic.Int32
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { tries.Add(1) }})
 	request := &sdk.PutObjectInput{Bucket: &b.name, Key: new(b.prefix + key), Body: bytes.NewReader(data), IfNoneMatch: new("*")}
-	if replaces != "" {
+	if replaces == anyVersion {
+		request.IfNoneMatch = nil
+	} else if replaces != "" {
 		request.IfMatch, request.IfNoneMatch = &replaces, nil
 	}
 	answer, err := b.client.PutObject(ctx, request)
@@ -133,14 +139,41 @@ func (b *bucket) get(key string, suffix int) (data *[]byte, etag string, err err
 	return data, aws.ToString(answer.ETag), nil
 }
 
+// readAt fills p with a range of an object.
+func (b *bucket) readAt(key string, p []byte, offset int64) error {
+	if len(p) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	wanted := fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)
+	answer, err := b.client.GetObject(ctx, &sdk.GetObjectInput{Bucket: &b.name, Key: new(b.prefix + key), Range: &wanted})
+	if statusOf(err) == http.StatusRequestedRangeNotSatisfiable {
+		return b.damage(key, "the object ends too soon")
+	} else if err != nil {
+		return classify(err)
+	}
+	defer answer.Body.Close()
+	if answer.ContentLength != nil && *answer.ContentLength < int64(len(p)) {
+		return b.damage(key, "the object ends too soon")
+	}
+	_, err = io.ReadFull(answer.Body, p)
+	return classify(err)
+}
+
 func (b *bucket) etag(key string) (string, error) {
+	etag, _, err := b.stat(key)
+	return etag, err
+}
+
+func (b *bucket) stat(key string) (etag string, size int64, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
 	answer, err := b.client.HeadObject(ctx, &sdk.HeadObjectInput{Bucket: &b.name, Key: new(b.prefix + key)})
 	if err != nil {
-		return "", classify(err)
+		return "", 0, classify(err)
 	}
-	return aws.ToString(answer.ETag), nil
+	return aws.ToString(answer.ETag), aws.ToInt64(answer.ContentLength), nil
 }
 
 func (b *bucket) copy(from, to string) error {
@@ -157,17 +190,18 @@ type listed struct {
 	size int64
 }
 
-// list yields what a directory holds after a name, in order, asking for so many at a time. An error ends it.
-func (b *bucket) list(dir, after string, atOnce int32) iter.Seq2[listed, error] {
+// list yields what a directory holds, in any order, and asks for so many at first. It may leave out the names up
+// to after. An error ends it.
+func (b *bucket) list(dir, after string, atFirst int32) iter.Seq2[listed, error] {
 	return func(yield func(listed, error) bool) {
 		prefix := b.prefix + dir
-		request := &sdk.ListObjectsV2Input{Bucket: &b.name, Prefix: &prefix, Delimiter: new("/"), MaxKeys: &atOnce}
-		if after != "" {
+		request := &sdk.ListObjectsV2Input{Bucket: &b.name, Prefix: &prefix, Delimiter: new("/"), MaxKeys: &atFirst}
+		if after != "" && !strings.HasSuffix(b.name, "--x-s3") { // Directory buckets do not take it.
 			request.StartAfter = new(prefix + after)
 		}
-		for pages := sdk.NewListObjectsV2Paginator(b.client, request); pages.HasMorePages(); {
+		for {
 			ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
-			page, err := pages.NextPage(ctx)
+			page, err := b.client.ListObjectsV2(ctx, request)
 			cancel()
 			if err != nil {
 				yield(listed{}, classify(err))
@@ -181,6 +215,10 @@ func (b *bucket) list(dir, after string, atOnce int32) iter.Seq2[listed, error] 
 					return
 				}
 			}
+			if !aws.ToBool(page.IsTruncated) || aws.ToString(page.NextContinuationToken) == "" {
+				return
+			}
+			request.ContinuationToken, request.MaxKeys = page.NextContinuationToken, new(int32(maxKeys))
 		}
 	}
 }

@@ -15,6 +15,8 @@ func (b *bucket) check() error {
 	for found, err := range b.list("", "", maxKeys) {
 		if err != nil {
 			return err
+		} else if found.name == markDir {
+			b.marked.Store(true)
 		} else if found.name != formatDir && anyFormatDir.MatchString(found.name) {
 			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", b.url(found.name))
 		}
@@ -25,6 +27,21 @@ func (b *bucket) check() error {
 		err = removeErr
 	}
 	return err
+}
+
+// markFormat precedes every write of data, so that a prefix of format 1 stays one for as long as it is only read.
+func (b *bucket) markFormat() error {
+	if b.marked.Load() {
+		return nil
+	}
+	const key = markDir + "format"
+	if _, err := b.put(key, []byte("The sessions in v1/ may be of format 2.\n"), ""); err != nil {
+		if _, readErr := b.etag(key); readErr != nil {
+			return storeError(err)
+		}
+	}
+	b.marked.Store(true)
+	return nil
 }
 
 func (b *bucket) checkConditions(key string) error {

@@ -4,9 +4,11 @@
 //	PREFIX/v1/heads/SESSION                    the owner, the floor and the list of snapshots
 //	PREFIX/v1/log/SESSION/ORDER-SEQ            an entry: a record, a base or the session's deletion
 //	PREFIX/v1/parts/SESSION/ORDER-SEQ-NONCE-N  4 MiB of a snapshot or of a large record
+//	PREFIX/v1/objects/SESSION/ORDER-SEQ/NAME   an object of the session that began with entry SEQ
+//	PREFIX/v2/format                           says that there is data of format 2
 //	PREFIX/damaged/                            copies of objects that a recovery set aside
 //
-// ORDER counts down, so that a listing begins with the newest. Integers are little-endian, and a checksum is
+// ORDER counts down, so that a sorted listing begins with the newest. Integers are little-endian, and a checksum is
 // the XXH3-64 of the bytes before it, seeded with the last element of the key.
 //
 //	head:   JSON | checksum 8

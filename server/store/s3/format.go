@@ -12,8 +12,11 @@ import (
 )
 
 const (
+	// formatDir holds the sessions of formats 1 and 2.
 	formatDir = "v1/"
-	headsDir  = formatDir + "heads/"
+	// A release that knows only format 1 refuses a prefix that has anything in markDir.
+	markDir  = "v2/"
+	headsDir = formatDir + "heads/"
 
 	checksumSize    = 8
 	frameHeaderSize = 5
@@ -66,12 +69,25 @@ type head struct {
 	Floor uint64 `json:"floor"`
 	// Owner names the one log that may change the head. Only a deleted session has none.
 	Owner string `json:"owner,omitzero"`
+	// Born is the session's first entry, if that is known: a head of format 1 does not say.
+	Born uint64 `json:"born,omitzero"`
 	// Revision keeps an owner's heads, and so their ETags, apart.
 	Revision uint64 `json:"revision,omitzero"`
 	// Last is an entry that was committed, and through which Snapshots has all the bases.
 	Last      uint64     `json:"last,omitzero"`
 	Snapshots []snapshot `json:"snapshots,omitzero"`
 }
+
+// born returns the number under which the session's objects lie. A new session's is the floor that it found.
+func (h *head) born() uint64 {
+	if h.Owner == "" {
+		return h.Floor
+	}
+	return h.Born
+}
+
+// claim names the owner, and keeps the place of a new session's objects.
+func (h *head) claim(owner string) { h.Born, h.Owner = h.born(), owner }
 
 type snapshot struct {
 	blob

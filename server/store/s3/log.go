@@ -50,6 +50,13 @@ func (l *sessionLog) usable() error {
 	return l.lost
 }
 
+func (l *sessionLog) writable() error {
+	if err := l.usable(); err != nil {
+		return err
+	}
+	return l.bucket.markFormat()
+}
+
 func (l *sessionLog) lose(cause error) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -105,7 +112,7 @@ func (l *sessionLog) enterBase() error {
 	if lost != nil || !due {
 		return lost
 	}
-	return l.change(func(h *head) { h.Owner = l.owner })
+	return l.change(func(h *head) { h.claim(l.owner) })
 }
 
 // create reports whether the entry at e's place is e.
@@ -134,7 +141,7 @@ func (l *sessionLog) create(e *entry, rest []byte) (ours bool, err error) {
 }
 
 func (l *sessionLog) Append(bool) (store.RecordWriter, error) {
-	if err := l.usable(); err != nil {
+	if err := l.writable(); err != nil {
 		return nil, err
 	}
 	return &recordWriter{l.newUpload(l.newBlob())}, nil
@@ -171,7 +178,7 @@ func (w recordWriter) Abort() { w.end(errAborted) }
 // uploadSnapshot returns the upload for the caller to end, also after an error.
 func (l *sessionLog) uploadSnapshot(seq, step uint64, write func(io.Writer) error) (*upload, snapshot, error) {
 	u := l.newUpload(blob{Seq: seq, Nonce: rand.Text()})
-	err := l.usable()
+	err := l.writable()
 	if err == nil {
 		err = write(u)
 	}

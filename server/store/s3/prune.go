@@ -81,7 +81,7 @@ func (l *sessionLog) bury() error {
 	l.mu.Lock()
 	l.head, l.etag = tombstone, etag
 	l.mu.Unlock()
-	return l.sweep(tombstone.Floor, nil)
+	return errors.Join(l.sweep(tombstone.Floor, nil), l.sweepObjects(tombstone.Floor))
 }
 
 // SetAside copies, and leaves the originals to pruning: only the floor keeps a deposed owner out of an emptied
@@ -91,7 +91,18 @@ func (l *sessionLog) SetAside(damage []*store.DamageError, good uint64) (string,
 	place := fmt.Sprintf("damaged/%s-%d-%s/", l.name, base, time.Now().UTC().Format("20060102T150405Z"))
 	var damaged []string
 	for _, d := range damage {
-		damaged = append(damaged, path.Base(d.File))
+		key := strings.TrimPrefix(d.File, l.bucket.url(""))
+		if !strings.HasPrefix(key, objectsDir(l.name)) {
+			damaged = append(damaged, path.Base(d.File))
+			continue
+		}
+		err := l.bucket.copy(key, place+path.Base(key))
+		if err == nil {
+			err = l.bucket.remove([]string{key})
+		}
+		if err != nil && !errors.Is(err, errMissing) {
+			return "", err
+		}
 	}
 	isNeedless := func(seq uint64) bool { return seq > good && seq < base }
 	for _, dir := range []string{partsDir(l.name), logDir(l.name)} {

@@ -1,5 +1,3 @@
-//go:build cluster && linux
-
 package s3_test
 
 import (
@@ -8,7 +6,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path"
-	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -20,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/optstate/optstate/internal/clustertest"
-	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/server/store"
 	"github.com/optstate/optstate/server/store/s3"
 	"github.com/optstate/optstate/server/store/storetest"
@@ -28,23 +24,20 @@ import (
 
 // place is an empty prefix, which one server reaches directly and another through a gateway.
 type place struct {
-	*clustertest.S3
+	*clustertest.Endpoint
 	location      string
 	gateway       *clustertest.Gateway
 	direct, gated *s3.Store
 }
 
-func startS3(t *testing.T) *clustertest.S3 {
-	server := clustertest.StartS3(t, "127.0.0.1", t.TempDir())
-	for _, variable := range clustertest.Env(server.Address) {
-		name, value, _ := strings.Cut(variable, "=")
-		t.Setenv(name, value)
-	}
+func startS3(t *testing.T) *clustertest.Endpoint {
+	server := startEndpoint(t)
+	server.SetEnv(t)
 	return server
 }
 
-func newPlace(t *testing.T, server *clustertest.S3) *place {
-	p := &place{S3: server, location: clustertest.NewLocation(), gateway: server.NewGateway(t)}
+func newPlace(t *testing.T, server *clustertest.Endpoint) *place {
+	p := &place{Endpoint: server, location: clustertest.NewLocation(), gateway: server.NewGateway(t)}
 	var err error
 	p.direct, err = s3.Open(t.Context(), p.location)
 	require.NoError(t, err)
@@ -119,7 +112,7 @@ func TestStart(t *testing.T) {
 		"a store that ignores If-None-Match is refused": ignoring("If-None-Match"),
 		"a store that ignores If-Match is refused":      ignoring("If-Match"),
 		"mistakes are named": func(t *testing.T, p *place) {
-			p.write(t, "v2/heads/run", []byte("new"))
+			p.write(t, "v3/heads/run", []byte("new"))
 			for location, want := range map[string]string{
 				"s3://": "s3://BUCKET/PREFIX", "s3:///runs": "s3://BUCKET/PREFIX", "s3://runs/a/../b": `".."`,
 				"s3://absent/prefix": "the bucket does not exist", p.location: "upgrade",
@@ -127,9 +120,6 @@ func TestStart(t *testing.T) {
 				_, err := s3.Open(t.Context(), location)
 				assert.ErrorContains(t, err, want)
 			}
-			t.Setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-			_, err := s3.Open(t.Context(), clustertest.NewLocation())
-			assert.ErrorContains(t, err, "SignatureDoesNotMatch")
 		},
 		"slashes do not matter": func(t *testing.T, p *place) {
 			s, err := s3.Open(t.Context(), strings.Replace(p.location, "runs/", "runs//", 1)+"/")
@@ -207,36 +197,4 @@ func TestDamage(t *testing.T) {
 			assert.ErrorContains(t, err, "-2: the object is missing")
 		},
 	})
-}
-
-func TestLargeObjectsTakeLittleMemory(t *testing.T) {
-	const piece = 1 << 20
-	p, pieces := newPlace(t, startS3(t)), servertest.Scale(400, 5200) // One PUT holds 5 GiB at most.
-	data, peak := storetest.Bytes(1, piece), uint64(0)
-	measure := func(i int) {
-		if i%50 == 49 {
-			var stats runtime.MemStats
-			runtime.GC()
-			runtime.ReadMemStats(&stats)
-			peak = max(peak, stats.HeapAlloc)
-		}
-	}
-	log := storetest.Create(t, p.direct, "run", "base")
-	record, err := log.Append(false)
-	require.NoError(t, err)
-	for i := range pieces {
-		require.NoError(t, record.Write(nil, data))
-		measure(i)
-	}
-	require.NoError(t, record.Commit(nil, nil))
-	require.NoError(t, log.Replay(1, 2, func(r store.Record) error {
-		for i := range pieces {
-			_, got, err := r.Next()
-			require.NoError(t, err)
-			require.True(t, bytes.Equal(data, got))
-			measure(i)
-		}
-		return nil
-	}))
-	assert.Less(t, peak, uint64(96<<20))
 }

@@ -1,5 +1,3 @@
-//go:build cluster && linux
-
 package s3_test
 
 import (
@@ -158,7 +156,7 @@ func TestLostMessages(t *testing.T) {
 			require.NoError(t, storetest.Commit(log, "b"))
 			assert.Equal(t, []string{"a", "b"}, storetest.Notes(t, storetest.Open(t, p.direct, "run")))
 			require.NoError(t, p.gated.Delete("run"))
-			assert.Equal(t, []string{"v1/heads/run"}, p.keys(t, ""))
+			assert.Equal(t, []string{"v1/heads/run"}, p.keys(t, "v1/"))
 		},
 		"every write loses its first reply": func(t *testing.T, p *place) {
 			var seen sync.Map
@@ -173,7 +171,7 @@ func TestLostMessages(t *testing.T) {
 			assert.Equal(t, 4, stored(t, p.direct))
 		},
 	}
-	for cut := range int32(14) { // All the requests of work.
+	for cut := range int32(15) { // All the requests of work.
 		tests[fmt.Sprint("the store is lost at request ", cut)] = func(t *testing.T, p *place) {
 			t.Parallel()
 			var requests atomic.Int32

@@ -4,40 +4,94 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/optstate/optstate/server/store"
 )
 
-// takeoverTries allows for an old owner, which can commit one more entry and change the head a few times.
-const takeoverTries = 8
+const (
+	// takeoverTries allows for an old owner, which can commit one more entry and change the head a few times.
+	takeoverTries = 8
+	// firstPage is how many entries must be listed newest first for the listing to be taken as sorted.
+	firstPage = 16
+)
 
 // Store is a prefix of a bucket. Its logs are store.SharedLogs.
 type Store struct{ bucket *bucket }
 
+var _ store.SharedStore = (*Store)(nil)
+
 // Location returns the store's URL, in one spelling for all that mean it.
 func (s *Store) Location() string { return s.bucket.url("") }
+
+func (s *Store) newLog(name string) (*sessionLog, error) {
+	if name == "" || name[0] == '.' || strings.Contains(name, "/") {
+		return nil, fmt.Errorf("%q cannot name an object", name)
+	}
+	return &sessionLog{bucket: s.bucket, name: name, owner: rand.Text()}, nil
+}
+
+// newestEntry returns the highest number in the log's directory, or 0. Most stores list it first, and then the
+// rest is not read. Amazon's directory buckets list in no order.
+func (l *sessionLog) newestEntry() (newest uint64, err error) {
+	descending := 0
+	var previous uint64
+	for found, err := range l.bucket.list(logDir(l.name), "", firstPage) {
+		if err != nil {
+			return 0, err
+		}
+		seq := seqOf(found.name)
+		if seq == 0 {
+			continue
+		}
+		newest = max(newest, seq)
+		if descending >= 0 && (previous == 0 || seq < previous) {
+			descending++
+		} else {
+			descending = -1
+		}
+		previous = seq
+		if descending == firstPage {
+			isNewest, err := l.listsFirst(newest)
+			if isNewest || err != nil {
+				return newest, err
+			}
+		}
+	}
+	return newest, nil
+}
+
+// listsFirst confirms that an entry was listed first because it was the newest.
+func (l *sessionLog) listsFirst(seq uint64) (bool, error) {
+	_, err := l.bucket.etag(l.entryKey(seq + 1))
+	if errors.Is(err, errMissing) {
+		return true, nil
+	} else if err != nil {
+		return false, err
+	}
+	for found, err := range l.bucket.list(logDir(l.name), "", 1) { // The owner may have committed meanwhile.
+		return seqOf(found.name) > seq, err
+	}
+	return false, nil
+}
 
 // survey reads a session's head and its last entry, and changes nothing. With force, a damaged head counts as
 // an empty one.
 func (s *Store) survey(name string, force bool) (*sessionLog, error) {
-	if name == "" || name[0] == '.' || strings.Contains(name, "/") {
-		return nil, fmt.Errorf("%q cannot name an object", name)
-	}
-	l := &sessionLog{bucket: s.bucket, name: name, owner: rand.Text()}
-	var err error
-	if l.head, l.etag, err = l.readHead(); err != nil && (!force || !isDamage(err)) {
+	l, err := s.newLog(name)
+	if err != nil {
 		return nil, err
 	}
-	last := l.head.Last
-	for found, err := range s.bucket.list(logDir(name), "", 1) {
-		if err != nil {
-			return nil, err
-		} else if seq := seqOf(found.name); seq > 0 {
-			last = max(last, seq)
-			break
-		}
+	l.head, l.etag, err = l.readHead()
+	if err != nil && (!force || !isDamage(err)) {
+		return nil, err
 	}
+	last, err := l.newestEntry()
+	if err != nil {
+		return nil, err
+	}
+	last = max(last, l.head.Last)
 	if last < l.head.Floor {
 		l.last = &entry{blob: blob{Seq: l.head.Floor - 1}, Deletion: true}
 		return l, nil
@@ -92,7 +146,7 @@ func (s *Store) takeOver(name string, force bool) (l *sessionLog, err error) {
 			_ = l.bury() // If this fails, whoever comes next tries again.
 			return nil, store.ErrNotFound
 		}
-		if err = l.change(func(h *head) { h.Owner = l.owner }); err == nil {
+		if err = l.change(func(h *head) { h.claim(l.owner) }); err == nil {
 			err = l.commit(&entry{blob: l.newBlob(), Position: l.last.Position + leastRecordBytes, Summary: l.last.Summary}, nil)
 		}
 		if errors.Is(err, store.ErrUnknown) { // A takeover changes nothing that a client could be in doubt of.
@@ -114,6 +168,7 @@ func (s *Store) Names() ([]string, error) {
 			names = append(names, found.name)
 		}
 	}
+	slices.Sort(names)
 	return names, nil
 }
 

@@ -29,6 +29,8 @@ func Run(t *testing.T, place Place) {
 		"pruning":                              testPruning,
 		"setting aside":                        testSetAside,
 		"snapshots run beside commits":         testSnapshotBesideCommits,
+		"objects":                              testObjects,
+		"objects go with their session":        testObjectsOfDeletedSessions,
 		"random use matches a model":           testAgainstModel,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, place(t)) })
