@@ -125,7 +125,7 @@ func (h *Handle) Evict(ctx context.Context, worker string) error {
 func (h *Handle) Delete(ctx context.Context) error {
 	// The id keeps a retry from deleting a newer session of the same name.
 	info, err := h.Info(ctx)
-	if err != nil && !errors.Is(err, ErrDamaged) {
+	if err != nil && !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrLimit) { // Those cannot be loaded.
 		return err
 	}
 	_, err = change(ctx, h.client, h.client.api.DeleteSession, &pb.DeleteSessionRequest{Session: h.name, SessionId: info.GetId()})

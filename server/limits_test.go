@@ -148,22 +148,15 @@ func TestHarnessStateCountsAgainstTheMemoryBudget(t *testing.T) {
 	refused(t, contribute(3), "LIMIT", "--memory-budget")
 }
 
-func TestATricklingStepIsEndedButASlowOneIsNot(t *testing.T) {
-	const timeout, elements = 500 * time.Millisecond, 1024
-	h := start(t, server.Config{StallTimeout: timeout, MinTransferRate: 1 << 10})
-	h.create("run", vector("momentum", 0.5, 0.5, make([]float64, elements)...))
-	slowly := func(each int) error {
-		stream := h.open(h.ctx, &pb.StepRequest{Header: &pb.StepHeader{Session: "run"}, More: true})
-		for offset := 0; offset < elements; offset += each {
-			chunk := &pb.Chunk{Tensor: "w", Offset: uint64(offset), Values: make([]float64, each)}
-			if time.Sleep(timeout / 10); stream.Send(&pb.StepRequest{Chunks: []*pb.Chunk{chunk}, More: offset+each < elements}) != nil {
-				break
-			}
-		}
-		return second(readAnswer(stream))
+func TestAMessageThatIsTooLargeIsToldHowToSplit(t *testing.T) {
+	h := start(t, server.Config{})
+	h.create("run", counter())
+	for _, size := range []int{4 << 20, 40 << 20} {
+		chunks := []*pb.Chunk{{Tensor: "w", Data: make([]byte, size)}}
+		refused(t, second(h.tryStep(&pb.StepHeader{Session: "run"}, chunks...)), "LIMIT", "4 MiB", "chunks", "`more`")
+		refused(t, second(h.tryCreate(&pb.CreateSessionRequest{Session: "new", State: &pb.State{Chunks: chunks}})), "LIMIT", "chunks")
 	}
-	refused(t, slowly(1), "INTERRUPTED", "less than 1024 bytes a second", "not applied")
-	require.NoError(t, slowly(32), "it takes three timeouts in all")
+	require.Equal(t, []float64{1}, h.step("run", 0, -1))
 }
 
 func TestAConnectionThatQueuesWhatNobodyReadsIsClosed(t *testing.T) {

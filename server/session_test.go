@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -137,7 +138,7 @@ func TestARetriedDeleteSparesANewSessionOfTheSameName(t *testing.T) {
 
 func TestIdleSessionsAreUnloadedWithoutLoss(t *testing.T) {
 	const size = 50_000 // A session takes 1.6 MB of the budget.
-	h := start(t, server.Config{MemoryBudget: 4 << 20})
+	h := start(t, server.Config{MemoryBudget: 4 << 20, StallTimeout: 6 * time.Second})
 	ones := make([]float64, size)
 	for i := range ones {
 		ones[i] = 1

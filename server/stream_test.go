@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
@@ -50,7 +51,8 @@ func TestReadersAndRefusedRequestsDisplaceNobody(t *testing.T) {
 	require.Equal(t, []float64{0, 0}, h.w("run", nil), "provisional results are not visible")
 	refused(t, second(h.tryStep(&pb.StepHeader{Session: "run", Step: 7}, values("w", 1, 1))), "STALE_STEP")
 	refused(t, second(h.Rewind(h.ctx, &pb.RewindRequest{Session: "run", To: atStep(7)})), "STEP_NOT_KEPT")
-	time.Sleep(150 * time.Millisecond) // Longer than a displaced attempt would be given.
+	// A displaced step would fail at this message, since more are to come.
+	require.NoError(t, stream.Send(&pb.StepRequest{More: true}))
 	require.NoError(t, stream.Send(rest))
 	require.NoError(t, second(readAnswer(stream)))
 	require.Equal(t, []float64{-1, -1}, h.w("run", nil))
@@ -61,7 +63,6 @@ func TestAStalledStepTimesOutButARestingStreamDoesNot(t *testing.T) {
 	h.create("run", vector("momentum", 1, 0, 0, 0))
 	resting := h.open(h.ctx)
 	refused(t, second(h.partial().Recv()), "INTERRUPTED", "sent nothing")
-	time.Sleep(100 * time.Millisecond)
 	require.NoError(t, resting.Send(&pb.StepRequest{Header: &pb.StepHeader{Session: "run"}, Chunks: []*pb.Chunk{values("w", 2, 2)}}))
 	require.NoError(t, second(readAnswer(resting)))
 	require.Equal(t, []float64{-2, -2}, h.w("run", nil))
@@ -144,6 +145,18 @@ func TestSlowReadersEachGetTheStateTheyAskedFor(t *testing.T) {
 	for step, read := range readers {
 		requireAll(t, 0-float64(step), read())
 	}
+}
+
+func TestAnAnswerThatNobodyReadsIsGivenUpOnceTheSessionMovesOn(t *testing.T) {
+	h := start(t, server.Config{StallTimeout: time.Hour})
+	h.createLarge()
+	abandoned := h.open(h.ctx, largeStep(0)...)
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		assert.EqualValues(t, 1, h.show("run").GetPosition().GetStep())
+	}, time.Minute, time.Millisecond)
+	require.NoError(t, second(h.exchange(largeStep(1)...)))
+	h.awaitMetric("optstate_open_streams", 0)
+	refused(t, second(readAnswer(abandoned)), "OUTCOME_UNKNOWN", "moved on")
 }
 
 func TestOpenStreamsCannotBlockAStop(t *testing.T) {

@@ -26,7 +26,7 @@ func deleteCommand() *cobra.Command {
 		for i, name := range names {
 			if info, err := in.client.Handle(name).Info(ctx); err == nil {
 				described[i] = fmt.Sprintf("%s (at step %d)", name, info.GetPosition().GetStep())
-			} else if !errors.Is(err, client.ErrDamaged) {
+			} else if !errors.Is(err, client.ErrDamaged) && !errors.Is(err, client.ErrLimit) {
 				return err
 			}
 		}

@@ -81,6 +81,11 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	}
 }
 
+// UnmarshalRequest decodes a client's message into what was given to RecvMsg, as a server's codec does.
+func UnmarshalRequest(data mem.BufferSlice, target any) error {
+	return codec{requests: true}.Unmarshal(data, target)
+}
+
 // Unmarshal merges encoded into message as proto.Unmarshal would, but leaves the Data of each chunk, or of
 // an import, pointing into encoded.
 func Unmarshal(encoded []byte, message proto.Message) error {

@@ -90,7 +90,7 @@ func (in *stepCall) stepAlone(entry *registry.Entry) error {
 		return fault.Invalid("session %q is stepped by workers; open it with a worker's name", h.GetSession())
 	}
 	step, err := entry.Run.Begin(in.ctx, history.Claim{
-		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.Oust,
+		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.Displace,
 		Edit: &state.Edit{
 			Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(), AddTensors: h.GetAddTensors(),
 			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra, RemoveTensors: h.GetRemoveTensors(),
@@ -100,6 +100,7 @@ func (in *stepCall) stepAlone(entry *registry.Entry) error {
 		return err
 	}
 	defer step.Abort()
+	defer entry.Overtake(in.Overtake)()
 	out := in.NewReply(step.Next())
 	defer out.Close()
 
@@ -138,5 +139,6 @@ func (in *stepCall) repeat(entry *registry.Entry) error {
 		return err
 	}
 	defer result.State.Release()
+	defer entry.Overtake(in.Overtake)()
 	return in.ReplyWithAll(result.State, &pb.Commit{Position: result.Position, Summary: result.Summary, Repeated: true})
 }

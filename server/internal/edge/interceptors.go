@@ -15,6 +15,7 @@ import (
 
 // interceptors returns the chain, outermost first:
 //
+//   - the reading of a stream's messages, which takes the place of gRPC's own;
 //   - metrics and logging, so that they see the code that the client gets;
 //   - error mapping, so that all within may return plain errors;
 //   - the token and its role, before anything is spent on a stranger;
@@ -49,6 +50,7 @@ func (e *Edge) interceptors() []grpc.ServerOption {
 			e.authorizeUnary,
 		),
 		grpc.ChainStreamInterceptor(
+			e.receiveStream,
 			e.metrics.grpc.StreamServerInterceptor(),
 			logging.StreamServerInterceptor(logger, logOptions...),
 			func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {

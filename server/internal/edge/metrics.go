@@ -85,6 +85,7 @@ func (e *Edge) registerGauges(sessions *registry.Registry) {
 	gauge("memory_budget_bytes", "The memory that loaded sessions may take.", func() int64 { return sessions.MemoryBudget })
 	gauge("session_memory_bytes", "The memory budget that loaded sessions hold.", func() int64 { return sessions.Usage().Bytes })
 	gauge("loaded_sessions", "Sessions in memory.", func() int64 { return sessions.Usage().Loaded })
+	gauge("waiting_sessions", "Sessions that wait for their turn in memory.", func() int64 { return sessions.Usage().Waiting })
 	gauge("transfer_backlog_bytes", "An upper estimate of the bytes received that no call has taken yet.", e.links.Backlog)
 	gauge("open_connections", "Open connections from the network.", func() int64 { return int64(e.links.Open()) })
 	gauge("open_streams", "Streams and other calls in progress.", func() int64 { return int64(e.calls.Open()) })

@@ -74,7 +74,7 @@ func (e *Edge) TLSConfig() *tls.Config {
 }
 
 func (e *Edge) transportOptions() []grpc.ServerOption {
-	g := &gate{TransportCredentials: insecure.NewCredentials(), edge: e}
+	g := &admission{TransportCredentials: insecure.NewCredentials(), edge: e}
 	if config := e.TLSConfig(); config != nil {
 		g.TransportCredentials = credentials.NewTLS(config)
 	}
@@ -87,8 +87,8 @@ func (e *Edge) transportOptions() []grpc.ServerOption {
 	}
 }
 
-// gate counts and encrypts connections from the network. It hands the user's own on as they are.
-type gate struct {
+// admission counts and encrypts connections from the network. It hands the user's own on as they are.
+type admission struct {
 	credentials.TransportCredentials
 	edge *Edge
 }
@@ -98,7 +98,7 @@ type linkInfo struct {
 	link *limit.Link
 }
 
-func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+func (g *admission) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	if isPrivate(raw.LocalAddr()) {
 		return insecure.NewCredentials().ServerHandshake(raw)
 	}
@@ -117,7 +117,7 @@ func (g *gate) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, er
 	return conn, linkInfo{info, link}, nil
 }
 
-func (g *gate) Clone() credentials.TransportCredentials { return new(*g) }
+func (g *admission) Clone() credentials.TransportCredentials { return new(*g) }
 
 func (e *Edge) connectionClosed(remote net.Addr, kind string, cause error) {
 	e.metrics.closedConnections.WithLabelValues(kind).Inc()

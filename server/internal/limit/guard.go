@@ -13,8 +13,14 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 )
 
-// oustGrace lets a displaced client that is still sending learn why, while one that is dead is not waited for.
-const oustGrace = 100 * time.Millisecond
+// displacedGrace lets a displaced client that is still sending learn why, while one that is dead is not waited for.
+const displacedGrace = 100 * time.Millisecond
+
+// overtakenGrace is long enough for a client that is still reading an answer to take a message.
+const overtakenGrace = time.Second
+
+var errOvertaken = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
+	"the client stopped reading a step's answer, and the session has moved on; repeat the step with the same id")
 
 // Guard ends a stream that is stuck or trickles. Only the return of the gRPC call unblocks a RecvMsg or SendMsg,
 // so the handler runs on another goroutine, and the call returns without it when the guard trips.
@@ -31,14 +37,16 @@ type Guard struct {
 	timer              *time.Timer
 	armed, deadline    time.Time
 	receiving, sending bool
-	// patience is how much longer the request may keep the server waiting. Values that move earn it back.
-	patience time.Duration
+	// allowance is how much longer the request may keep the server waiting. Values that move earn it back.
+	allowance time.Duration
 	// resting says that the next message begins a request, and so may take any time.
 	resting  bool
 	answered bool
-	stopping bool
-	// ousted fails the next receive. cause is set once the guard has tripped, and fails everything.
-	ousted, cause error
+	// overtaken says that the answer is of a state that a later step has replaced.
+	overtaken bool
+	stopping  bool
+	// displaced fails the next receive. cause is set once the guard has tripped, and fails everything.
+	displaced, cause error
 }
 
 type guardKey struct{}
@@ -48,21 +56,23 @@ func GuardOf(ctx context.Context) *Guard { return ctx.Value(guardKey{}).(*Guard)
 
 func (g *Guard) Context() context.Context { return g.ctx }
 
-// change alters the guard's state, and restarts its clock with the patience that is left.
+// change alters the guard's state, and restarts its clock with the allowance that is left.
 func (g *Guard) change(alter func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if !g.deadline.IsZero() {
-		g.patience -= time.Since(g.armed)
+		g.allowance -= time.Since(g.armed)
 	}
 	alter()
 	switch {
 	case g.resting && g.receiving && g.stopping:
 		g.trip(fault.ErrStopping)
-	case g.receiving && g.ousted != nil:
-		g.arm(min(oustGrace, g.patience))
+	case g.receiving && g.displaced != nil:
+		g.arm(min(displacedGrace, g.allowance))
+	case g.overtaken && g.answered && (g.receiving || g.sending):
+		g.arm(min(overtakenGrace, g.allowance))
 	case g.receiving && !g.resting || g.sending:
-		g.arm(g.patience)
+		g.arm(g.allowance)
 	default:
 		g.deadline = time.Time{}
 	}
@@ -79,10 +89,13 @@ func (g *Guard) expire() {
 	defer g.mu.Unlock()
 	switch {
 	case g.deadline.IsZero() || time.Now().Before(g.deadline):
-	case g.receiving && g.ousted != nil:
-		g.trip(g.ousted)
+	case g.receiving && g.displaced != nil:
+		g.trip(g.displaced)
 	case g.receiving && !g.resting && !g.answered:
-		g.trip(fault.Interrupted("the client sent nothing for %v, or less than %d bytes a second, in the middle of a request, which was not applied", g.timeout, g.minRate))
+		g.trip(fault.Interrupted("the client sent nothing for %v, or less than %d bytes a second, "+
+			"in the middle of a request, which was not applied", g.timeout, g.minRate))
+	case g.overtaken && g.answered:
+		g.trip(errOvertaken)
 	default:
 		g.trip(g.sendStalled)
 	}
@@ -97,20 +110,28 @@ func (g *Guard) trip(cause error) {
 
 // Rest says whether the stream is between requests.
 func (g *Guard) Rest(resting bool) {
-	g.change(func() { g.resting, g.ousted, g.answered, g.patience = resting, nil, false, g.timeout })
+	g.change(func() {
+		g.resting, g.allowance = resting, g.timeout
+		g.displaced, g.answered, g.overtaken = nil, false, false
+	})
 }
 
 // Answering says that the request can no longer fail, although more may be received for its answer.
-func (g *Guard) Answering() { g.change(func() { g.resting, g.ousted, g.answered = false, nil, true }) }
+func (g *Guard) Answering() {
+	g.change(func() { g.resting, g.displaced, g.answered = false, nil, true })
+}
 
-// Oust tells the request that is being received to give way. If it stays silent, the stream ends with cause.
-func (g *Guard) Oust(cause error) { g.change(func() { g.ousted = cause }) }
+// Displace tells the request that is being received to give way. If it stays silent, the stream ends with cause.
+func (g *Guard) Displace(cause error) { g.change(func() { g.displaced = cause }) }
 
-// Ousting returns why the request should give way, if it should.
-func (g *Guard) Ousting() error {
+// Overtake ends the stream soon if its client is not reading an answer, which holds a copy of an old state.
+func (g *Guard) Overtake() { g.change(func() { g.overtaken = true }) }
+
+// Displaced returns why the request should give way, if it should.
+func (g *Guard) Displaced() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.ousted
+	return g.displaced
 }
 
 func (g *Guard) RecvMsg(message any) error {
@@ -127,13 +148,15 @@ func (g *Guard) SendMsg(message any) error {
 // watch fails if the guard has tripped by the time the transfer ends, so that a request that the client was
 // told has failed is never completed.
 func (g *Guard) watch(active *bool, message any, transfer func() error) (err error) {
-	if g.change(func() { *active, err = true, g.cause }); err == nil {
+	g.change(func() { *active, err = true, g.cause })
+	if err == nil {
 		err = transfer()
 	}
 	earned := earned(message, g.minRate)
 	g.change(func() {
-		g.patience = min(g.patience+earned, g.timeout)
-		if *active = false; g.cause != nil {
+		g.allowance = min(g.allowance+earned, g.timeout)
+		*active = false
+		if g.cause != nil {
 			err = g.cause
 		}
 	})
@@ -155,7 +178,7 @@ func (s *Guards) Wait() { s.handlers.Wait() }
 // Intercept is a stream interceptor.
 func (s *Guards) Intercept(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	g := &Guard{ServerStream: stream, timeout: s.StallTimeout, tripped: make(chan error, 1)}
-	g.patience, g.minRate = g.timeout, s.MinTransferRate
+	g.allowance, g.minRate = g.timeout, s.MinTransferRate
 	g.ctx = context.WithValue(stream.Context(), guardKey{}, g)
 	g.sendStalled = fault.Interrupted("the client read nothing for %v, or less than %d bytes a second", g.timeout, g.minRate)
 	if info.FullMethod == pb.OptimizerService_Step_FullMethodName {
@@ -176,9 +199,10 @@ func (s *Guards) Intercept(service any, stream grpc.ServerStream, info *grpc.Str
 		case err := <-g.tripped:
 			return err
 		case <-stopping:
-			if stopping = nil; !ours {
+			if !ours {
 				return fault.ErrStopping
 			}
+			stopping = nil
 			g.change(func() { g.stopping = true })
 		}
 	}

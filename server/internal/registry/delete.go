@@ -22,7 +22,7 @@ func (g *Registry) Delete(ctx context.Context, name, id string) error {
 	if err != nil {
 		return err
 	}
-	g.whileSeized(e, func() bool {
+	g.whileReserved(e, func() bool {
 		if e.Run != nil {
 			switch err = e.Run.Confirm(); {
 			case errors.Is(err, store.ErrConflict):

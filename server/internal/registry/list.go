@@ -87,13 +87,8 @@ func (g *Registry) namesAfter(prefix, after string) ([]string, error) {
 
 // quickSummary returns nil if only loading the session can tell.
 func (g *Registry) quickSummary(name string) (*pb.Session, error) {
-	var run *history.Run
-	g.mu.Lock()
-	if e := g.entries[name]; e != nil && e.seized == nil {
-		run = e.Run
-	}
-	g.mu.Unlock()
-	if run != nil && run.Confirm() == nil {
+	if e := g.Loaded(name); e != nil && e.Run.Confirm() == nil {
+		run := e.Run
 		if summary := run.Summary(); summary != nil || run.Err() != nil {
 			return summary, nil //nolint:nilerr // Loading reports why the run is out of service.
 		}

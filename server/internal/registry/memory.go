@@ -1,6 +1,8 @@
 package registry
 
 import (
+	"time"
+
 	"github.com/dustin/go-humanize"
 
 	"github.com/optstate/optstate/server/internal/fault"
@@ -15,73 +17,70 @@ const sessionOverhead = 128 << 10
 type Memory struct {
 	*state.Pool
 	registry *Registry
-	// The registry's lock guards the rest. stored is false while the session's first state is being received.
-	stored bool
-	// charged is the sum of states and beside.
+
+	// The registry's lock guards the rest. charged is the sum of states and beside.
 	charged, states int64
 	beside          [state.Uses]int64
 	closed          bool
+	// stored is false while the session's first state is being received, and entry is nil until it is open.
+	stored bool
+	entry  *Entry
+	// abandoned is closed if the call that is loading the session gives up.
+	abandoned <-chan struct{}
+	// waiting counts the requests for room that are in the queue, and waited is the time that they spent there.
+	waiting int
+	waited  time.Duration
+	// since is when the session last went from idle to in use, or back.
+	since time.Time
+	turn  turn
+	// leaving says that the session is being unloaded to make room.
+	leaving bool
 }
 
 // NewMemory returns memory in which to build the state of a new session. Close it unless Create takes it.
 func (g *Registry) NewMemory() *Memory {
-	m := &Memory{registry: g}
-	m.Pool = &state.Pool{Admit: m.admit, Cache: &g.copies, Spill: func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) }}
-	m.MaxTensors = g.MaxTensors
-	m.AdmitBeside = func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) }
+	m := &Memory{registry: g, since: time.Now()}
+	m.Pool = &state.Pool{
+		Admit:       m.admit,
+		AdmitBeside: func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) },
+		MaxTensors:  g.MaxTensors,
+		Spill:       func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) },
+		Cache:       &g.copies,
+	}
 	return m
 }
 
-// admit makes room for a state by unloading idle sessions, least recently used first.
 func (m *Memory) admit(stateBytes int64) error {
-	g := m.registry
-	if stateBytes > g.MaxSessionBytes {
-		return fault.Limit("the session's state would take %s, and this server's limit is %s; raise --max-session-bytes and --memory-budget",
-			humanize.IBytes(uint64(stateBytes)), humanize.IBytes(uint64(g.MaxSessionBytes)))
+	if most := m.registry.MaxSessionBytes; stateBytes > most {
+		return fault.Limit("the session's state would take %s, and this server's limit is %s; "+
+			"raise --max-session-bytes and --memory-budget", size(stateBytes), size(most))
 	}
 	return m.grow(&m.states, 2*stateBytes+sessionOverhead)
 }
 
-// grow raises one part of the share.
+func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
+
+// grow raises one part of the share, and waits for its turn if there is no room.
 func (m *Memory) grow(part *int64, to int64) error {
 	g := m.registry
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for to > *part && !m.closed {
-		more := to - *part
-		if g.charged+more <= g.MemoryBudget {
-			g.charged, m.charged, *part = g.charged+more, m.charged+more, to
-			break
-		}
-		need := m.charged + more
-		if need > g.MemoryBudget {
-			return fault.Limit("the session needs %s of memory, and this server has %s for all; raise --memory-budget",
-				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.MemoryBudget)))
-		}
-		// One that another waits to unload must not wait for any in turn.
-		if g.leaving[m] != nil || !g.unloadOldest(m) && !g.awaitLeaving() {
-			refuse := fault.Limit
-			if m.stored { // A run that is under way waits for room, which others have only borrowed.
-				refuse = fault.Busy
-			}
-			return refuse("the session needs %s of memory, and sessions in use hold %s of this server's %s; try again when they are idle, or raise --memory-budget",
-				humanize.IBytes(uint64(need)), humanize.IBytes(uint64(g.charged-m.charged)), humanize.IBytes(uint64(g.MemoryBudget)))
-		}
+	if to <= *part || m.closed {
+		return nil
 	}
-	return nil
-}
-
-// Usage is how the budget is being used.
-type Usage struct {
-	Bytes, Loaded int64
-	// Unloaded counts the times that a session had to make room.
-	Unloaded int64
-}
-
-func (g *Registry) Usage() Usage {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return Usage{Bytes: g.charged, Loaded: int64(len(g.entries)), Unloaded: g.unloaded}
+	r := &request{memory: m, part: part, to: to}
+	switch {
+	case r.total() > g.MemoryBudget:
+		return fault.Limit("the session needs %s of memory, and this server has %s for all; raise --memory-budget",
+			size(r.total()), size(g.MemoryBudget))
+	case g.fits(r) && (len(g.queue) == 0 || m.charged > 0):
+		g.grant(r)
+		return nil
+	case m.leaving: // Others wait for it, so it must not wait for them.
+		return g.noRoom(r)
+	default:
+		return g.await(r)
+	}
 }
 
 // Close gives the share back.
@@ -89,44 +88,21 @@ func (m *Memory) Close() {
 	g := m.registry
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.charged, m.charged, m.closed = g.charged-m.charged, 0, true
+	g.charged -= m.charged
+	m.charged, m.closed = 0, true
+	delete(g.holders, m)
+	g.serveQueue()
 }
 
-// unloadOldest reports whether it unloaded a session. It needs the lock, and lets go of it meanwhile.
-func (g *Registry) unloadOldest(except *Memory) bool {
-	for element := g.idle.Front(); element != nil; element = element.Next() {
-		e := element.Value.(*Entry)
-		if e.memory == except {
-			continue
-		}
-		g.seize(e)
-		g.leaving[e.memory] = e.seized
-		g.mu.Unlock()
-		// Unloading must not lose steps that exist only in memory.
-		err := e.Run.Save()
-		if err == nil {
-			g.unload(e)
-		}
-		g.mu.Lock()
-		if delete(g.leaving, e.memory); err != nil {
-			g.Logger.Warn("could not save an idle session, so it stays in memory", "session", e.name, "error", err)
-		} else {
-			g.unloaded++
-		}
-		g.letGo(e, err != nil)
-		return err == nil
-	}
-	return false
+// Usage is how the budget is being used.
+type Usage struct {
+	Bytes, Loaded, Waiting int64
+	// Unloaded counts the times that a session had to make room.
+	Unloaded int64
 }
 
-// awaitLeaving reports whether it waited for a session that another call was unloading, whose room may be enough for
-// both. It needs the lock, and lets go of it meanwhile.
-func (g *Registry) awaitLeaving() bool {
-	for _, left := range g.leaving {
-		g.mu.Unlock()
-		<-left
-		g.mu.Lock()
-		return true
-	}
-	return false
+func (g *Registry) Usage() Usage {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return Usage{Bytes: g.charged, Loaded: int64(len(g.entries)), Waiting: int64(len(g.queue)), Unloaded: g.unloaded}
 }

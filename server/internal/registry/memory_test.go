@@ -36,7 +36,7 @@ func openRegistry(t *testing.T, budget int64) *Registry {
 	t.Cleanup(func() { _ = files.Close() })
 	return New(Options{
 		Options: history.Options{Store: files, Logger: slog.New(slog.DiscardHandler)},
-		Scratch: scratch.New("", 0), MemoryBudget: budget, MaxSessionBytes: sessionOverhead,
+		Scratch: scratch.New("", 0), MemoryBudget: budget, MaxSessionBytes: sessionOverhead, MaxWait: 50 * time.Millisecond,
 	})
 }
 
@@ -57,7 +57,8 @@ func TestANewSessionWaitsForRoomThatIsBeingFreed(t *testing.T) {
 	for range 2 {
 		go func() { results <- g.NewMemory().Admit(0) }()
 	}
-	time.AfterFunc(50*time.Millisecond, func() { close(finish) })
+	require.Eventually(t, func() bool { return g.Usage().Waiting == 2 }, time.Minute, time.Millisecond)
+	close(finish)
 	for range cap(results) {
 		require.NoError(t, <-results)
 	}

@@ -15,10 +15,12 @@ func (g *Registry) Acquire(ctx context.Context, name string) (*Entry, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err = e.Run.Confirm(); err == nil {
+		err = e.Run.Confirm()
+		if err == nil {
 			return e, nil
 		}
-		if e.Release(); !again || !errors.Is(err, store.ErrConflict) {
+		e.Release()
+		if !again || !errors.Is(err, store.ErrConflict) {
 			return nil, err
 		}
 	}
@@ -35,7 +37,7 @@ func (g *Registry) Hold(ctx context.Context, name string) (held context.Context,
 // keep ties a started entry to its hold.
 func (g *Registry) keep(held context.Context, e *Entry, release func()) {
 	stop := context.AfterFunc(held, func() { g.unloadIf(e.name, func(found *Entry) bool { return found == e }) })
-	e.disown = func() {
+	e.releaseName = func() {
 		stop()
 		release()
 	}
@@ -59,5 +61,5 @@ func (g *Registry) unloadIf(name string, wanted func(*Entry) bool) {
 	}
 	g.unloading.Add(1)
 	defer g.unloading.Done()
-	g.whileSeized(e, func() bool { return g.unload(e) })
+	g.whileReserved(e, func() bool { return g.unload(e) })
 }

@@ -3,15 +3,17 @@
 package registry
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/offheap"
@@ -29,6 +31,8 @@ type Options struct {
 	MemoryBudget, MaxSessionBytes int64
 	Placement                     placement.Placement
 	MaxTensors                    int
+	// MaxWait is how long a session waits for memory that sessions in use do not give up.
+	MaxWait time.Duration
 }
 
 // Registry is all sessions of a store.
@@ -37,13 +41,16 @@ type Registry struct {
 
 	mu      sync.Mutex
 	entries map[string]*Entry
-	// idle holds the entries that nobody uses, least recently used first.
-	idle list.List
-	// leaving holds the sessions that are being unloaded to make room, each with what is closed at the end of that.
-	leaving  map[*Memory]chan struct{}
-	charged  int64
-	unloaded int64
-	closed   bool
+	closed  bool
+	// holders is all memory that has a share of the budget, and charged is the sum of the shares.
+	holders map[*Memory]struct{}
+	charged int64
+	// queue holds the requests for room. alarm serves it again at alarmAt, if that is set.
+	queue      []*request
+	alarm      *time.Timer
+	alarmAt    time.Time
+	unloaded   int64
+	lastUnload time.Duration
 	// unloading counts the entries that are being closed apart from any call.
 	unloading sync.WaitGroup
 
@@ -60,19 +67,24 @@ type Entry struct {
 	name     string
 	registry *Registry
 	memory   *Memory
-	// disown ends the entry's hold on its name.
-	disown func()
-	// The registry's lock guards the rest. seized is set while someone opens or closes the entry.
-	seized chan struct{}
-	users  int
-	idle   *list.Element
+	// releaseName ends the entry's hold on its name.
+	releaseName func()
+	// answering ends the answer of the latest step, while that is being sent.
+	answering atomic.Pointer[func()]
+	// The registry's lock guards the rest. reserved is set while someone opens or closes the entry.
+	reserved chan struct{}
+	users    int
 }
 
 func New(options Options) *Registry {
-	return &Registry{
-		Options: options, entries: map[string]*Entry{}, leaving: map[*Memory]chan struct{}{},
-		copies: offheap.Cache{Limit: state.CheapBytes},
+	g := &Registry{
+		Options: options,
+		entries: map[string]*Entry{},
+		holders: map[*Memory]struct{}{},
+		copies:  offheap.Cache{Limit: state.CheapBytes},
 	}
+	g.alarm = time.AfterFunc(math.MaxInt64, g.onAlarm)
+	return g
 }
 
 // NotFound is the error for a session that does not exist.
@@ -85,8 +97,8 @@ func Exists(name string) error {
 	return fault.New(pb.Reason_REASON_SESSION_EXISTS, "session %q exists; set resume to continue it, or delete it, or choose another name", name)
 }
 
-// lookUp returns a name's entry with the lock held, once nobody has it seized. A name that is not open gets
-// an entry with no run, which the caller must seize.
+// lookUp returns a name's entry with the lock held, once nobody has it reserved. A name that is not open gets
+// an entry with no run, which the caller must reserve.
 func (g *Registry) lookUp(ctx context.Context, name string) (*Entry, error) {
 	if err := fault.CheckName("session", name); err != nil {
 		return nil, err
@@ -100,69 +112,86 @@ func (g *Registry) lookUp(ctx context.Context, name string) (*Entry, error) {
 			return nil, fault.ErrStopping
 		case e == nil:
 			return &Entry{name: name, registry: g}, nil
-		case e.seized == nil:
+		case e.reserved == nil:
 			return e, nil
 		}
-		seized := e.seized
+		reserved := e.reserved
 		g.mu.Unlock()
 		select {
-		case <-seized:
+		case <-reserved:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
 }
 
-// seize keeps others from the name until letGo. Both need the lock.
-func (g *Registry) seize(e *Entry) {
-	g.entries[e.name], e.seized = e, make(chan struct{})
-	g.wake(e)
+// reserve keeps others from the name until unreserve. Both need the lock.
+func (g *Registry) reserve(e *Entry) {
+	g.entries[e.name], e.reserved = e, make(chan struct{})
 }
 
-func (g *Registry) letGo(e *Entry, open bool) {
-	close(e.seized)
-	if e.seized = nil; !open {
+func (g *Registry) unreserve(e *Entry, open bool) {
+	close(e.reserved)
+	e.reserved = nil
+	if !open {
 		delete(g.entries, e.name)
-	} else if e.users == 0 {
-		e.idle = g.idle.PushBack(e)
 	}
+	g.serveQueue()
 }
 
-func (g *Registry) wake(e *Entry) {
-	if e.idle != nil {
-		g.idle.Remove(e.idle)
-		e.idle = nil
-	}
-}
-
-// whileSeized needs the lock, which it releases. The change reports whether the entry is open afterwards.
-func (g *Registry) whileSeized(e *Entry, change func() bool) {
-	g.seize(e)
+// whileReserved needs the lock, which it releases. The change reports whether the entry is open afterwards.
+func (g *Registry) whileReserved(e *Entry, change func() bool) {
+	g.reserve(e)
 	g.mu.Unlock()
 	open := false
 	defer func() {
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		g.letGo(e, open)
+		g.unreserve(e, open)
 	}()
 	open = change()
 }
 
+// start opens an entry, and begins its turn. It needs the lock, which it releases.
 func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open func() (*history.Run, error)) (err error) {
-	g.whileSeized(e, func() bool {
+	memory.stored, memory.abandoned, memory.waited = true, ctx.Done(), 0
+	g.whileReserved(e, func() bool {
 		held, release, holdErr := g.Hold(ctx, e.name)
-		if err = holdErr; err != nil {
+		if holdErr != nil {
+			err = holdErr
 			return false
 		}
-		if e.Run, err = open(); err != nil {
+		began := time.Now()
+		e.Run, err = open()
+		if err == nil {
+			err = load(ctx, e.Run)
+		}
+		if err != nil {
 			release()
 			return false
 		}
-		e.Rounds, e.memory, e.users = round.NewTable(e.name, e.Run, g.Scratch), memory, 1
+		e.Rounds = round.NewTable(e.name, e.Run, g.Scratch)
 		g.keep(held, e, release)
+
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		e.memory, e.users = memory, 1
+		memory.entry, memory.abandoned, memory.since = e, nil, time.Now()
+		memory.turn = turn{began: memory.since, swap: time.Since(began) - memory.waited + g.lastUnload}
 		return true
 	})
 	return err
+}
+
+// load reads a session's state, and closes the session if there is no room for it. Other failures are left for its
+// users to meet, since a damaged session must open to be verified and recovered.
+func load(ctx context.Context, run *history.Run) error {
+	err := run.Consult(ctx, func(*storagev1.Ledger, *state.State) {})
+	if ctx.Err() != nil && err != nil || fault.Has(err, pb.Reason_REASON_BUSY, pb.Reason_REASON_LIMIT) {
+		_ = run.Discard(err) // It was only read.
+		return err
+	}
+	return nil
 }
 
 // AcquireUnconfirmed is Acquire for a step, whose commit tells whether another server has taken the session over.
@@ -172,18 +201,22 @@ func (g *Registry) AcquireUnconfirmed(ctx context.Context, name string) (*Entry,
 		return nil, err
 	}
 	if e.Run != nil && errors.Is(e.Run.Err(), store.ErrConflict) {
-		g.whileSeized(e, func() bool { return g.unload(e) })
+		g.whileReserved(e, func() bool { return g.unload(e) })
 		return g.AcquireUnconfirmed(ctx, name)
 	}
 	if e.Run != nil {
 		defer g.mu.Unlock()
-		g.wake(e)
+		if e.users == 0 {
+			e.memory.since = time.Now()
+		}
 		e.users++
 		return e, nil
 	}
 	memory := g.NewMemory()
-	memory.stored = true
 	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
+	if err != nil {
+		memory.Close()
+	}
 	if errors.Is(err, store.ErrNotFound) {
 		return nil, NotFound(name)
 	} else if err != nil {
@@ -202,7 +235,6 @@ func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, m
 		g.mu.Unlock()
 		return nil, Exists(name)
 	}
-	memory.stored = true
 	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
 	if errors.Is(err, store.ErrExists) {
 		return nil, Exists(name)
@@ -212,17 +244,38 @@ func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, m
 	return e, nil
 }
 
+// Loaded returns a session's entry if it is open, or nil. That is no use of it, so it may be closed at any moment.
+func (g *Registry) Loaded(name string) *Entry {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if e := g.entries[name]; e != nil && e.reserved == nil {
+		return e
+	}
+	return nil
+}
+
+// Overtake tells the last step, if it is still being answered, that another has come. The next is told the same
+// through overtaken, until done.
+func (e *Entry) Overtake(overtaken func()) (done func()) {
+	if last := e.answering.Swap(&overtaken); last != nil {
+		(*last)()
+	}
+	return func() { e.answering.CompareAndSwap(&overtaken, nil) }
+}
+
 // Release ends a use of the entry.
 func (e *Entry) Release() {
 	g := e.registry
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if e.users--; e.users == 0 && e.seized == nil && g.entries[e.name] == e {
-		e.idle = g.idle.PushBack(e)
+	e.users--
+	if e.users == 0 {
+		e.memory.since = time.Now()
+		g.serveQueue()
 	}
 }
 
-// unload closes a seized entry, and returns false for whileSeized.
+// unload closes a reserved entry, and returns false for whileReserved.
 func (g *Registry) unload(e *Entry) bool {
 	if err := e.close(fault.Interrupted("session %q was unloaded", e.name), e.Run.Close); err != nil {
 		g.Logger.Warn("could not close a session cleanly", "session", e.name, "error", err)
@@ -231,7 +284,7 @@ func (g *Registry) unload(e *Entry) bool {
 }
 
 func (e *Entry) close(cause error, closeRun func(error) error) error {
-	defer e.disown()
+	defer e.releaseName()
 	defer e.memory.Close()
 	defer e.Rounds.Close(cause)
 	return closeRun(cause)
@@ -241,13 +294,12 @@ func (e *Entry) close(cause error, closeRun func(error) error) error {
 func (g *Registry) Close() error {
 	g.mu.Lock()
 	g.closed = true
+	g.serveQueue()
+	g.alarm.Stop()
 	g.mu.Unlock()
 	g.unloading.Wait()
 	g.mu.Lock()
 	entries := slices.Collect(maps.Values(g.entries))
-	for _, e := range entries {
-		g.wake(e)
-	}
 	g.mu.Unlock()
 	var errs []error
 	for _, e := range entries {

@@ -5,8 +5,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/internal/tensor"
-	"github.com/optstate/optstate/server/internal/history"
 )
 
 // Fingerprint hashes the content of a request, to tell its repeat from another with the same id. It does not
@@ -22,11 +22,13 @@ type Fingerprint struct {
 
 const fingerprintBlock = 8 << 10
 
+// AddMessage adds a message that holds no values.
 func (f *Fingerprint) AddMessage(message proto.Message) {
 	encoded, _ := proto.MarshalOptions{Deterministic: true}.Marshal(message) // It was unmarshalled, so it marshals.
 	f.sum += xxh3.HashSeed(encoded, xxh3.HashString(string(proto.MessageName(message))))
 }
 
+// AddChunk adds the next chunk.
 func (f *Fingerprint) AddChunk(chunk *pb.Chunk) {
 	if f.first == nil || chunk.GetTensor() != f.first.GetTensor() || chunk.GetSlot() != f.first.GetSlot() {
 		f.endRun()
@@ -41,7 +43,8 @@ func (f *Fingerprint) Write(p []byte) (int, error) {
 	for left := p; len(left) > 0; {
 		n := min(len(left), fingerprintBlock-len(f.rest))
 		block := left[:n]
-		if left = left[n:]; n < fingerprintBlock {
+		left = left[n:]
+		if n < fingerprintBlock {
 			f.rest = append(f.rest, block...)
 			block = f.rest
 		}
@@ -63,9 +66,18 @@ func (f *Fingerprint) endRun() {
 func (f *Fingerprint) reset() { *f = Fingerprint{rest: f.rest[:0]} }
 
 // Request ends the fingerprint.
-func (f *Fingerprint) Request(id *pb.RequestId) *history.Request {
+func (f *Fingerprint) Request(id *pb.RequestId) *storagev1.Request {
 	f.endRun()
-	return &history.Request{Id: id, Fingerprint: f.sum}
+	return &storagev1.Request{Id: id, Fingerprint: f.sum}
+}
+
+// content returns a header without what only shapes the answer, which a retry may ask for otherwise.
+func content(h *pb.StepHeader) *pb.StepHeader {
+	return &pb.StepHeader{
+		Step: h.GetStep(), Timeline: h.GetTimeline(), Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(),
+		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(), Amend: h.GetAmend(),
+		Worker: h.GetWorker(), Weight: h.Weight, RemoveTensors: h.GetRemoveTensors(),
+	}
 }
 
 // RequestOf identifies a mutation that is one message.
@@ -73,7 +85,7 @@ func RequestOf(message interface {
 	proto.Message
 	GetId() *pb.RequestId
 },
-) *history.Request {
+) *storagev1.Request {
 	var f Fingerprint
 	f.AddMessage(message)
 	return f.Request(message.GetId())
