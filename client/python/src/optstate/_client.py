@@ -13,6 +13,7 @@ from optstate._connection import Connection, Writer
 from optstate._local import LocalServer
 from optstate._options import Wire, read_wire, take_settings, write_changes
 from optstate._records import SessionInfo, Verdict
+from optstate._saves import NO_RULE
 from optstate._session import Session
 from optstate._state import Hyperparameters, State, Tensors, named, write_state
 from optstate._wire import MESSAGE_BYTES, import_message, state_messages
@@ -100,7 +101,8 @@ class Client:
         """Starts a session from arrays by name, or from a whole State.
 
         Args:
-            rule: momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi or adagrad.
+            rule: momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi or adagrad. With none, the session advances
+                by `save`, and its arrays keep their types.
             buffers: Tensors that are stored as sent, and never pass through the rule.
             velocity: The starting velocity of some parameters.
             groups: The hyperparameters in which each group differs from those in `options`.
@@ -122,7 +124,7 @@ class Client:
             raise InvalidArgument(f"the state is of rule {state.rule}, not {rule}; fork its session to convert it")
         state = replace(
             state,
-            rule=rule or state.rule,
+            rule=rule or state.rule or NO_RULE,
             buffers=state.buffers | named("buffers", buffers or {}),
             velocity=state.velocity | named("velocity", velocity or {}),
             group_of=state.group_of | dict(group_of or {}),

@@ -161,8 +161,8 @@ class Connection:
 
         return self.retry(attempt, request.session, mutates=False)
 
-    def open_steps(self, session: str, messages: Iterator[bytes]) -> Any:
-        return parents_only(self._fleet.channel(session).stream_stream(_SERVICE + "Step")(messages))
+    def open_stream(self, method: str, session: str, messages: Iterator[bytes]) -> Any:
+        return parents_only(self._fleet.channel(session).stream_stream(_SERVICE + method)(messages))
 
     def retry(
         self,

@@ -12,6 +12,8 @@ from optstate._half import as_received
 from optstate._history import History
 from optstate._options import Wire, read_wire, take_settings, write_changes
 from optstate._records import Round, StepResult, Takeover
+from optstate._saves import NO_RULE
+from optstate._saves.arrays import ArraySaves
 from optstate._state import (
     Hyperparameters,
     State,
@@ -29,6 +31,7 @@ from optstate.v1 import service_pb2, state_pb2, step_pb2
 from optstate.v1.state_pb2 import SLOT_GRADIENT, SLOT_PARAMETERS, SLOT_PROBE
 
 _UNCHANGED: Any = object()
+_NOT_LOADED: dict[str, Array] = {}
 _LEAVE_SECONDS = 1.0
 
 
@@ -64,13 +67,22 @@ class Session(History):
     """For a worker, what became of the work of its name's previous holder."""
 
     def __init__(
-        self, connection: Connection, name: str, writer: Writer, worker: str | None = None, wire: Wire = None
+        self,
+        connection: Connection,
+        name: str,
+        writer: Writer,
+        worker: str | None = None,
+        wire: Wire = None,
+        *,
+        lazy: bool = False,
     ) -> None:
         super().__init__(connection, name, writer)
         self.worker = worker
         self._send_as, self._receive_as = read_wire(wire)
         self._format = None if self._receive_as is None else state_pb2.Format(encoding=code_of(self._receive_as))
         self._stream = StepStream(connection)
+        self._saves = ArraySaves(connection, name, writer)
+        self._lazy = lazy  # A saved state may be large, and is then downloaded only if it is looked at.
         self._closed = False
         extra = self._join()
         with errors.after_change(f"the name {worker!r} was taken") if worker else nullcontext():
@@ -78,12 +90,12 @@ class Session(History):
 
     @property
     def parameters(self) -> Mapping[str, Array]:
-        return MappingProxyType(self._current().parameters)
+        return MappingProxyType(self._loaded().parameters)
 
     @property
     def probe(self) -> Mapping[str, Array]:
         """Where to take the next gradient: the look-ahead point under `nesterov`, else the parameters."""
-        view = self._current()
+        view = self._loaded()
         return MappingProxyType(view.probe or view.parameters)
 
     @property
@@ -177,6 +189,36 @@ class Session(History):
         _write_removals(header, remove)
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 
+    def save(
+        self,
+        arrays: Tensors,
+        *,
+        extra: Any = _UNCHANGED,
+        metrics: Mapping[str, float] | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Replaces the state of a session without a rule, all or nothing, and returns once that is durable.
+
+        Args:
+            arrays: The whole state. Names, types and shapes may differ from those of the last save.
+            extra: Harness state that commits with the save.
+            metrics: Numbers to record with it, such as the loss.
+            step: The state's step number, which must not be below the session's. By default it is the next.
+        """
+        self._check_open()
+        with self._lock:
+            before = self._current()
+            if before.rule != NO_RULE:
+                raise errors.InvalidArgument(
+                    f"session {self.name!r} has the rule {before.rule}, so it advances by step(); "
+                    "create one without a rule to save to"
+                )
+            encoded = before.extra if extra is _UNCHANGED else _extra.encode(extra)
+            send = self._saves.stage(arrays, before.step + 1 if step is None else step, encoded, metrics or {})
+            with self._doubting():
+                position = send(before.step, before.timeline)
+            self._view = _View(NO_RULE, position.step, position.timeline, [], _NOT_LOADED, {}, {}, encoded)
+
     def refresh(self) -> None:
         """Catches up with what other writers have done, as is needed after StaleStep or TimelineChanged."""
         with self._lock:
@@ -225,7 +267,7 @@ class Session(History):
         at = write_point(step, checkpoint)
         self._call("Fork", at=at, new_session=name, id=writer.next_id(), changes=changes, settings=settings)
         with errors.after_change(f"session {name!r} was forked"):
-            fork = Session(self._connection, name, writer)
+            fork = Session(self._connection, name, writer, lazy=self._lazy)
         fork.resumed = False
         return fork
 
@@ -236,6 +278,7 @@ class Session(History):
     def close(self) -> None:
         """Ends the stream, and a worker leaves. The session stays on the server."""
         self._stream.close()
+        self._saves.close()
         if self.worker and not self._closed:
             with suppress(errors.Error):  # A worker that cannot say so is treated like one that crashed.
                 self._call("Leave", within=_LEAVE_SECONDS, worker=self.worker, id=self._writer.next_id())
@@ -255,19 +298,35 @@ class Session(History):
             self._settle()
         return self._view
 
+    def _loaded(self) -> _View:
+        if self._current().parameters is _NOT_LOADED:
+            with self._lock:
+                view = self._current()
+                self._view = view._replace(parameters=self._saves.read(view.step, view.timeline))
+        return self._view
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise errors.Error(f"this handle on session {self.name!r} is closed; open the session again")
+
+    @contextmanager
+    def _doubting(self) -> Iterator[None]:
+        """Surrounds a call that gives the session another state. If it is broken off, the next reading finds out."""
+        before = self._view
+        self._view = before._replace(in_doubt=step_pb2.StepHeader(amend=True))
+        try:
+            yield
+        except errors.Error as error:
+            if not isinstance(error, errors.OutcomeUnknown):
+                self._view = before
+            raise
+
     @contextmanager
     def _replacing(self, done: str) -> Iterator[None]:
-        """Surrounds a call that gives the session another state. If it is broken off, the next reading finds out."""
         with self._lock:
             self._settle()
-            before = self._view
-            self._view = before._replace(in_doubt=step_pb2.StepHeader(amend=True))
-            try:
+            with self._doubting():
                 yield
-            except errors.Error as error:
-                if not isinstance(error, errors.OutcomeUnknown):
-                    self._view = before
-                raise
             with errors.after_change(f"session {self.name!r} was {done}"):
                 self._load()
 
@@ -281,6 +340,11 @@ class Session(History):
 
     def _load(self, extra: bytes | None = None) -> None:
         """Downloads the view. A worker that knows its harness state is spared that of all the others."""
+        if self._lazy:
+            stored = self._saves.describe()
+            at, head = stored.position, stored.head
+            self._view = _View(head.rule, at.step, at.timeline, head.groups, _NOT_LOADED, {}, {}, head.extra)
+            return
         omit = extra is not None or not self.worker
         download = self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=omit)
         head, values = download.head, download.values.slot(SLOT_PARAMETERS)
@@ -302,7 +366,7 @@ class Session(History):
             view = self._view
             if not view.in_doubt:
                 return
-            if self.worker is None:
+            if self.worker is None and view.rule != NO_RULE:
                 # A newer request of this writer, applied or refused, comes after the broken one for good.
                 fence = step_pb2.StepHeader(amend=True, id=self._writer.next_id())
                 with suppress(errors.StaleStep, errors.TimelineChanged):
@@ -329,8 +393,11 @@ class Session(History):
         hyperparameters: Hyperparameters,
         on_wait: Callable[[Round], object] | None = None,
     ) -> StepResult:
-        if self._closed:
-            raise errors.Error(f"this handle on session {self.name!r} is closed; open the session again")
+        self._check_open()
+        if self._view.rule == NO_RULE:
+            raise errors.InvalidArgument(
+                f"session {self.name!r} has no rule, so it advances by save(); create one with rule= to send gradients"
+            )
         if hyperparameters:
             header.hyperparameters.CopyFrom(write_group(hyperparameters))
         if groups:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from optstate import _extra
 from optstate._arrays import Array, as_array, as_parameters, code_of, dtype_of, fit
 from optstate._connection import StreamEnded
+from optstate._saves import NO_RULE
 from optstate._wire import Assembler, Run
 from optstate.errors import InvalidArgument, blame
 from optstate.v1 import service_pb2, session_pb2, state_pb2
@@ -93,7 +94,7 @@ def write_tensors(state: State) -> tuple[list[state_pb2.Tensor], list[Run]]:
     tensors, runs = [], []
     for buffer, arrays in ((False, state.parameters), (True, state.buffers)):
         for name, values in arrays.items():
-            array = as_array(name, values) if buffer else as_parameters(name, values)
+            array = as_array(name, values) if buffer or state.rule == NO_RULE else as_parameters(name, values)
             with blame(f"tensor {name!r}"):
                 tensor = state_pb2.Tensor(
                     name=name,

@@ -1,18 +1,15 @@
 """The transport of steps: one long-lived stream, on which sending and receiving overlap. On a Unix socket the
 values of a large step pass through shared memory, and the stream says where they are."""
 
-import os
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 
 from optstate._arrays import Array
-from optstate._connection import Connection, StreamEnded
+from optstate._connection import Connection
+from optstate._duplex import Duplex
 from optstate._shared import fetch_region
 from optstate._wire import Assembler, Run, Spares, cut, shared_step_message, step_messages
 from optstate.v1 import session_pb2, state_pb2, step_pb2
@@ -29,30 +26,14 @@ _LEND = {
 # memory to the system, and a third of a large step would go to page faults. The block is never touched.
 np.empty(30 << 20, np.uint8)
 
-_Outbox = SimpleQueue[Iterable[bytes] | None]
 
-
-def _drain(outbox: _Outbox) -> Iterator[bytes]:
-    """Runs on gRPC's sending thread, so a chunk is framed while the caller's thread reads earlier replies."""
-    while (messages := outbox.get()) is not None:
-        yield from messages
-
-
-def _hang_up(call: Any, outbox: _Outbox, pid: int) -> None:
-    if os.getpid() == pid:
-        call.cancel()
-        outbox.put(None)
-
-
-class _Call:
+class _Call(Duplex):
     """One Step call, with its shared memory."""
 
     def __init__(self, connection: Connection, session: str) -> None:
-        self._outbox: _Outbox = SimpleQueue()
-        self._replies = connection.open_steps(session, _drain(self._outbox))
-        self._may_share = connection.address.startswith("unix")
+        super().__init__(connection, "Step", session)
+        self._may_share = self.same_host
         self._region: memoryview | None = None
-        self.close = weakref.finalize(self, _hang_up, self._replies, self._outbox, os.getpid())
 
     def replies(self, header: bytes, runs: Sequence[Run], answer: Assembler) -> Iterator[step_pb2.StepResponse]:
         """Sends a step. Its replies' chunks go to `answer`, and the rest of each is yielded."""
@@ -61,12 +42,12 @@ class _Call:
             self._share()
         if is_large and self._region is not None:
             return self._replies_shared(header, runs, answer, self._region)
-        self._outbox.put(step_messages(header, runs))
+        self.send(step_messages(header, runs))
         return self._replies_inline(answer)
 
     def _replies_inline(self, answer: Assembler) -> Iterator[step_pb2.StepResponse]:
         while True:
-            if reply := answer.add_reply(self._receive()):
+            if reply := answer.add_reply(self.receive()):
                 yield reply
 
     def _replies_shared(
@@ -75,7 +56,7 @@ class _Call:
         free = list(_LEND)
 
         def receive() -> step_pb2.StepResponse:
-            reply = answer.add_parsed_reply(self._receive(), region)
+            reply = answer.add_parsed_reply(self.receive(), region)
             if reply.HasField("returned"):
                 free.append(reply.returned.offset)
             return reply
@@ -84,24 +65,18 @@ class _Call:
             while not free:
                 yield receive()
             start = free.pop()
-            self._outbox.put([header + _LEND[start] + shared_step_message(pieces, more, region, start)])
+            self.send([header + _LEND[start] + shared_step_message(pieces, more, region, start)])
             header = b""
         while True:
             yield (reply := receive())
             while reply.wants_more and free:
-                self._outbox.put([_LEND[free.pop()]])
+                self.send([_LEND[free.pop()]])
 
     def _share(self) -> None:
         self._may_share = False
-        self._outbox.put([step_pb2.StepRequest(share=True).SerializeToString()])
-        offer = step_pb2.StepResponse.FromString(self._receive()).offer
+        self.send([step_pb2.StepRequest(share=True).SerializeToString()])
+        offer = step_pb2.StepResponse.FromString(self.receive()).offer
         self._region = fetch_region(offer.socket, _EXTENTS * _EXTENT_BYTES)
-
-    def _receive(self) -> bytes:
-        message: bytes | None = next(self._replies, None)
-        if message is None:
-            raise StreamEnded
-        return message
 
 
 class StepStream:

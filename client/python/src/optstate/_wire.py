@@ -115,9 +115,14 @@ def state_messages(first: bytes, runs: Iterable[Run]) -> Iterator[bytes]:
         first = b""
 
 
+def bytes_field(key: bytes, data: bytes) -> bytes:
+    """Returns a message that holds only one field of bytes."""
+    return b"".join([key, _varint(len(data)), data])
+
+
 def import_message(data: bytes) -> bytes:
     """Returns an ImportRequest that holds only data."""
-    return b"".join([_IMPORT_DATA, _varint(len(data)), data])
+    return bytes_field(_IMPORT_DATA, data)
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
