@@ -1511,7 +1511,9 @@ type Contributor struct {
 	// How long after the first contribution to its round it was complete.
 	Lateness *durationpb.Duration `protobuf:"bytes,8,opt,name=lateness,proto3" json:"lateness,omitempty"`
 	// Its own metrics. A Commit leaves them out.
-	Metrics       map[string]float64 `protobuf:"bytes,9,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	Metrics map[string]float64 `protobuf:"bytes,9,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	// For an outlier: the usual norm that it was held against.
+	UsualNorm     float64 `protobuf:"fixed64,10,opt,name=usual_norm,json=usualNorm,proto3" json:"usual_norm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1607,6 +1609,13 @@ func (x *Contributor) GetMetrics() map[string]float64 {
 		return x.Metrics
 	}
 	return nil
+}
+
+func (x *Contributor) GetUsualNorm() float64 {
+	if x != nil {
+		return x.UsualNorm
+	}
+	return 0
 }
 
 var File_optstate_v1_session_proto protoreflect.FileDescriptor
@@ -1735,7 +1744,7 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\bleft_out\x18\x1e \x03(\v2\x18.optstate.v1.ContributorR\aleftOut\x1a:\n" +
 	"\fMetricsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\x82\x03\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xa1\x03\n" +
 	"\vContributor\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x16\n" +
 	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x12\n" +
@@ -1746,7 +1755,10 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"innerSteps\x12\x12\n" +
 	"\x04norm\x18\a \x01(\x01R\x04norm\x125\n" +
 	"\blateness\x18\b \x01(\v2\x19.google.protobuf.DurationR\blateness\x12?\n" +
-	"\ametrics\x18\t \x03(\v2%.optstate.v1.Contributor.MetricsEntryR\ametrics\x1a:\n" +
+	"\ametrics\x18\t \x03(\v2%.optstate.v1.Contributor.MetricsEntryR\ametrics\x12\x1d\n" +
+	"\n" +
+	"usual_norm\x18\n" +
+	" \x01(\x01R\tusualNorm\x1a:\n" +
 	"\fMetricsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01*X\n" +

@@ -281,7 +281,7 @@ class StepSummary(_message.Message):
     def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., gradient_norm: _Optional[float] = ..., velocity_norm: _Optional[float] = ..., displacement_norm: _Optional[float] = ..., lr: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., contributors: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ..., left_out: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ...) -> None: ...
 
 class Contributor(_message.Message):
-    __slots__ = ("worker", "weight", "step", "outcome", "reason", "inner_steps", "norm", "lateness", "metrics")
+    __slots__ = ("worker", "weight", "step", "outcome", "reason", "inner_steps", "norm", "lateness", "metrics", "usual_norm")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +298,7 @@ class Contributor(_message.Message):
     NORM_FIELD_NUMBER: _ClassVar[int]
     LATENESS_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    USUAL_NORM_FIELD_NUMBER: _ClassVar[int]
     worker: str
     weight: float
     step: int
@@ -307,4 +308,5 @@ class Contributor(_message.Message):
     norm: float
     lateness: _duration_pb2.Duration
     metrics: _containers.ScalarMap[str, float]
-    def __init__(self, worker: _Optional[str] = ..., weight: _Optional[float] = ..., step: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., inner_steps: _Optional[int] = ..., norm: _Optional[float] = ..., lateness: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    usual_norm: float
+    def __init__(self, worker: _Optional[str] = ..., weight: _Optional[float] = ..., step: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., inner_steps: _Optional[int] = ..., norm: _Optional[float] = ..., lateness: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., metrics: _Optional[_Mapping[str, float]] = ..., usual_norm: _Optional[float] = ...) -> None: ...
