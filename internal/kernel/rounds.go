@@ -37,3 +37,15 @@ func Carries(words []uint64, mask, addend uint64) uint64 {
 	}
 	return all
 }
+
+// SquareLanes is the number of partial sums in a sum of squares.
+const SquareLanes = 16
+
+// AddSquares adds the square of element i to lane i mod 16, in float64. The lanes have the same bits however an
+// array is cut, if it is cut at multiples of 16.
+func AddSquares[T Float](lanes *[SquareLanes]float64, values []T) {
+	for i := addSquaresVectors(lanes, values); i < len(values); i++ {
+		value := float64(values[i])
+		lanes[i%SquareLanes] += float64(value * value)
+	}
+}

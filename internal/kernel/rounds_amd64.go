@@ -54,3 +54,15 @@ func divideFloat32(sums, values unsafe.Pointer, count int, scalar float64)
 
 //go:noescape
 func carriesAVX2(words unsafe.Pointer, count int, mask, addend uint64, lanes unsafe.Pointer)
+
+func addSquaresVectors[T Float](lanes *[SquareLanes]float64, values []T) (done int) {
+	done = len(values) &^ (SquareLanes - 1)
+	if done == 0 || vectorBytes == 0 || unsafe.Sizeof(values[0]) != 4 {
+		return 0
+	}
+	addSquaresFloat32(unsafe.Pointer(lanes), start(values), done)
+	return done
+}
+
+//go:noescape
+func addSquaresFloat32(lanes, values unsafe.Pointer, count int)

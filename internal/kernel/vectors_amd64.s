@@ -4036,6 +4036,38 @@ again384:
 	VZEROUPPER
 	RET
 
+// func addSquaresFloat32(lanes *byte, values *byte, count int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·addSquaresFloat32(SB), NOSPLIT, $0-24
+	MOVQ    lanes+0(FP), AX
+	MOVQ    values+8(FP), CX
+	VMOVUPD (AX), Y0
+	VMOVUPD 32(AX), Y1
+	VMOVUPD 64(AX), Y2
+	VMOVUPD 96(AX), Y3
+	MOVQ    count+16(FP), BX
+	XORQ    DX, DX
+
+again385:
+	PREFETCHT0  2048(CX)(DX*4)
+	VCVTPS2PD   (CX)(DX*4), Y4
+	VFMADD231PD Y4, Y4, Y0
+	VCVTPS2PD   16(CX)(DX*4), Y4
+	VFMADD231PD Y4, Y4, Y1
+	VCVTPS2PD   32(CX)(DX*4), Y4
+	VFMADD231PD Y4, Y4, Y2
+	VCVTPS2PD   48(CX)(DX*4), Y4
+	VFMADD231PD Y4, Y4, Y3
+	ADDQ        $0x10, DX
+	CMPQ        DX, BX
+	JB          again385
+	VMOVUPD     Y0, (AX)
+	VMOVUPD     Y1, 32(AX)
+	VMOVUPD     Y2, 64(AX)
+	VMOVUPD     Y3, 96(AX)
+	VZEROUPPER
+	RET
+
 // func widenFloat16(dst *byte, src *byte, count int)
 // Requires: AVX, F16C
 TEXT ·widenFloat16(SB), NOSPLIT, $0-24
@@ -4044,12 +4076,12 @@ TEXT ·widenFloat16(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again385:
+again386:
 	VCVTPH2PS (CX)(DX*2), Y0
 	VMOVDQU   Y0, (AX)(DX*4)
 	ADDQ      $0x08, DX
 	CMPQ      DX, BX
-	JB        again385
+	JB        again386
 	VZEROUPPER
 	RET
 
@@ -4061,13 +4093,13 @@ TEXT ·widenBFloat16(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again386:
+again387:
 	VPMOVZXWD (CX)(DX*2), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVDQU   Y0, (AX)(DX*4)
 	ADDQ      $0x08, DX
 	CMPQ      DX, BX
-	JB        again386
+	JB        again387
 	VZEROUPPER
 	RET
 
@@ -4083,7 +4115,7 @@ TEXT ·narrowFloat16(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again387:
+again388:
 	PREFETCHT0 2048(CX)(DX*4)
 	VMOVDQU    (CX)(DX*4), Y2
 	VPAND      Y0, Y2, Y3
@@ -4091,7 +4123,7 @@ again387:
 	VCVTPS2PH  $0x00, Y2, (AX)(DX*2)
 	ADDQ       $0x08, DX
 	CMPQ       DX, BX
-	JB         again387
+	JB         again388
 	MOVQ       lanes+24(FP), AX
 	VMOVDQU    Y1, (AX)
 	VZEROUPPER
@@ -4115,7 +4147,7 @@ TEXT ·narrowBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again388:
+again389:
 	PREFETCHT0   2048(CX)(DX*4)
 	VMOVDQU      (CX)(DX*4), Y4
 	VPAND        Y2, Y4, Y5
@@ -4130,9 +4162,501 @@ again388:
 	VMOVDQU      X4, (AX)(DX*2)
 	ADDQ         $0x08, DX
 	CMPQ         DX, BX
-	JB           again388
+	JB           again389
 	MOVQ         lanes+24(FP), AX
 	VMOVDQU      Y3, (AX)
+	VZEROUPPER
+	RET
+
+// func subtractBlockAVX2(difference *float32, target *float32, base *float32) uint32
+// Requires: AVX, AVX2
+TEXT ·subtractBlockAVX2(SB), NOSPLIT, $0-28
+	MOVQ         difference+0(FP), AX
+	MOVQ         target+8(FP), CX
+	MOVQ         base+16(FP), DX
+	MOVL         $0x7fffffff, BX
+	VMOVD        BX, X0
+	VPBROADCASTD X0, Y0
+	VXORPS       Y1, Y1, Y1
+	VMOVUPS      (CX), Y2
+	VSUBPS       (DX), Y2, Y2
+	VMOVUPS      Y2, (AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      32(CX), Y2
+	VSUBPS       32(DX), Y2, Y2
+	VMOVUPS      Y2, 32(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      64(CX), Y2
+	VSUBPS       64(DX), Y2, Y2
+	VMOVUPS      Y2, 64(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      96(CX), Y2
+	VSUBPS       96(DX), Y2, Y2
+	VMOVUPS      Y2, 96(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      128(CX), Y2
+	VSUBPS       128(DX), Y2, Y2
+	VMOVUPS      Y2, 128(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      160(CX), Y2
+	VSUBPS       160(DX), Y2, Y2
+	VMOVUPS      Y2, 160(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      192(CX), Y2
+	VSUBPS       192(DX), Y2, Y2
+	VMOVUPS      Y2, 192(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      224(CX), Y2
+	VSUBPS       224(DX), Y2, Y2
+	VMOVUPS      Y2, 224(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      256(CX), Y2
+	VSUBPS       256(DX), Y2, Y2
+	VMOVUPS      Y2, 256(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      288(CX), Y2
+	VSUBPS       288(DX), Y2, Y2
+	VMOVUPS      Y2, 288(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      320(CX), Y2
+	VSUBPS       320(DX), Y2, Y2
+	VMOVUPS      Y2, 320(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      352(CX), Y2
+	VSUBPS       352(DX), Y2, Y2
+	VMOVUPS      Y2, 352(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      384(CX), Y2
+	VSUBPS       384(DX), Y2, Y2
+	VMOVUPS      Y2, 384(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      416(CX), Y2
+	VSUBPS       416(DX), Y2, Y2
+	VMOVUPS      Y2, 416(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      448(CX), Y2
+	VSUBPS       448(DX), Y2, Y2
+	VMOVUPS      Y2, 448(AX)
+	VPAND        Y0, Y2, Y2
+	VPMAXUD      Y2, Y1, Y1
+	VMOVUPS      480(CX), Y2
+	VSUBPS       480(DX), Y2, Y2
+	VMOVUPS      Y2, 480(AX)
+	VPAND        Y0, Y2, Y0
+	VPMAXUD      Y0, Y1, Y1
+	VEXTRACTF128 $0x01, Y1, X0
+	VPMAXUD      X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VPMAXUD      X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VPMAXUD      X1, X0, X0
+	VMOVD        X0, AX
+	MOVL         AX, ret+24(FP)
+	VZEROUPPER
+	RET
+
+// func writeCodes8AVX2(codes *byte, values *float32, scale float32)
+// Requires: AVX, AVX2, SSE
+TEXT ·writeCodes8AVX2(SB), NOSPLIT, $0-20
+	MOVQ         codes+0(FP), AX
+	MOVQ         values+8(FP), CX
+	MOVSS        scale+16(FP), X0
+	VBROADCASTSS X0, Y0
+	MOVQ         $0x0703060205010400, DX
+	VMOVQ        DX, X1
+	VPMOVZXBD    X1, Y1
+	VMOVUPS      32(CX), Y2
+	VDIVPS       Y0, Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMOVUPS      (CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPACKSSDW    Y2, Y3, Y2
+	VMOVUPS      96(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VMOVUPS      64(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPACKSSDW    Y3, Y4, Y3
+	VPACKSSWB    Y3, Y2, Y2
+	VPERMD       Y2, Y1, Y2
+	VMOVDQU      Y2, (AX)
+	VMOVUPS      160(CX), Y2
+	VDIVPS       Y0, Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMOVUPS      128(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPACKSSDW    Y2, Y3, Y2
+	VMOVUPS      224(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VMOVUPS      192(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPACKSSDW    Y3, Y4, Y3
+	VPACKSSWB    Y3, Y2, Y2
+	VPERMD       Y2, Y1, Y2
+	VMOVDQU      Y2, 32(AX)
+	VMOVUPS      288(CX), Y2
+	VDIVPS       Y0, Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMOVUPS      256(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPACKSSDW    Y2, Y3, Y2
+	VMOVUPS      352(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VMOVUPS      320(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPACKSSDW    Y3, Y4, Y3
+	VPACKSSWB    Y3, Y2, Y2
+	VPERMD       Y2, Y1, Y2
+	VMOVDQU      Y2, 64(AX)
+	VMOVUPS      416(CX), Y2
+	VDIVPS       Y0, Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VMOVUPS      384(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPACKSSDW    Y2, Y3, Y2
+	VMOVUPS      480(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VMOVUPS      448(CX), Y4
+	VDIVPS       Y0, Y4, Y0
+	VCVTPS2DQ    Y0, Y0
+	VPACKSSDW    Y3, Y0, Y0
+	VPACKSSWB    Y0, Y2, Y0
+	VPERMD       Y0, Y1, Y0
+	VMOVDQU      Y0, 96(AX)
+	VZEROUPPER
+	RET
+
+// func writeCodes4AVX2(codes *byte, values *float32, scale float32)
+// Requires: AVX, AVX2, SSE
+TEXT ·writeCodes4AVX2(SB), NOSPLIT, $0-20
+	MOVQ         codes+0(FP), AX
+	MOVQ         values+8(FP), CX
+	MOVSS        scale+16(FP), X0
+	VBROADCASTSS X0, Y0
+	MOVQ         $0x0703060205010400, DX
+	VMOVQ        DX, X1
+	VPMOVZXBD    X1, Y1
+	MOVL         $0x00000088, DX
+	VMOVD        DX, X2
+	VPBROADCASTD X2, Y2
+	VMOVUPS      288(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPSLLD       $0x04, Y3, Y3
+	VMOVUPS      32(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y2, Y3, Y3
+	VMOVUPS      256(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VMOVUPS      (CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y2, Y4, Y4
+	VPACKSSDW    Y3, Y4, Y3
+	VMOVUPS      352(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VMOVUPS      96(CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y2, Y4, Y4
+	VMOVUPS      320(CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VMOVUPS      64(CX), Y6
+	VDIVPS       Y0, Y6, Y6
+	VCVTPS2DQ    Y6, Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y2, Y5, Y5
+	VPACKSSDW    Y4, Y5, Y4
+	VPACKUSWB    Y4, Y3, Y3
+	VPERMD       Y3, Y1, Y3
+	VMOVDQU      Y3, (AX)
+	VMOVUPS      416(CX), Y3
+	VDIVPS       Y0, Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPSLLD       $0x04, Y3, Y3
+	VMOVUPS      160(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y2, Y3, Y3
+	VMOVUPS      384(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VMOVUPS      128(CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y2, Y4, Y4
+	VPACKSSDW    Y3, Y4, Y3
+	VMOVUPS      480(CX), Y4
+	VDIVPS       Y0, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPSLLD       $0x04, Y4, Y4
+	VMOVUPS      224(CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPADDD       Y5, Y4, Y4
+	VPADDD       Y2, Y4, Y4
+	VMOVUPS      448(CX), Y5
+	VDIVPS       Y0, Y5, Y5
+	VCVTPS2DQ    Y5, Y5
+	VPSLLD       $0x04, Y5, Y5
+	VMOVUPS      192(CX), Y6
+	VDIVPS       Y0, Y6, Y0
+	VCVTPS2DQ    Y0, Y0
+	VPADDD       Y0, Y5, Y0
+	VPADDD       Y2, Y0, Y0
+	VPACKSSDW    Y4, Y0, Y0
+	VPACKUSWB    Y0, Y3, Y0
+	VPERMD       Y0, Y1, Y0
+	VMOVDQU      Y0, 32(AX)
+	VZEROUPPER
+	RET
+
+// func addCodes8AVX2(dst *float32, base *float32, codes *byte, scale float32)
+// Requires: AVX, AVX2, SSE
+TEXT ·addCodes8AVX2(SB), NOSPLIT, $0-28
+	MOVQ         dst+0(FP), AX
+	MOVQ         base+8(FP), CX
+	MOVSS        scale+24(FP), X0
+	VBROADCASTSS X0, Y0
+	MOVQ         codes+16(FP), DX
+	VPMOVSXBD    (DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       (CX), Y1, Y1
+	VMOVUPS      Y1, (AX)
+	VPMOVSXBD    8(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       32(CX), Y1, Y1
+	VMOVUPS      Y1, 32(AX)
+	VPMOVSXBD    16(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       64(CX), Y1, Y1
+	VMOVUPS      Y1, 64(AX)
+	VPMOVSXBD    24(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       96(CX), Y1, Y1
+	VMOVUPS      Y1, 96(AX)
+	VPMOVSXBD    32(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       128(CX), Y1, Y1
+	VMOVUPS      Y1, 128(AX)
+	VPMOVSXBD    40(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       160(CX), Y1, Y1
+	VMOVUPS      Y1, 160(AX)
+	VPMOVSXBD    48(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       192(CX), Y1, Y1
+	VMOVUPS      Y1, 192(AX)
+	VPMOVSXBD    56(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       224(CX), Y1, Y1
+	VMOVUPS      Y1, 224(AX)
+	VPMOVSXBD    64(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       256(CX), Y1, Y1
+	VMOVUPS      Y1, 256(AX)
+	VPMOVSXBD    72(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       288(CX), Y1, Y1
+	VMOVUPS      Y1, 288(AX)
+	VPMOVSXBD    80(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       320(CX), Y1, Y1
+	VMOVUPS      Y1, 320(AX)
+	VPMOVSXBD    88(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       352(CX), Y1, Y1
+	VMOVUPS      Y1, 352(AX)
+	VPMOVSXBD    96(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       384(CX), Y1, Y1
+	VMOVUPS      Y1, 384(AX)
+	VPMOVSXBD    104(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       416(CX), Y1, Y1
+	VMOVUPS      Y1, 416(AX)
+	VPMOVSXBD    112(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       448(CX), Y1, Y1
+	VMOVUPS      Y1, 448(AX)
+	VPMOVSXBD    120(DX), Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	VADDPS       480(CX), Y0, Y0
+	VMOVUPS      Y0, 480(AX)
+	VZEROUPPER
+	RET
+
+// func addCodes4AVX2(dst *float32, base *float32, codes *byte, scale float32)
+// Requires: AVX, AVX2, SSE
+TEXT ·addCodes4AVX2(SB), NOSPLIT, $0-28
+	MOVQ         dst+0(FP), AX
+	MOVQ         base+8(FP), CX
+	MOVSS        scale+24(FP), X0
+	VBROADCASTSS X0, Y0
+	MOVQ         codes+16(FP), DX
+	MOVL         $0x0000000f, BX
+	VMOVD        BX, X1
+	VPBROADCASTD X1, Y1
+	MOVL         $0x00000008, BX
+	VMOVD        BX, X2
+	VPBROADCASTD X2, Y2
+	VPMOVZXBD    (DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       (CX), Y4, Y4
+	VMOVUPS      Y4, (AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       256(CX), Y3, Y3
+	VMOVUPS      Y3, 256(AX)
+	VPMOVZXBD    8(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       32(CX), Y4, Y4
+	VMOVUPS      Y4, 32(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       288(CX), Y3, Y3
+	VMOVUPS      Y3, 288(AX)
+	VPMOVZXBD    16(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       64(CX), Y4, Y4
+	VMOVUPS      Y4, 64(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       320(CX), Y3, Y3
+	VMOVUPS      Y3, 320(AX)
+	VPMOVZXBD    24(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       96(CX), Y4, Y4
+	VMOVUPS      Y4, 96(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       352(CX), Y3, Y3
+	VMOVUPS      Y3, 352(AX)
+	VPMOVZXBD    32(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       128(CX), Y4, Y4
+	VMOVUPS      Y4, 128(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       384(CX), Y3, Y3
+	VMOVUPS      Y3, 384(AX)
+	VPMOVZXBD    40(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       160(CX), Y4, Y4
+	VMOVUPS      Y4, 160(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       416(CX), Y3, Y3
+	VMOVUPS      Y3, 416(AX)
+	VPMOVZXBD    48(DX), Y3
+	VPAND        Y1, Y3, Y4
+	VPSUBD       Y2, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y0, Y4, Y4
+	VADDPS       192(CX), Y4, Y4
+	VMOVUPS      Y4, 192(AX)
+	VPSRLD       $0x04, Y3, Y3
+	VPSUBD       Y2, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VADDPS       448(CX), Y3, Y3
+	VMOVUPS      Y3, 448(AX)
+	VPMOVZXBD    56(DX), Y3
+	VPAND        Y1, Y3, Y1
+	VPSUBD       Y2, Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       224(CX), Y1, Y1
+	VMOVUPS      Y1, 224(AX)
+	VPSRLD       $0x04, Y3, Y1
+	VPSUBD       Y2, Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	VADDPS       480(CX), Y0, Y0
+	VMOVUPS      Y0, 480(AX)
 	VZEROUPPER
 	RET
 
@@ -4144,7 +4668,7 @@ TEXT ·copyAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again389:
+again390:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVDQA    Y0, (AX)(DX*1)
@@ -4152,7 +4676,7 @@ again389:
 	VMOVDQA    Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again389
+	JB         again390
 	VZEROUPPER
 	RET
 
@@ -4164,7 +4688,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again390:
+again391:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVNTDQ   Y0, (AX)(DX*1)
@@ -4172,7 +4696,7 @@ again390:
 	VMOVNTDQ   Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again390
+	JB         again391
 	VZEROUPPER
 	SFENCE
 	RET

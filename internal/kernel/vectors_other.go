@@ -19,3 +19,17 @@ func widenVectors[T Float]([]T, []uint16, Half) (done int) { return 0 }
 func narrowVectors([]uint16, []uint32, Half) (largest uint32, done int) { return 0, 0 }
 
 func copyLines(_, _ []byte, _ bool) (done int) { return 0 }
+
+func addSquaresVectors[T Float](*[SquareLanes]float64, []T) (done int) { return 0 }
+
+func subtractBlock(difference, target, base *block) uint32 {
+	return subtractLoop(difference, target, base)
+}
+
+func writeCodes(codes []byte, values *block, scale float32, bits int) {
+	writeCodesLoop(codes, values, scale, bits)
+}
+
+func addCodes(dst, base *block, codes []byte, scale float32, bits int) {
+	addCodesLoop(dst, base, codes, scale, bits)
+}

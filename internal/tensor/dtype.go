@@ -61,7 +61,7 @@ func width(dtype pb.DType) int {
 func Size(dtype pb.DType) int { return (width(dtype) + 7) / 8 }
 
 // IsOpaque reports whether the type is only ever stored and sent. Nothing here converts its values.
-func IsOpaque(dtype pb.DType) bool { return dtype > Bool }
+func IsOpaque(dtype pb.DType) bool { return dtype > Bool && width(dtype) > 0 }
 
 // IsPacked reports whether the type's numbers are narrower than a byte.
 func IsPacked(dtype pb.DType) bool { return width(dtype)%8 != 0 }

@@ -128,8 +128,9 @@ const (
 	DType_D_TYPE_FLOAT6_E3M2FN DType = 22
 	// These two are only encodings, of float32 tensors in rounds. The data is blocks of 128 elements, counted from the
 	// tensor's start, and the last is filled up with zeros. A block is a float32 scale and then its codes, and an element
-	// is float32(code * scale). To encode, with a limit of 127 or 7 and all in float32: scale = max|x| / limit, and
-	// code = x / scale, rounded half to even and clamped to ±limit, or 0 if the scale is 0.
+	// is float32(code * scale). To encode, with a limit of 127 or 7 and all in float32: scale = max|x| * (1 / limit)
+	// with its lowest 8 bits cleared, or 0 if that is below 2^-100; code = x / scale, rounded half to even, or 0 if the
+	// scale is 0. Such a scale makes code * scale exact, so a fused multiply-add decodes the same bits.
 	// 132 bytes a block. A code is a signed byte.
 	DType_D_TYPE_BLOCK_INT8 DType = 30
 	// 68 bytes a block. Codes are stored plus 8. Byte j holds element j in its low four bits, and element 64 + j in its high.

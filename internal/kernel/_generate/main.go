@@ -33,6 +33,7 @@ func main() {
 	}
 	roundFunctions()
 	halfFunctions()
+	blockFunctions()
 	copyFunctions()
 	config := flags.Config()
 	config.Passes = slices.Insert(config.Passes, 0, pass.Interface(pass.Func(func(file *ir.File) error {

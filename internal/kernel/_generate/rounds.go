@@ -23,6 +23,7 @@ func roundFunctions() {
 		asm.VMOVUPS(value.AsX(), narrow)
 	})
 	carriesFunction()
+	addSquaresFunction()
 }
 
 func declare(name, signature string) {
@@ -102,6 +103,31 @@ func addFourFunction() {
 			asm.VMOVUPD(sum, wide)
 		}
 	})
+	asm.VZEROUPPER()
+	asm.RET()
+}
+
+// addSquaresFunction may fuse, because the square of a float32 is exact in float64.
+func addSquaresFunction() {
+	declare("addSquaresFloat32", "func(lanes, values *byte, count int)")
+	lanes, values := argument("lanes"), argument("values")
+	var sums [4]reg.VecVirtual
+	for i := range sums {
+		sums[i] = asm.YMM()
+		asm.VMOVUPD(operand.Mem{Base: lanes, Disp: 32 * i}, sums[i])
+	}
+	countUp(16, func(index reg.Register) {
+		line := operand.Mem{Base: values, Index: index, Scale: 4}
+		asm.PREFETCHT0(line.Offset(prefetchBytes))
+		for i, sum := range sums {
+			value := asm.YMM()
+			asm.VCVTPS2PD(line.Offset(16*i), value)
+			asm.VFMADD231PD(value, value, sum)
+		}
+	})
+	for i, sum := range sums {
+		asm.VMOVUPD(sum, operand.Mem{Base: lanes, Disp: 32 * i})
+	}
 	asm.VZEROUPPER()
 	asm.RET()
 }

@@ -101,11 +101,16 @@ func (a *Attempt) replace(p Piece, first bool) error {
 			return fault.Invalid("tensor %q: send its %s before its gradient", t.Name, slot)
 		case p.Slot != Parameters && !a.isNew(p.Tensor):
 			return fault.Invalid("tensor %q: a step cannot replace its %s; upload the state instead", t.Name, slot)
-		case !a.next.Rule.Slots().Has(place):
+		case p.Slot == Held && t.DType != tensor.Float32:
+			return fault.Invalid("tensor %q: only a float32 tensor has held weights", t.Name)
+		case p.Slot != Held && !a.next.Rule.Slots().Has(place):
 			return fault.Invalid("tensor %q: rule %s has no %s", t.Name, a.next.Rule, slot)
 		}
 		if err := a.own(p.Tensor, place); err != nil {
 			return err
+		}
+		if !a.isNew(p.Tensor) {
+			t.dropHeld()
 		}
 	}
 	if !a.stored {
@@ -169,7 +174,7 @@ func (a *Attempt) Finish() (Outcome, error) {
 		a.next.Step++
 	}
 	if len(a.edit.GetAddTensors()) > 0 { // Slots that were supplied may be more than the rule would write.
-		return outcome, a.next.admit()
+		return outcome, a.next.admit(a.edit)
 	}
 	return outcome, nil
 }

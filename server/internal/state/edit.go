@@ -44,7 +44,7 @@ func (s *State) edit(edit *Edit) error {
 	}
 	sameSlots := func(a, b optimizer.Hyperparameters) bool { return a == b || s.writes(a) == s.writes(b) }
 	mayGrow := len(edit.GetAddTensors()) > 0 || len(edit.GetWorkerExtra()) > 0 || len(edit.GetExtra()) > len(s.Extra) ||
-		!slices.EqualFunc(groups, s.Groups, sameSlots)
+		!slices.EqualFunc(groups, s.Groups, sameSlots) || s.gainsHeld(edit)
 	s.Groups = groups
 	if err := s.removeTensors(edit.GetRemoveTensors()); err != nil {
 		return err
@@ -67,7 +67,7 @@ func (s *State) edit(edit *Edit) error {
 		return err
 	}
 	if mayGrow {
-		return s.admit()
+		return s.admit(edit)
 	}
 	return nil
 }
@@ -207,7 +207,7 @@ func (s *State) issueProbe(t *Tensor) {
 }
 
 // admit asks for room for the state as it will be once every tensor has been updated.
-func (s *State) admit() error {
+func (s *State) admit(edit *Edit) error {
 	writes := make([]optimizer.SlotSet, len(s.Groups))
 	for i, h := range s.Groups {
 		writes[i] = s.writes(h)
@@ -216,11 +216,14 @@ func (s *State) admit() error {
 	description := len(s.Extra) + recordBytes*(len(s.Tensors)+len(s.Groups))
 	for _, t := range s.Tensors {
 		description += len(t.Name)
-		slots := t.held() | optimizer.SlotParameters.Set()
+		slots := t.written() | optimizer.SlotParameters.Set()
 		if !t.Buffer {
 			slots |= writes[t.Group]
 		}
 		for range slots.All() {
+			total = min(total+t.Bytes(), 1<<60)
+		}
+		if t.Holds(Held) || t.isQuantizedBy(edit) {
 			total = min(total+t.Bytes(), 1<<60)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
+	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
@@ -22,6 +23,8 @@ type Piece struct {
 	// Shared, if set, is a buffer of the caller's that holds this piece of a gradient. Applying the piece reads it
 	// once, moves it to Data, and leaves the new parameters in its place.
 	Shared []byte
+	// Codes, if set, receives the quantized difference that workers add to their weights. See held.go.
+	Codes []byte
 }
 
 // Intake checks that the chunks of one request name known tensors and cover each slot once, in order.
@@ -55,6 +58,17 @@ func (in *Intake) Decode(chunk *pb.Chunk, use func(Piece) error) error {
 		piece.Slot = Parameters
 	} else if piece.Slot == pb.Slot_SLOT_UNSPECIFIED {
 		piece.Slot = in.unspecified
+	}
+	if bits := tensor.BlockBits(chunk.GetEncoding()); bits > 0 {
+		count, err := countBlocks(chunk, t, piece)
+		if err != nil {
+			return err
+		}
+		decoded := bufpool.Get(int(count * t.ElementSize()))
+		defer bufpool.Put(decoded)
+		piece.Data = *decoded
+		kernel.Dequantize(tensor.View[float32](piece.Data), chunk.GetData(), bits)
+		return use(piece)
 	}
 	count, err := wire.Count(chunk, t.DType)
 	if err == nil && !wire.IsPlain(chunk, t.DType) {
@@ -145,7 +159,7 @@ func (s *Spec) CheckValues(p Piece) error {
 	if at := p.Offset + int64(index); index >= 0 {
 		return fault.NotFinite(s.Name, at, "element %d of the %s is %v; nothing was changed", at, tensor.SlotName(p.Slot), value)
 	}
-	if place, _ := placeOf(p.Slot); place != gradientPlace && place.HoldsSquares() {
+	if place, _ := placeOf(p.Slot); place < optimizer.SlotCount && place.HoldsSquares() {
 		index, value = s.find(p.Data, func(v float64) bool { return v < 0 })
 		if index >= 0 {
 			return fault.Invalid("tensor %q: element %d of the %s is %v, but a mean of squares is never negative",

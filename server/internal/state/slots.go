@@ -14,18 +14,25 @@ const (
 	Velocity   = pb.Slot_SLOT_VELOCITY
 	Gradient   = pb.Slot_SLOT_GRADIENT
 	Probe      = pb.Slot_SLOT_PROBE
+	// Held is the weights that workers hold when a session's answers are quantized.
+	Held = pb.Slot_SLOT_HELD
 )
 
-// StoredSlots are the slots that a state can hold, indexed by optimizer.Slot. The parameters come first.
-var StoredSlots = func() (slots [optimizer.SlotCount]pb.Slot) {
+// A slot's place is its index in a tensor's arrays. The rules' slots come first, as optimizer.Slot numbers them.
+const (
+	heldPlace = optimizer.SlotCount + iota
+	gradientPlace
+	storedPlaces = gradientPlace
+)
+
+// StoredSlots are the slots that a state can hold, by place. The parameters come first.
+var StoredSlots = func() (slots [storedPlaces]pb.Slot) {
 	for slot := range optimizer.SlotCount {
 		slots[slot] = pb.Slot(pb.Slot_value["SLOT_"+strings.ToUpper(slot.String())])
 	}
+	slots[heldPlace] = Held
 	return slots
 }()
-
-// gradientPlace is the gradient's place after the stored slots, in what tracks the slots that can be sent.
-const gradientPlace = optimizer.SlotCount
 
 // placeOf returns the index of a stored slot, or gradientPlace. It reports false for a slot that cannot be sent.
 func placeOf(slot pb.Slot) (optimizer.Slot, bool) {

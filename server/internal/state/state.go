@@ -46,8 +46,8 @@ type Tensor struct {
 	*Spec
 	Updates       uint64
 	ProbeMomentum float64
-	// blocks is indexed by optimizer.Slot. One that has never been written is nil, and reads as zeros.
-	blocks [optimizer.SlotCount]*block
+	// blocks is indexed by place. One that has never been written is nil, and reads as zeros.
+	blocks [storedPlaces]*block
 }
 
 // Retain keeps the state readable until one more Release.
@@ -154,8 +154,8 @@ func (t *Tensor) block(slot pb.Slot) *block {
 	return nil
 }
 
-// held returns the slots that have been written.
-func (t *Tensor) held() (slots optimizer.SlotSet) {
+// written returns the rule's slots that have been written.
+func (t *Tensor) written() (slots optimizer.SlotSet) {
 	for slot := range optimizer.SlotCount {
 		if t.blocks[slot] != nil {
 			slots |= slot.Set()
@@ -182,8 +182,12 @@ func (s *Spec) Fits(other *Spec) bool {
 	return s.DType == other.DType && s.Buffer == other.Buffer && slices.Equal(s.Shape, other.Shape)
 }
 
-// Read fills dst with the elements of a stored slot or the probe, from an index on.
+// Read fills dst with the elements of a stored slot or the probe, from an index on. Until there are held weights,
+// they read as the parameters.
 func (t *Tensor) Read(slot pb.Slot, dst []byte, index int64) error {
+	if slot == Held && !t.Holds(Held) {
+		slot = Parameters
+	}
 	if slot != Probe {
 		return t.block(slot).read(dst, index*t.ElementSize())
 	}
@@ -227,5 +231,5 @@ func (t *Tensor) Scan(slot pb.Slot, visit func(data []byte, index int64) error) 
 }
 
 func (t *Tensor) progress() optimizer.Progress {
-	return optimizer.Progress{Updates: t.Updates, ProbeMomentum: t.ProbeMomentum}.Holding(t.held())
+	return optimizer.Progress{Updates: t.Updates, ProbeMomentum: t.ProbeMomentum}.Holding(t.written())
 }

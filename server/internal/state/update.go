@@ -45,6 +45,10 @@ func (a *Attempt) beginUpdate(index int) error {
 			return err
 		}
 	}
+	if t.isQuantizedBy(a.edit) {
+		return a.own(index, heldPlace)
+	}
+	t.dropHeld()
 	return nil
 }
 
@@ -61,6 +65,10 @@ func (a *Attempt) update(p Piece) error {
 	if t.DType == tensor.Float32 {
 		applyRule = apply[float32]
 	}
+	held, err := a.heldBefore(p)
+	if err != nil {
+		return err
+	}
 	norms, err := applyRule(a.plan(p.Tensor), t, &a.sources[p.Tensor], p)
 	if bad, ok := errors.AsType[*optimizer.NotFiniteError](err); ok {
 		bad.Index += int(p.Offset)
@@ -76,7 +84,10 @@ func (a *Attempt) update(p Piece) error {
 	if a.restarts(p.Tensor) {
 		clear(t.under(optimizer.SlotVelocity, p))
 	}
-	return err
+	if err != nil || len(held) == 0 {
+		return err
+	}
+	return a.moveHeld(held, p)
 }
 
 func apply[T optimizer.Float](plan optimizer.Update, t, source *Tensor, p Piece) (optimizer.SquaredNorms, error) {
