@@ -115,10 +115,10 @@ func WithNewTensors(parameters Tensors) StepOption {
 // WithNewState is [WithNewTensors] for tensors that bring their velocity or moments. It reads only the tensors.
 func WithNewState(state *State) StepOption {
 	return func(r *stepRequest) {
-		r.added.Parameters = union(r.added.Parameters, state.Parameters)
-		r.added.Velocity = union(r.added.Velocity, state.Velocity)
-		r.added.SecondMoment = union(r.added.SecondMoment, state.SecondMoment)
-		r.added.MaxSecondMoment = union(r.added.MaxSecondMoment, state.MaxSecondMoment)
+		added := r.added.stored()
+		for i, given := range state.stored() {
+			*added[i].tensors = union(*added[i].tensors, *given.tensors)
+		}
 	}
 }
 

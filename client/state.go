@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"iter"
 	"maps"
 	"slices"
 
@@ -23,7 +24,9 @@ type State struct {
 	// Parameters includes the buffers.
 	Parameters Tensors
 	// A tensor is absent from these until a step writes it. One that is supplied is used by the first step.
-	Velocity, SecondMoment, MaxSecondMoment Tensors
+	Velocity, SecondMoment, MaxSecondMoment, MeanGradient Tensors
+	// Held is the weights that workers hold, in a session whose rounds are quantized.
+	Held Tensors
 	// Step is the number of steps taken.
 	Step uint64
 	// Extra is the harness state: up to 1 MiB that the server stores and never reads.
@@ -32,21 +35,40 @@ type State struct {
 	WorkerExtra map[string][]byte
 }
 
-// storedSlots names the maps that State.slots returns.
-var storedSlots = [...]pb.Slot{
-	pb.Slot_SLOT_PARAMETERS, pb.Slot_SLOT_VELOCITY, pb.Slot_SLOT_SECOND_MOMENT, pb.Slot_SLOT_MAX_SECOND_MOMENT,
+// storedSlot ties a field of a State to its slot.
+type storedSlot struct {
+	slot    pb.Slot
+	tensors *Tensors
 }
 
-func (s *State) slots() [len(storedSlots)]Tensors {
-	return [...]Tensors{s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment}
+func (s *State) stored() []storedSlot {
+	return []storedSlot{
+		{pb.Slot_SLOT_PARAMETERS, &s.Parameters},
+		{pb.Slot_SLOT_VELOCITY, &s.Velocity},
+		{pb.Slot_SLOT_SECOND_MOMENT, &s.SecondMoment},
+		{pb.Slot_SLOT_MAX_SECOND_MOMENT, &s.MaxSecondMoment},
+		{pb.Slot_SLOT_MEAN_GRADIENT, &s.MeanGradient},
+		{pb.Slot_SLOT_HELD, &s.Held},
+	}
+}
+
+// Slots yields the arrays that the state has for one tensor, with the names of their slots, such as "velocity".
+func (s *State) Slots(name string) iter.Seq2[string, Tensor] {
+	return func(yield func(string, Tensor) bool) {
+		for _, field := range s.stored() {
+			if t, ok := (*field.tensors)[name]; ok && !yield(tensor.SlotName(field.slot), t) {
+				return
+			}
+		}
+	}
 }
 
 // tensors checks the state's arrays, and returns their descriptions and their values in name order.
 func (s *State) tensors() (descriptions []*pb.Tensor, runs []wire.Run, err error) {
-	for i, slot := range s.slots() {
-		for name := range slot {
+	for _, field := range s.stored() {
+		for name := range *field.tensors {
 			if _, ok := s.Parameters[name]; !ok {
-				return nil, nil, invalid("tensor %q has a %s but no parameters", name, tensor.SlotName(storedSlots[i]))
+				return nil, nil, invalid("tensor %q has a %s but no parameters", name, tensor.SlotName(field.slot))
 			}
 		}
 	}
@@ -56,9 +78,9 @@ func (s *State) tensors() (descriptions []*pb.Tensor, runs []wire.Run, err error
 			return nil, nil, err
 		}
 		descriptions = append(descriptions, description)
-		for i, slot := range s.slots() {
-			if values, ok := slot[name]; ok {
-				run, err := values.runFor(name, storedSlots[i], s.Parameters[name])
+		for _, field := range s.stored() {
+			if values, ok := (*field.tensors)[name]; ok {
+				run, err := values.runFor(name, field.slot, s.Parameters[name])
 				if err != nil {
 					return nil, nil, err
 				}
@@ -135,8 +157,10 @@ func (d *download) begin(head *pb.DownloadStateResponse) (err error) {
 	d.position, d.probe, d.sizes = head.GetPosition(), Tensors{}, map[string]int{}
 	d.State = State{
 		Rule: optimizer.Rule(state.GetRule()), Step: state.GetStep(), Groups: state.GetGroups(), Extra: state.GetExtra(),
-		Parameters: Tensors{}, Velocity: Tensors{}, SecondMoment: Tensors{}, MaxSecondMoment: Tensors{},
 		WorkerExtra: map[string][]byte{},
+	}
+	for _, field := range d.stored() {
+		*field.tensors = Tensors{}
 	}
 	for _, description := range state.GetTensors() {
 		name := description.GetName()
@@ -178,8 +202,10 @@ func (d *download) slot(slot pb.Slot) Tensors {
 	if slot == pb.Slot_SLOT_PROBE {
 		return d.probe
 	}
-	if i := slices.Index(storedSlots[:], max(slot, pb.Slot_SLOT_PARAMETERS)); i >= 0 {
-		return d.slots()[i]
+	for _, field := range d.stored() {
+		if field.slot == max(slot, pb.Slot_SLOT_PARAMETERS) {
+			return *field.tensors
+		}
 	}
 	return nil
 }
@@ -188,8 +214,8 @@ func (d *download) checkWhole() error {
 	if d.position == nil {
 		return badReply("a state has no position")
 	}
-	for _, slot := range []Tensors{d.Parameters, d.Velocity, d.SecondMoment, d.MaxSecondMoment, d.probe} {
-		for name, t := range slot {
+	for _, field := range append(d.stored(), storedSlot{pb.Slot_SLOT_PROBE, &d.probe}) {
+		for name, t := range *field.tensors {
 			if len(t.Data) != d.sizes[name] {
 				return badReply("tensor %q is incomplete", name)
 			}

@@ -113,7 +113,7 @@ func TestApplyRefusesMisuse(t *testing.T) {
 	require.ErrorContains(t, err, "63 elements in the second moment")
 	_, err = optimizer.Apply(plan(optimizer.Adam), short, whole, gradient)
 	require.ErrorContains(t, err, "63 elements in the second moment")
-	_, err = optimizer.Apply(plan("lion"), whole, whole, gradient)
+	_, err = optimizer.Apply(plan("newton"), whole, whole, gradient)
 	require.ErrorContains(t, err, "known rule")
 	assert.Panics(t, func() { optimizer.Probe(gradient, gradient, short.SecondMoment, 0.9) })
 }

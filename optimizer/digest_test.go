@@ -53,7 +53,7 @@ func runDigest[T optimizer.Float](t *testing.T, rule optimizer.Rule, lowestExpon
 			s.Updates = 12_345
 		}
 		step(t, s, values(k+1))
-		history = append(history, slices.Concat(s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment, s.Probe()))
+		history = append(history, slices.Concat(s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment, s.MeanGradient, s.Probe()))
 	}
 	return digest(t, history...)[:16]
 }
@@ -74,6 +74,7 @@ func variedSettings(rule optimizer.Rule, k int) optimizer.Hyperparameters {
 		Eps: number("eps", always, 1e-8), LRDecay: number("lr_decay", 0, 0.013),
 		InitialAccumulator: number("initial_accumulator", always, 1e-3),
 		Maximize:           on("maximize", 2), AMSGrad: on("amsgrad", 0), NoBiasCorrection: on("bias_correction", 3),
+		Centered: on("centered", 0),
 	}
 	h.Nesterov = on("nesterov", 3) && h.Momentum > 0 && h.Dampening == 0
 	return h

@@ -28,10 +28,11 @@ func noise[T optimizer.Float](rng *rand.Rand, n int) []T {
 	return values
 }
 
-func zeroSlots[T optimizer.Float](n int) optimizer.Slots[T] {
-	return optimizer.Slots[T]{
-		Parameters: make([]T, n), Velocity: make([]T, n), SecondMoment: make([]T, n), MaxSecondMoment: make([]T, n),
+func zeroSlots[T optimizer.Float](n int) (slots optimizer.Slots[T]) {
+	for slot := range optimizer.SlotCount {
+		*slots.At(slot) = make([]T, n)
 	}
+	return slots
 }
 
 func applyInChunks[T optimizer.Float](
@@ -40,10 +41,10 @@ func applyInChunks[T optimizer.Float](
 	for from := 0; from < len(gradient); from += chunk {
 		to := min(from+chunk, len(gradient))
 		cut := func(s optimizer.Slots[T]) optimizer.Slots[T] {
-			return optimizer.Slots[T]{
-				Parameters: s.Parameters[from:to], Velocity: s.Velocity[from:to],
-				SecondMoment: s.SecondMoment[from:to], MaxSecondMoment: s.MaxSecondMoment[from:to],
+			for slot := range optimizer.SlotCount {
+				*s.At(slot) = (*s.At(slot))[from:to]
 			}
+			return s
 		}
 		norms, err := optimizer.Apply(u, cut(dst), cut(src), gradient[from:to])
 		if err != nil {

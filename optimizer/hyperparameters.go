@@ -25,6 +25,7 @@ type Hyperparameters struct {
 	Maximize         bool // negate the gradient
 	AMSGrad          bool // Adam divides by the largest second moment so far
 	NoBiasCorrection bool // Adam takes 1 − β₁ᵗ and 1 − β₂ᵗ to be 1
+	Centered         bool // divide by the gradient's standard deviation, not its root mean square
 }
 
 // interval is the values from low up to, but without, high.
@@ -66,6 +67,7 @@ var (
 		{"maximize", func(h *Hyperparameters) *bool { return &h.Maximize }, false},
 		{"amsgrad", func(h *Hyperparameters) *bool { return &h.AMSGrad }, false},
 		{"bias_correction", func(h *Hyperparameters) *bool { return &h.NoBiasCorrection }, true},
+		{"centered", func(h *Hyperparameters) *bool { return &h.Centered }, false},
 	}
 )
 

@@ -20,8 +20,8 @@ func TestParseRule(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, rule, parsed)
 	}
-	_, err := optimizer.ParseRule("lion\n")
-	assert.EqualError(t, err, `unknown rule "lion\n": the rules are momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi, adagrad`)
+	_, err := optimizer.ParseRule("newton\n")
+	assert.ErrorContains(t, err, `unknown rule "newton\n": the rules are momentum, heavy-ball, nesterov, sgd, adam`)
 }
 
 func TestValidateRanges(t *testing.T) {
@@ -58,14 +58,14 @@ func TestValidateRanges(t *testing.T) {
 func TestEveryHyperparameterCountsOrIsRefused(t *testing.T) {
 	names := []string{
 		"lr", "momentum", "dampening", "weight_decay", "beta1", "beta2", "eps", "lr_decay", "initial_accumulator",
-		"nesterov", "maximize", "amsgrad", "bias_correction",
+		"nesterov", "maximize", "amsgrad", "bias_correction", "centered",
 	}
 	require.Len(t, names, reflect.TypeFor[settings]().NumField())
 	for _, rule := range optimizer.Rules() {
 		run := func(h settings) []float64 {
 			s := newState(t, rule, h, []float64{1})
-			for _, g := range []float64{1, 0.001, -0.002} {
-				step(t, s, []float64{g})
+			for k := range 30 {
+				step(t, s, []float64{series[float64](k, 1)[0] / float64(1+k*k)})
 			}
 			return s.Parameters
 		}

@@ -17,6 +17,7 @@ type Slots[T Float] struct {
 	Velocity        []T // also the first moment of Adam and Yogi
 	SecondMoment    []T // also Adagrad's accumulator
 	MaxSecondMoment []T // with AMSGrad only
+	MeanGradient    []T // with Centered only
 }
 
 // Slot numbers a field of [Slots].
@@ -28,6 +29,7 @@ const (
 	SlotVelocity
 	SlotSecondMoment
 	SlotMaxSecondMoment
+	SlotMeanGradient
 	// SlotCount is the number of slots.
 	SlotCount
 )
@@ -40,6 +42,7 @@ var slotTable = [SlotCount]struct {
 	SlotVelocity:        {name: "velocity"},
 	SlotSecondMoment:    {name: "second_moment", squares: true},
 	SlotMaxSecondMoment: {name: "max_second_moment", squares: true},
+	SlotMeanGradient:    {name: "mean_gradient"},
 }
 
 // String returns the name that the slot has on the wire and in files, such as "second_moment".

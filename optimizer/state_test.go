@@ -68,12 +68,12 @@ func TestBadInputIsRefused(t *testing.T) {
 func TestFirstStepUsesASuppliedVelocity(t *testing.T) {
 	for _, rule := range optimizer.Rules() {
 		s := newState(t, rule, typical(rule), []float64{0})
-		if err := s.SetVelocity([]float64{10}); rule == optimizer.Adagrad {
+		if err := s.SetVelocity([]float64{10}); !rule.Slots().Has(optimizer.SlotVelocity) {
 			require.ErrorContains(t, err, "no velocity")
 			continue
 		}
 		step(t, s, []float64{0})
-		assert.Equal(t, []float64{9}, s.Velocity, rule)
+		assert.Contains(t, []float64{9, 10 * s.Hyperparameters.Beta2}, s.Velocity[0], rule)
 		assert.NotZero(t, s.Parameters[0], rule)
 	}
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -44,17 +45,7 @@ func stateCommand() *cobra.Command {
 	return cmd
 }
 
-// eachSlot visits the arrays that a state has for one tensor.
-func eachSlot(state *client.State, name string, visit func(slot string, t client.Tensor)) {
-	slots := []string{"parameters", "velocity", "second_moment", "max_second_moment"}
-	for i, tensors := range []client.Tensors{state.Parameters, state.Velocity, state.SecondMoment, state.MaxSecondMoment} {
-		if t, ok := tensors[name]; ok {
-			visit(slots[i], t)
-		}
-	}
-}
-
-// elements returns a tensor's values in types that print them exactly.
+// elements returns a tensor's values in types that print them exactly, or the bytes of a type that is only stored.
 func elements(t client.Tensor) []any {
 	switch t.DType {
 	case client.Int64:
@@ -62,6 +53,9 @@ func elements(t client.Tensor) []any {
 	case client.Uint64:
 		return each(client.Elements[uint64](t), func(value uint64) any { return value })
 	default:
+		if tensor.IsOpaque(t.DType) {
+			return each(t.Data, func(value byte) any { return fmt.Sprintf("0x%02x", value) })
+		}
 		return each(t.Values(), plainNumber)
 	}
 }
@@ -71,7 +65,9 @@ func plainState(state *client.State, names []string) object {
 	for _, name := range names {
 		t := state.Parameters[name]
 		fields := object{"dtype": tensor.TypeName(t.DType), "shape": t.Shape, "group": t.Group, "buffer": t.Buffer, "updates": t.Updates}
-		eachSlot(state, name, func(slot string, t client.Tensor) { fields[slot] = elements(t) })
+		for slot, values := range state.Slots(name) {
+			fields[slot] = elements(values)
+		}
 		tensors[name] = fields
 	}
 	return object{"rule": state.Rule, "step": state.Step, "groups": each(state.Groups, plain), "tensors": tensors, "extra": state.Extra}
@@ -84,12 +80,12 @@ func (p *page) state(state *client.State, names []string) {
 	p.groups(state.Groups)
 	p.section("TENSOR", "SLOT", "VALUES")
 	for _, name := range names {
-		eachSlot(state, name, func(slot string, t client.Tensor) {
+		for slot, t := range state.Slots(name) {
 			var more string
 			if shown := previewLength * tensor.Size(t.DType); len(t.Data) > shown {
 				t.Data, more = t.Data[:shown], " ..."
 			}
 			p.row(name, slot, join(elements(t), " ", sprint)+more)
-		})
+		}
 	}
 }

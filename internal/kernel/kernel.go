@@ -53,7 +53,7 @@ type Step struct {
 }
 
 // Slots is optimizer.Slots as an array. A slot that the update does not use is nil.
-type Slots[T Float] [4][]T
+type Slots[T Float] [5][]T
 
 // Sums is what a loop learns on the way. If every field is finite, so is
 // everything that the loop wrote, and so is the gradient.

@@ -3,6 +3,7 @@ package servertest
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,11 +16,13 @@ import (
 func Hyperparameters(rule optimizer.Rule) (*client.Hyperparameters, optimizer.Hyperparameters) {
 	remote, local := &client.Hyperparameters{Lr: new(0.05)}, rule.Defaults()
 	local.LR = 0.05
-	switch rule {
-	case optimizer.Adam, optimizer.AdamW:
+	if slices.Contains(rule.Uses(), "amsgrad") {
 		remote.Amsgrad, local.AMSGrad = new(true), true
-	case optimizer.Yogi, optimizer.Adagrad:
-	default:
+	}
+	if slices.Contains(rule.Uses(), "centered") {
+		remote.Centered, local.Centered = new(true), true
+	}
+	if slices.Contains(rule.Uses(), "momentum") {
 		remote.Momentum, local.Momentum = new(0.9), 0.9
 	}
 	return remote, local
@@ -98,6 +101,7 @@ func (w *Twin) RequireSame(s *client.Session, step uint64) {
 	RequireBits(w.t, w.Velocity, state.Velocity["w"], "velocity")
 	RequireBits(w.t, w.SecondMoment, state.SecondMoment["w"], "second moment")
 	RequireBits(w.t, w.MaxSecondMoment, state.MaxSecondMoment["w"], "largest second moment")
+	RequireBits(w.t, w.MeanGradient, state.MeanGradient["w"], "mean gradient")
 }
 
 // RequireBits names the first element that differs, where require.Equal would print them all.

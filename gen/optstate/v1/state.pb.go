@@ -28,9 +28,9 @@ const (
 	Slot_SLOT_UNSPECIFIED Slot = 0
 	// The parameters, or a buffer's value.
 	Slot_SLOT_PARAMETERS Slot = 1
-	// The velocity, which adam, adamw and yogi call the first moment.
+	// The velocity, which some rules call the first moment.
 	Slot_SLOT_VELOCITY Slot = 2
-	// The second moment of adam, adamw and yogi, and adagrad's sum of squares.
+	// A running mean or sum of squared gradients.
 	Slot_SLOT_SECOND_MOMENT Slot = 3
 	// The running maximum that amsgrad keeps.
 	Slot_SLOT_MAX_SECOND_MOMENT Slot = 4
@@ -39,6 +39,8 @@ const (
 	// Under nesterov, the point at which to take the next gradient. Derived, so never sent to the server.
 	// Other rules have none: take the gradient at the parameters.
 	Slot_SLOT_PROBE Slot = 6
+	// The running mean of the gradient, which a centered second moment leaves out.
+	Slot_SLOT_MEAN_GRADIENT Slot = 7
 	// With `Rounds.wire`, the weights that workers hold. While it is absent, they hold the parameters.
 	Slot_SLOT_HELD Slot = 8
 )
@@ -53,6 +55,7 @@ var (
 		4: "SLOT_MAX_SECOND_MOMENT",
 		5: "SLOT_GRADIENT",
 		6: "SLOT_PROBE",
+		7: "SLOT_MEAN_GRADIENT",
 		8: "SLOT_HELD",
 	}
 	Slot_value = map[string]int32{
@@ -63,6 +66,7 @@ var (
 		"SLOT_MAX_SECOND_MOMENT": 4,
 		"SLOT_GRADIENT":          5,
 		"SLOT_PROBE":             6,
+		"SLOT_MEAN_GRADIENT":     7,
 		"SLOT_HELD":              8,
 	}
 )
@@ -229,7 +233,7 @@ func (DType) EnumDescriptor() ([]byte, []int) {
 // hold only more `chunks` and `worker_extra` entries. Merging the messages gives the whole.
 type State struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One of momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi and adagrad.
+	// A name from docs/rules.md, such as sgd or adamw.
 	Rule string `protobuf:"bytes,1,opt,name=rule,proto3" json:"rule,omitempty"`
 	// The number of steps taken.
 	Step uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
@@ -444,6 +448,7 @@ type Hyperparameters struct {
 	BiasCorrection     *bool    `protobuf:"varint,11,opt,name=bias_correction,json=biasCorrection,proto3,oneof" json:"bias_correction,omitempty"`
 	LrDecay            *float64 `protobuf:"fixed64,12,opt,name=lr_decay,json=lrDecay,proto3,oneof" json:"lr_decay,omitempty"`
 	InitialAccumulator *float64 `protobuf:"fixed64,13,opt,name=initial_accumulator,json=initialAccumulator,proto3,oneof" json:"initial_accumulator,omitempty"`
+	Centered           *bool    `protobuf:"varint,14,opt,name=centered,proto3,oneof" json:"centered,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
 }
@@ -567,6 +572,13 @@ func (x *Hyperparameters) GetInitialAccumulator() float64 {
 		return *x.InitialAccumulator
 	}
 	return 0
+}
+
+func (x *Hyperparameters) GetCentered() bool {
+	if x != nil && x.Centered != nil {
+		return *x.Centered
+	}
+	return false
 }
 
 // Chunk is a run of consecutive elements of one slot of one tensor.
@@ -817,7 +829,7 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x06buffer\x18\x05 \x01(\bR\x06buffer\x12\x18\n" +
 	"\aupdates\x18\x06 \x01(\x04R\aupdates\x12*\n" +
 	"\x0eprobe_momentum\x18\a \x01(\x01H\x00R\rprobeMomentum\x88\x01\x01B\x11\n" +
-	"\x0f_probe_momentum\"\xf2\x04\n" +
+	"\x0f_probe_momentum\"\xa0\x05\n" +
 	"\x0fHyperparameters\x12\x13\n" +
 	"\x02lr\x18\x01 \x01(\x01H\x00R\x02lr\x88\x01\x01\x12\x1f\n" +
 	"\bmomentum\x18\x02 \x01(\x01H\x01R\bmomentum\x88\x01\x01\x12!\n" +
@@ -833,7 +845,8 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x0fbias_correction\x18\v \x01(\bH\n" +
 	"R\x0ebiasCorrection\x88\x01\x01\x12\x1e\n" +
 	"\blr_decay\x18\f \x01(\x01H\vR\alrDecay\x88\x01\x01\x124\n" +
-	"\x13initial_accumulator\x18\r \x01(\x01H\fR\x12initialAccumulator\x88\x01\x01B\x05\n" +
+	"\x13initial_accumulator\x18\r \x01(\x01H\fR\x12initialAccumulator\x88\x01\x01\x12\x1f\n" +
+	"\bcentered\x18\x0e \x01(\bH\rR\bcentered\x88\x01\x01B\x05\n" +
 	"\x03_lrB\v\n" +
 	"\t_momentumB\f\n" +
 	"\n" +
@@ -848,7 +861,8 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\b_amsgradB\x12\n" +
 	"\x10_bias_correctionB\v\n" +
 	"\t_lr_decayB\x16\n" +
-	"\x14_initial_accumulator\"\xe7\x01\n" +
+	"\x14_initial_accumulatorB\v\n" +
+	"\t_centered\"\xe7\x01\n" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06tensor\x18\x01 \x01(\tR\x06tensor\x12%\n" +
 	"\x04slot\x18\x02 \x01(\x0e2\x11.optstate.v1.SlotR\x04slot\x12\x16\n" +
@@ -864,7 +878,7 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x06values\x18\x01 \x01(\bR\x06values\x12.\n" +
 	"\bencoding\x18\x02 \x01(\x0e2\x12.optstate.v1.DTypeR\bencoding\x12\x1f\n" +
 	"\vchunk_bytes\x18\x03 \x01(\rR\n" +
-	"chunkBytes*\xaa\x01\n" +
+	"chunkBytes*\xc2\x01\n" +
 	"\x04Slot\x12\x14\n" +
 	"\x10SLOT_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSLOT_PARAMETERS\x10\x01\x12\x11\n" +
@@ -873,7 +887,8 @@ const file_optstate_v1_state_proto_rawDesc = "" +
 	"\x16SLOT_MAX_SECOND_MOMENT\x10\x04\x12\x11\n" +
 	"\rSLOT_GRADIENT\x10\x05\x12\x0e\n" +
 	"\n" +
-	"SLOT_PROBE\x10\x06\x12\r\n" +
+	"SLOT_PROBE\x10\x06\x12\x16\n" +
+	"\x12SLOT_MEAN_GRADIENT\x10\a\x12\r\n" +
 	"\tSLOT_HELD\x10\b*\xaa\x04\n" +
 	"\x05DType\x12\x16\n" +
 	"\x12D_TYPE_UNSPECIFIED\x10\x00\x12\x12\n" +

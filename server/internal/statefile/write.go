@@ -1,7 +1,7 @@
 // Package statefile keeps a state as a safetensors file. Snapshots and exports share the layout:
 //
 //	NAME                            a tensor's parameters, or a buffer's value
-//	optstate/SLOT/NAME              its velocity, second_moment and max_second_moment, where written
+//	optstate/SLOT/NAME              its other slots, such as velocity, where written
 //	optstate/extra                  the harness state, as bytes
 //	optstate/worker_extra/WORKER    a worker's harness state
 //

@@ -101,7 +101,7 @@ class Client:
         """Starts a session from arrays by name, or from a whole State.
 
         Args:
-            rule: momentum, heavy-ball, nesterov, sgd, adam, adamw, yogi or adagrad. With none, the session advances
+            rule: A name from docs/rules.md, such as "sgd" or "adamw". With none, the session advances
                 by `save`, and its arrays keep their types.
             buffers: Tensors that are stored as sent, and never pass through the rule.
             velocity: The starting velocity of some parameters.

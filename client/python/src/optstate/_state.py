@@ -19,11 +19,6 @@ from optstate.v1 import service_pb2, session_pb2, state_pb2
 Tensors: TypeAlias = Mapping[str, ArrayLike]
 Hyperparameters: TypeAlias = Mapping[str, Any]
 
-SLOTS = {
-    "velocity": state_pb2.SLOT_VELOCITY,
-    "second_moment": state_pb2.SLOT_SECOND_MOMENT,
-    "max_second_moment": state_pb2.SLOT_MAX_SECOND_MOMENT,
-}
 _IS_FLAG = {field.name: field.type == field.TYPE_BOOL for field in state_pb2.Hyperparameters.DESCRIPTOR.fields}
 
 
@@ -47,6 +42,16 @@ class State:
     probe_momentum: dict[str, float] = field(default_factory=dict)
     extra: Any = None
     worker_extra: dict[str, Any] = field(default_factory=dict)
+    mean_gradient: dict[str, Array] = field(default_factory=dict)
+    held: dict[str, Array] = field(default_factory=dict)
+
+
+SLOTS = {
+    attribute: slot
+    for name, slot in state_pb2.Slot.items()
+    if (attribute := name.removeprefix("SLOT_").lower()) in State.__annotations__ and attribute != "parameters"
+}
+"""The attributes of State that hold a parameter's other arrays. Each is named after its slot."""
 
 
 def named(argument: str, tensors: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ class Slot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SLOT_MAX_SECOND_MOMENT: _ClassVar[Slot]
     SLOT_GRADIENT: _ClassVar[Slot]
     SLOT_PROBE: _ClassVar[Slot]
+    SLOT_MEAN_GRADIENT: _ClassVar[Slot]
     SLOT_HELD: _ClassVar[Slot]
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -51,6 +52,7 @@ SLOT_SECOND_MOMENT: Slot
 SLOT_MAX_SECOND_MOMENT: Slot
 SLOT_GRADIENT: Slot
 SLOT_PROBE: Slot
+SLOT_MEAN_GRADIENT: Slot
 SLOT_HELD: Slot
 D_TYPE_UNSPECIFIED: DType
 D_TYPE_FLOAT32: DType
@@ -122,7 +124,7 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., buffer: bool = ..., updates: _Optional[int] = ..., probe_momentum: _Optional[float] = ...) -> None: ...
 
 class Hyperparameters(_message.Message):
-    __slots__ = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "beta1", "beta2", "eps", "amsgrad", "bias_correction", "lr_decay", "initial_accumulator")
+    __slots__ = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "beta1", "beta2", "eps", "amsgrad", "bias_correction", "lr_decay", "initial_accumulator", "centered")
     LR_FIELD_NUMBER: _ClassVar[int]
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     DAMPENING_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +138,7 @@ class Hyperparameters(_message.Message):
     BIAS_CORRECTION_FIELD_NUMBER: _ClassVar[int]
     LR_DECAY_FIELD_NUMBER: _ClassVar[int]
     INITIAL_ACCUMULATOR_FIELD_NUMBER: _ClassVar[int]
+    CENTERED_FIELD_NUMBER: _ClassVar[int]
     lr: float
     momentum: float
     dampening: float
@@ -149,7 +152,8 @@ class Hyperparameters(_message.Message):
     bias_correction: bool
     lr_decay: float
     initial_accumulator: float
-    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., weight_decay: _Optional[float] = ..., nesterov: bool = ..., maximize: bool = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: bool = ..., bias_correction: bool = ..., lr_decay: _Optional[float] = ..., initial_accumulator: _Optional[float] = ...) -> None: ...
+    centered: bool
+    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., weight_decay: _Optional[float] = ..., nesterov: bool = ..., maximize: bool = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: bool = ..., bias_correction: bool = ..., lr_decay: _Optional[float] = ..., initial_accumulator: _Optional[float] = ..., centered: bool = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("tensor", "slot", "offset", "data", "values", "encoding", "shared")
