@@ -22,6 +22,7 @@ var digests = map[optimizer.Rule][2]string{
 	optimizer.AdamW:     {"4c79b3406e775ed8", "0218c701e9df0f0b"},
 	optimizer.Yogi:      {"13b0e639a29fac22", "d56363c12df700e4"},
 	optimizer.Adagrad:   {"10f96aaf7ba477c4", "b265507253f4926e"},
+	optimizer.RMSprop:   {"a7192564d2c69521", "53b3d4458ec00675"},
 }
 
 func TestDigest(t *testing.T) {

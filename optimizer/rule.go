@@ -22,6 +22,7 @@ var definitions = []*definition{
 	&adamW,
 	&yogi,
 	&adagrad,
+	&rmsprop,
 }
 
 // definition is all that there is to know about a rule.

@@ -40,11 +40,14 @@ TORCH_NAMES = {
     "AMSGrad": "amsgrad",
     "LRDecay": "lr_decay",
     "InitialAccumulator": "initial_accumulator_value",
+    "Centered": "centered",
 }
 TORCH_SLOTS = {
     "momentum_buffer": "Velocity",
     "exp_avg": "Velocity",
     "exp_avg_sq": "SecondMoment",
+    "square_avg": "SecondMoment",
+    "grad_avg": "MeanGradient",
     "sum": "SecondMoment",
     "max_exp_avg_sq": "MaxSecondMoment",
 }
@@ -53,6 +56,7 @@ TORCH_CLASSES: dict[str, Any] = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
 }
 FLOWER_NAMES = {"LR": "eta", "Beta1": "beta_1", "Beta2": "beta_2", "Eps": "tau"}
 FLOWER_CLASSES = {"yogi": strategy.FedYogi, "adagrad": strategy.FedAdagrad, "adam": strategy.FedAdam}
@@ -88,6 +92,8 @@ def torch_options(settings: Settings) -> Settings:
     options = {TORCH_NAMES[name]: value for name, value in settings.items() if name in TORCH_NAMES}
     if "Beta1" in settings:
         options["betas"] = (settings["Beta1"], settings["Beta2"])
+    elif "Beta2" in settings:
+        options["alpha"] = settings["Beta2"]
     return options
 
 
@@ -158,6 +164,10 @@ def cases() -> Iterator[tuple[str, str, Changes]]:
     yield "flwr", "yogi", {0: {"LR": 0.1, "Beta1": 0.5, "Beta2": 0.6, "Eps": 1e-2}}
     yield "flwr", "adagrad", {0: {"LR": 0.1, "Eps": 1e-3}}
     yield "flwr", "adam", fedadam_changes()
+
+    yield "torch", "rmsprop", {0: {}}
+    yield "torch", "rmsprop", {0: {"Beta2": 0.8, "Eps": 1e-2, "Centered": True, "WeightDecay": 0.1, "Maximize": True}}
+    yield "torch", "rmsprop", {0: {"Momentum": 0.5, "Beta2": 0.9, "Centered": True}, 10: {"LR": 0.003}}
 
 
 def fixture(source: str, rule: str, changes: Changes, dtype: str) -> Settings:
