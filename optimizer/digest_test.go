@@ -23,6 +23,7 @@ var digests = map[optimizer.Rule][2]string{
 	optimizer.Yogi:      {"13b0e639a29fac22", "d56363c12df700e4"},
 	optimizer.Adagrad:   {"10f96aaf7ba477c4", "b265507253f4926e"},
 	optimizer.RMSprop:   {"a7192564d2c69521", "53b3d4458ec00675"},
+	optimizer.Lion:      {"3c4ac357d82e7f8a", "81e8f63e8c165cf4"},
 }
 
 func TestDigest(t *testing.T) {

@@ -23,6 +23,7 @@ var definitions = []*definition{
 	&yogi,
 	&adagrad,
 	&rmsprop,
+	&lion,
 }
 
 // definition is all that there is to know about a rule.

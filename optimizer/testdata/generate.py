@@ -1,6 +1,6 @@
-"""Writes fixtures.jsonl: runs of PyTorch, Flower and NumPy for the rules to match.
+"""Writes fixtures.jsonl: runs of PyTorch, Flower, optax and NumPy for the rules to match.
 
-Needs torch, numpy and flwr, and a CPU with FMA:
+Needs torch, numpy, flwr and optax, and a CPU with FMA:
 
     python optimizer/testdata/generate.py
 
@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
+import optax
 import torch
 from flwr.app import Array, ArrayRecord
 from flwr.serverapp import strategy
@@ -124,6 +126,18 @@ def run_flower(rule: str, changes: Changes, length: int, dtype: str) -> Slots:
     return slots if rule == "adagrad" else slots | {"Velocity": -server.m_t["x"]}
 
 
+def run_optax(rule: str, changes: Changes, length: int, dtype: str) -> Slots:
+    names = {"LR": "learning_rate", "Beta1": "b1", "Beta2": "b2", "WeightDecay": "weight_decay"}
+    jax.config.update("jax_enable_x64", True)
+    optimizer = getattr(optax, rule)(**{names[name]: value for name, value in changes[0].items()})
+    x = series(0, length, dtype)
+    state = optimizer.init(x)
+    for k in range(STEPS):
+        updates, state = optimizer.update(series(k + 1, length, dtype), state, x)
+        x = optax.apply_updates(x, updates)
+    return {"Parameters": np.asarray(x), "Velocity": np.asarray(state[0].mu)}
+
+
 FEDADAM = {"LR": 0.1, "Beta1": 0.9, "Beta2": 0.99, "Eps": 1e-3}
 
 
@@ -169,11 +183,15 @@ def cases() -> Iterator[tuple[str, str, Changes]]:
     yield "torch", "rmsprop", {0: {"Beta2": 0.8, "Eps": 1e-2, "Centered": True, "WeightDecay": 0.1, "Maximize": True}}
     yield "torch", "rmsprop", {0: {"Momentum": 0.5, "Beta2": 0.9, "Centered": True}, 10: {"LR": 0.003}}
 
+    yield "optax", "lion", {0: {"LR": 0.01}}
+    yield "optax", "lion", {0: {"LR": 0.1, "Beta1": 0.5, "Beta2": 0.8, "WeightDecay": 0.3}}
+
 
 def fixture(source: str, rule: str, changes: Changes, dtype: str) -> Settings:
     exact = source == "numpy" or rule == "sgd"
     length = EXACT_LENGTH if exact else CLOSE_LENGTH
-    slots = {"numpy": run_numpy, "torch": run_torch, "flwr": run_flower}[source](rule, changes, length, dtype)
+    libraries = {"numpy": run_numpy, "torch": run_torch, "flwr": run_flower, "optax": run_optax}
+    slots = libraries[source](rule, changes, length, dtype)
     line = {"source": source, "version": version(source), "rule": rule, "dtype": dtype}
     run = {"length": length, "steps": STEPS, "changes": changes}
     if exact:
