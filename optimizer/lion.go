@@ -13,7 +13,7 @@ var lion = definition{
 	defaults: Hyperparameters{LR: 1e-4, Beta1: 0.9, Beta2: 0.99, WeightDecay: 1e-3},
 	slots:    SlotVelocity.Set(),
 	plan: func(h Hyperparameters, _ Progress) kernel.Step {
-		step := decayingStep(kernel.NoAssembly, h)
+		step := decayingStep(kernel.Lion, h)
 		step.Decays, step.Shrink = false, 1-float64(h.LR*h.WeightDecay)
 		step.Beta1, step.Gain1 = h.Beta1, 1-h.Beta1
 		step.Beta2, step.Gain2 = h.Beta2, 1-h.Beta2

@@ -17,7 +17,7 @@ var rmsprop = definition{
 		return SlotVelocity.unless(h.Momentum != 0) | SlotMeanGradient.unless(h.Centered)
 	},
 	plan: func(h Hyperparameters, _ Progress) kernel.Step {
-		step := decayingStep(kernel.NoAssembly, h)
+		step := decayingStep(kernel.RMSprop, h)
 		step.Beta1, step.Beta2, step.Gain2 = h.Momentum, h.Beta2, 1-h.Beta2
 		return step
 	},

@@ -22,6 +22,8 @@ const (
 	Adam
 	Yogi
 	Adagrad
+	RMSprop
+	Lion
 )
 
 // Step is one update with its scalars resolved. A loop rounds each scalar to

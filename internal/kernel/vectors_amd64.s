@@ -1006,6 +1006,372 @@ plain93:
 
 afterStreams88:
 notAdagrad80:
+	CMPB Step_Kind+0(DX), $0x07
+	JNE  notRMSprop95
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 96(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 96(AX), R14
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams96
+	XORQ AX, AX
+
+loop97:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain98
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged99
+
+plain98:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged99:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays100
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays100:
+	VBROADCASTSS 28(SP), Y10
+	VMULPS       Y9, Y10, Y10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VMULPS       Y9, Y10, Y12
+	VADDPS       Y12, Y11, Y11
+	VMOVUPS      Y11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused101
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y12
+	VBROADCASTSS 24(SP), Y13
+	VMULPS       Y12, Y13, Y12
+	VADDPS       Y10, Y12, Y10
+	VMOVUPS      Y10, (R10)(AX*1)
+	VMULPS       Y10, Y10, Y10
+	VSUBPS       Y10, Y11, Y10
+	VMOVAPS      Y10, Y11
+
+unused101:
+	VFMADD231PS  Y7, Y11, Y6
+	VSQRTPS      Y11, Y10
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VDIVPS       Y10, Y9, Y9
+	TESTQ        R8, R8
+	JEQ          unused102
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VADDPS       Y9, Y10, Y9
+	VMOVAPS      Y9, Y9
+	VMOVUPS      Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y2
+	VFMADD231PD  Y10, Y10, Y3
+
+unused102:
+	VBROADCASTSS (SP), Y10
+	VMULPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain103
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain103:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop97
+
+afterStreams96:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams105
+	XORQ AX, AX
+
+loop106:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain107
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged108
+
+plain107:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged108:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays109
+	VBROADCASTSS 8(SP), Y10
+	VFMADD213PS  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays109:
+	VBROADCASTSS 28(SP), Y10
+	VMULPS       Y9, Y10, Y10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y11, Y12, Y11
+	VMULPS       Y9, Y10, Y12
+	VADDPS       Y12, Y11, Y11
+	VMOVNTPS     Y11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused110
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y12
+	VBROADCASTSS 24(SP), Y13
+	VMULPS       Y12, Y13, Y12
+	VADDPS       Y10, Y12, Y10
+	VMOVNTPS     Y10, (R10)(AX*1)
+	VMULPS       Y10, Y10, Y10
+	VSUBPS       Y10, Y11, Y10
+	VMOVAPS      Y10, Y11
+
+unused110:
+	VFMADD231PS  Y7, Y11, Y6
+	VSQRTPS      Y11, Y10
+	VBROADCASTSS 36(SP), Y11
+	VADDPS       Y11, Y10, Y10
+	VDIVPS       Y10, Y9, Y9
+	TESTQ        R8, R8
+	JEQ          unused111
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y10
+	VADDPS       Y9, Y10, Y9
+	VMOVAPS      Y9, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y2
+	VFMADD231PD  Y10, Y10, Y3
+
+unused111:
+	VBROADCASTSS (SP), Y10
+	VMULPS       Y9, Y10, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain112
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain112:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop106
+	SFENCE
+
+afterStreams105:
+notRMSprop95:
+	CMPB Step_Kind+0(DX), $0x08
+	JNE  notLion114
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams115
+	XORQ AX, AX
+
+loop116:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain117
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged118
+
+plain117:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged118:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS 20(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y10, Y12, Y10
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y9
+	VADDPS       Y9, Y10, Y9
+	VMOVUPS      Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y9
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y9, Y9, Y2
+	VFMADD231PD  Y10, Y10, Y3
+	VBROADCASTSS 12(SP), Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS (SP), Y10
+	VSUBPS       Y10, Y9, Y10
+	VCMPPS       $0x11, Y11, Y7, Y12
+	VBLENDVPS    Y12, Y10, Y9, Y10
+	VBROADCASTSS (SP), Y12
+	VADDPS       Y12, Y9, Y9
+	VCMPPS       $0x11, Y7, Y11, Y11
+	VBLENDVPS    Y11, Y9, Y10, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain119
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain119:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop116
+
+afterStreams115:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams121
+	XORQ AX, AX
+
+loop122:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain123
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged124
+
+plain123:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged124:
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y11
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y11, Y11, Y0
+	VFMADD231PD  Y10, Y10, Y1
+	VBROADCASTSS 4(SP), Y10
+	VMULPS       Y9, Y10, Y9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSS 16(SP), Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS 20(SP), Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y11
+	VBROADCASTSS 24(SP), Y12
+	VMULPS       Y10, Y12, Y10
+	VBROADCASTSS 28(SP), Y12
+	VMULPS       Y9, Y12, Y9
+	VADDPS       Y9, Y10, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VEXTRACTF128 $0x01, Y9, X10
+	VCVTPS2PD    X9, Y9
+	VCVTPS2PD    X10, Y10
+	VFMADD231PD  Y9, Y9, Y2
+	VFMADD231PD  Y10, Y10, Y3
+	VBROADCASTSS 12(SP), Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS (SP), Y10
+	VSUBPS       Y10, Y9, Y10
+	VCMPPS       $0x11, Y11, Y7, Y12
+	VBLENDVPS    Y12, Y10, Y9, Y10
+	VBROADCASTSS (SP), Y12
+	VADDPS       Y12, Y9, Y9
+	VCMPPS       $0x11, Y7, Y11, Y11
+	VBLENDVPS    Y11, Y9, Y10, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain125
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain125:
+	VSUBPS       Y8, Y9, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPS2PD    X8, Y8
+	VCVTPS2PD    X9, Y9
+	VFMADD231PD  Y8, Y8, Y4
+	VFMADD231PD  Y9, Y9, Y5
+	ADDQ         $0x20, AX
+	CMPQ         AX, CX
+	JB           loop122
+	SFENCE
+
+afterStreams121:
+notLion114:
 	MOVQ         sums+48(FP), AX
 	VADDPD       Y1, Y0, Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -1045,7 +1411,7 @@ TEXT ·probeFloat32x8(SB), NOSPLIT, $0-40
 	VBROADCASTSS X0, Y0
 	XORQ         AX, AX
 
-loop95:
+loop127:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y1
 	PREFETCHT0 2048(SI)(AX*1)
@@ -1055,7 +1421,7 @@ loop95:
 	VMOVUPS    Y1, (DX)(AX*1)
 	ADDQ       $0x20, AX
 	CMPQ       AX, CX
-	JB         loop95
+	JB         loop127
 	VZEROUPPER
 	RET
 
@@ -1075,7 +1441,7 @@ TEXT ·stepFloat64x4(SB), NOSPLIT, $0-56
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
 	CMPB   Step_Kind+0(DX), $0x01
-	JNE    notMomentum96
+	JNE    notMomentum128
 	MOVQ   dst+8(FP), AX
 	MOVQ   (AX), DI
 	MOVQ   24(AX), R8
@@ -1083,26 +1449,26 @@ TEXT ·stepFloat64x4(SB), NOSPLIT, $0-56
 	MOVQ   (AX), R9
 	MOVQ   24(AX), R10
 	CMPB   Step_Streams+0(DX), $0x00
-	JNE    afterStreams97
+	JNE    afterStreams129
 	XORQ   AX, AX
 
-loop98:
+loop130:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain99
+	JEQ        plain131
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged100
+	JMP        afterExchanged132
 
-plain99:
+plain131:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged100:
+afterExchanged132:
 	VFMADD231PD  Y9, Y9, Y0
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Y10
@@ -1116,247 +1482,6 @@ afterExchanged100:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain101
-	VMOVUPS      Y9, (SI)(AX*1)
-
-plain101:
-	VSUBPD      Y8, Y9, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop98
-
-afterStreams97:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams103
-	XORQ AX, AX
-
-loop104:
-	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Y8
-	TESTQ      SI, SI
-	JEQ        plain105
-	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged106
-
-plain105:
-	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-
-afterExchanged106:
-	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VADDPD       Y9, Y10, Y9
-	VMOVNTPS     Y9, (R8)(AX*1)
-	VFMADD231PD  Y9, Y9, Y2
-	VBROADCASTSD Step_Rate+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	VSUBPD       Y9, Y8, Y9
-	VMOVNTPS     Y9, (DI)(AX*1)
-	TESTQ        SI, SI
-	JEQ          plain107
-	VMOVUPS      Y9, (SI)(AX*1)
-
-plain107:
-	VSUBPD      Y8, Y9, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop104
-	SFENCE
-
-afterStreams103:
-notMomentum96:
-	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall109
-	MOVQ dst+8(FP), AX
-	MOVQ (AX), DI
-	MOVQ 24(AX), R8
-	MOVQ src+16(FP), AX
-	MOVQ (AX), R9
-	MOVQ 24(AX), R10
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams110
-	XORQ AX, AX
-
-loop111:
-	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Y8
-	TESTQ      SI, SI
-	JEQ        plain112
-	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged113
-
-plain112:
-	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-
-afterExchanged113:
-	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y9, Y11, Y9
-	VSUBPD       Y9, Y10, Y9
-	VADDPD       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes114
-	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y11
-	VFMADD231PD  Y7, Y11, Y6
-
-afterProbes114:
-	VMOVUPS     Y9, (R8)(AX*1)
-	VFMADD231PD Y9, Y9, Y2
-	VMOVUPS     Y10, (DI)(AX*1)
-	TESTQ       SI, SI
-	JEQ         plain115
-	VMOVUPS     Y10, (SI)(AX*1)
-
-plain115:
-	VSUBPD      Y8, Y10, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop111
-
-afterStreams110:
-	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams117
-	XORQ AX, AX
-
-loop118:
-	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Y8
-	TESTQ      SI, SI
-	JEQ        plain119
-	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged120
-
-plain119:
-	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-
-afterExchanged120:
-	VFMADD231PD  Y9, Y9, Y0
-	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Y10
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VMULPD       Y10, Y11, Y10
-	VBROADCASTSD Step_Rate+0(DX), Y11
-	VMULPD       Y9, Y11, Y9
-	VSUBPD       Y9, Y10, Y9
-	VADDPD       Y9, Y8, Y10
-	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes121
-	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
-	VMULPD       Y9, Y11, Y11
-	VADDPD       Y11, Y10, Y11
-	VFMADD231PD  Y7, Y11, Y6
-
-afterProbes121:
-	VMOVNTPS    Y9, (R8)(AX*1)
-	VFMADD231PD Y9, Y9, Y2
-	VMOVNTPS    Y10, (DI)(AX*1)
-	TESTQ       SI, SI
-	JEQ         plain122
-	VMOVUPS     Y10, (SI)(AX*1)
-
-plain122:
-	VSUBPD      Y8, Y10, Y8
-	VFMADD231PD Y8, Y8, Y4
-	ADDQ        $0x20, AX
-	CMPQ        AX, CX
-	JB          loop118
-	SFENCE
-
-afterStreams117:
-notHeavyBall109:
-	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD124
-	MOVQ dst+8(FP), AX
-	MOVQ (AX), DI
-	MOVQ 24(AX), R8
-	MOVQ src+16(FP), AX
-	MOVQ (AX), R9
-	MOVQ 24(AX), R10
-	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams125
-	XORQ AX, AX
-
-loop126:
-	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Y8
-	TESTQ      SI, SI
-	JEQ        plain127
-	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged128
-
-plain127:
-	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Y9
-	VMOVAPS    Y9, Y9
-
-afterExchanged128:
-	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays129
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays129:
-	VMOVAPS      Y9, Y10
-	TESTQ        R8, R8
-	JEQ          unused130
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds131
-	VBROADCASTSD Step_Gain1+0(DX), Y10
-	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Y11
-	VBROADCASTSD Step_Beta1+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VFMADD213PD  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds131:
-	VMOVUPS      Y10, (R8)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead132
-	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VFMADD213PD  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead132:
-unused130:
-	VBROADCASTSD Step_Rate+0(DX), Y9
-	VFNMADD213PD Y8, Y10, Y9
-	VMOVUPS      Y9, (DI)(AX*1)
-	TESTQ        SI, SI
 	JEQ          plain133
 	VMOVUPS      Y9, (SI)(AX*1)
 
@@ -1365,9 +1490,9 @@ plain133:
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop126
+	JB          loop130
 
-afterStreams125:
+afterStreams129:
 	CMPB Step_Streams+0(DX), $0x00
 	JEQ  afterStreams135
 	XORQ AX, AX
@@ -1390,47 +1515,22 @@ plain137:
 
 afterExchanged138:
 	VFMADD231PD  Y9, Y9, Y0
-	VBROADCASTSD Step_Sign+0(DX), Y10
-	VMULPD       Y9, Y10, Y9
-	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays139
-	VBROADCASTSD Step_WeightDecay+0(DX), Y10
-	VFMADD213PD  Y9, Y8, Y10
-	VMOVAPS      Y10, Y9
-
-afterDecays139:
-	VMOVAPS      Y9, Y10
-	TESTQ        R8, R8
-	JEQ          unused140
-	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds141
-	VBROADCASTSD Step_Gain1+0(DX), Y10
 	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Y11
-	VBROADCASTSD Step_Beta1+0(DX), Y12
-	VMULPD       Y11, Y12, Y11
-	VFMADD213PD  Y11, Y9, Y10
-	VMOVAPS      Y10, Y10
-
-afterSeeds141:
-	VMOVNTPS     Y10, (R8)(AX*1)
-	VFMADD231PD  Y10, Y10, Y2
-	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead142
+	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
-	VFMADD213PD  Y9, Y10, Y11
-	VMOVAPS      Y11, Y10
-
-afterLookAhead142:
-unused140:
-	VBROADCASTSD Step_Rate+0(DX), Y9
-	VFNMADD213PD Y8, Y10, Y9
+	VMULPD       Y10, Y11, Y10
+	VADDPD       Y9, Y10, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain143
+	JEQ          plain139
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain143:
+plain139:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
@@ -1439,9 +1539,275 @@ plain143:
 	SFENCE
 
 afterStreams135:
-notSGD124:
+notMomentum128:
+	CMPB Step_Kind+0(DX), $0x02
+	JNE  notHeavyBall141
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams142
+	XORQ AX, AX
+
+loop143:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain144
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged145
+
+plain144:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged145:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y9, Y11, Y9
+	VSUBPD       Y9, Y10, Y9
+	VADDPD       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes146
+	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y11
+	VFMADD231PD  Y7, Y11, Y6
+
+afterProbes146:
+	VMOVUPS     Y9, (R8)(AX*1)
+	VFMADD231PD Y9, Y9, Y2
+	VMOVUPS     Y10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         plain147
+	VMOVUPS     Y10, (SI)(AX*1)
+
+plain147:
+	VSUBPD      Y8, Y10, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop143
+
+afterStreams142:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams149
+	XORQ AX, AX
+
+loop150:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain151
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged152
+
+plain151:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged152:
+	VFMADD231PD  Y9, Y9, Y0
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y11
+	VMULPD       Y9, Y11, Y9
+	VSUBPD       Y9, Y10, Y9
+	VADDPD       Y9, Y8, Y10
+	CMPB         Step_Probes+0(DX), $0x00
+	JEQ          afterProbes153
+	VBROADCASTSD Step_ProbeBeta+0(DX), Y11
+	VMULPD       Y9, Y11, Y11
+	VADDPD       Y11, Y10, Y11
+	VFMADD231PD  Y7, Y11, Y6
+
+afterProbes153:
+	VMOVNTPS    Y9, (R8)(AX*1)
+	VFMADD231PD Y9, Y9, Y2
+	VMOVNTPS    Y10, (DI)(AX*1)
+	TESTQ       SI, SI
+	JEQ         plain154
+	VMOVUPS     Y10, (SI)(AX*1)
+
+plain154:
+	VSUBPD      Y8, Y10, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop150
+	SFENCE
+
+afterStreams149:
+notHeavyBall141:
+	CMPB Step_Kind+0(DX), $0x03
+	JNE  notSGD156
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams157
+	XORQ AX, AX
+
+loop158:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain159
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged160
+
+plain159:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged160:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays161
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays161:
+	VMOVAPS      Y9, Y10
+	TESTQ        R8, R8
+	JEQ          unused162
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds163
+	VBROADCASTSD Step_Gain1+0(DX), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
+	VBROADCASTSD Step_Beta1+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VFMADD213PD  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds163:
+	VMOVUPS      Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead164
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VFMADD213PD  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead164:
+unused162:
+	VBROADCASTSD Step_Rate+0(DX), Y9
+	VFNMADD213PD Y8, Y10, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain165
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain165:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop158
+
+afterStreams157:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams167
+	XORQ AX, AX
+
+loop168:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain169
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged170
+
+plain169:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged170:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays171
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays171:
+	VMOVAPS      Y9, Y10
+	TESTQ        R8, R8
+	JEQ          unused172
+	CMPB         Step_Seeds+0(DX), $0x00
+	JNE          afterSeeds173
+	VBROADCASTSD Step_Gain1+0(DX), Y10
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y11
+	VBROADCASTSD Step_Beta1+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VFMADD213PD  Y11, Y9, Y10
+	VMOVAPS      Y10, Y10
+
+afterSeeds173:
+	VMOVNTPS     Y10, (R8)(AX*1)
+	VFMADD231PD  Y10, Y10, Y2
+	CMPB         Step_LookAhead+0(DX), $0x00
+	JEQ          afterLookAhead174
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VFMADD213PD  Y9, Y10, Y11
+	VMOVAPS      Y11, Y10
+
+afterLookAhead174:
+unused172:
+	VBROADCASTSD Step_Rate+0(DX), Y9
+	VFNMADD213PD Y8, Y10, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain175
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain175:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop168
+	SFENCE
+
+afterStreams167:
+notSGD156:
 	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam145
+	JNE  notAdam177
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -1453,36 +1819,36 @@ notSGD124:
 	MOVQ 48(AX), R13
 	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams146
+	JNE  afterStreams178
 	XORQ AX, AX
 
-loop147:
+loop179:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain148
+	JEQ        plain180
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged149
+	JMP        afterExchanged181
 
-plain148:
+plain180:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged149:
+afterExchanged181:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays150
+	JEQ          afterDecays182
 	VBROADCASTSD Step_WeightDecay+0(DX), Y10
 	VFMADD213PD  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays150:
+afterDecays182:
 	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
@@ -1502,14 +1868,14 @@ afterDecays150:
 	VADDPD       Y9, Y11, Y9
 	VMOVUPS      Y9, (R9)(AX*1)
 	TESTQ        R10, R10
-	JEQ          unused151
+	JEQ          unused183
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPD       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVUPS      Y9, (R10)(AX*1)
 
-unused151:
+unused183:
 	VFMADD231PD  Y7, Y9, Y6
 	VBROADCASTSD Step_Shrink+0(DX), Y11
 	VMULPD       Y8, Y11, Y11
@@ -1524,48 +1890,48 @@ unused151:
 	VSUBPD       Y9, Y11, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain152
+	JEQ          plain184
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain152:
+plain184:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop147
+	JB          loop179
 
-afterStreams146:
+afterStreams178:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams154
+	JEQ  afterStreams186
 	XORQ AX, AX
 
-loop155:
+loop187:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain156
+	JEQ        plain188
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged157
+	JMP        afterExchanged189
 
-plain156:
+plain188:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged157:
+afterExchanged189:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays158
+	JEQ          afterDecays190
 	VBROADCASTSD Step_WeightDecay+0(DX), Y10
 	VFMADD213PD  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays158:
+afterDecays190:
 	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Y10
 	VBROADCASTSD Step_Beta1+0(DX), Y11
@@ -1585,14 +1951,14 @@ afterDecays158:
 	VADDPD       Y9, Y11, Y9
 	VMOVNTPS     Y9, (R9)(AX*1)
 	TESTQ        R10, R10
-	JEQ          unused159
+	JEQ          unused191
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Y11
 	VMAXPD       Y9, Y11, Y9
 	VMOVAPS      Y9, Y9
 	VMOVNTPS     Y9, (R10)(AX*1)
 
-unused159:
+unused191:
 	VFMADD231PD  Y7, Y9, Y6
 	VBROADCASTSD Step_Shrink+0(DX), Y11
 	VMULPD       Y8, Y11, Y11
@@ -1607,21 +1973,21 @@ unused159:
 	VSUBPD       Y9, Y11, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain160
+	JEQ          plain192
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain160:
+plain192:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop155
+	JB          loop187
 	SFENCE
 
-afterStreams154:
-notAdam145:
+afterStreams186:
+notAdam177:
 	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi162
+	JNE  notYogi194
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -1631,26 +1997,26 @@ notAdam145:
 	MOVQ 24(AX), R11
 	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams163
+	JNE  afterStreams195
 	XORQ AX, AX
 
-loop164:
+loop196:
 	PREFETCHT0 2048(R10)(AX*1)
 	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain165
+	JEQ        plain197
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged166
+	JMP        afterExchanged198
 
-plain165:
+plain197:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged166:
+afterExchanged198:
 	VFMADD231PD  Y9, Y9, Y0
 	PREFETCHT0   2048(R11)(AX*1)
 	VMOVUPS      (R11)(AX*1), Y10
@@ -1683,38 +2049,38 @@ afterExchanged166:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain167
+	JEQ          plain199
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain167:
+plain199:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop164
+	JB          loop196
 
-afterStreams163:
+afterStreams195:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams169
+	JEQ  afterStreams201
 	XORQ AX, AX
 
-loop170:
+loop202:
 	PREFETCHT0 2048(R10)(AX*1)
 	VMOVUPS    (R10)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain171
+	JEQ        plain203
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged172
+	JMP        afterExchanged204
 
-plain171:
+plain203:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged172:
+afterExchanged204:
 	VFMADD231PD  Y9, Y9, Y0
 	PREFETCHT0   2048(R11)(AX*1)
 	VMOVUPS      (R11)(AX*1), Y10
@@ -1747,21 +2113,21 @@ afterExchanged172:
 	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain173
+	JEQ          plain205
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain173:
+plain205:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop170
+	JB          loop202
 	SFENCE
 
-afterStreams169:
-notYogi162:
+afterStreams201:
+notYogi194:
 	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad175
+	JNE  notAdagrad207
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 48(AX), R8
@@ -1769,36 +2135,36 @@ notYogi162:
 	MOVQ (AX), R9
 	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams176
+	JNE  afterStreams208
 	XORQ AX, AX
 
-loop177:
+loop209:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain178
+	JEQ        plain210
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged179
+	JMP        afterExchanged211
 
-plain178:
+plain210:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged179:
+afterExchanged211:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays180
+	JEQ          afterDecays212
 	VBROADCASTSD Step_WeightDecay+0(DX), Y10
 	VFMADD213PD  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays180:
+afterDecays212:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Initial+0(DX), Y11
@@ -1816,48 +2182,48 @@ afterDecays180:
 	VSUBPD       Y9, Y8, Y9
 	VMOVUPS      Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain181
+	JEQ          plain213
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain181:
+plain213:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop177
+	JB          loop209
 
-afterStreams176:
+afterStreams208:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams183
+	JEQ  afterStreams215
 	XORQ AX, AX
 
-loop184:
+loop216:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Y8
 	TESTQ      SI, SI
-	JEQ        plain185
+	JEQ        plain217
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 	VMOVUPS    Y9, (BX)(AX*1)
-	JMP        afterExchanged186
+	JMP        afterExchanged218
 
-plain185:
+plain217:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y9
 	VMOVAPS    Y9, Y9
 
-afterExchanged186:
+afterExchanged218:
 	VFMADD231PD  Y9, Y9, Y0
 	VBROADCASTSD Step_Sign+0(DX), Y10
 	VMULPD       Y9, Y10, Y9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays187
+	JEQ          afterDecays219
 	VBROADCASTSD Step_WeightDecay+0(DX), Y10
 	VFMADD213PD  Y9, Y8, Y10
 	VMOVAPS      Y10, Y9
 
-afterDecays187:
+afterDecays219:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Y10
 	VBROADCASTSD Step_Initial+0(DX), Y11
@@ -1875,19 +2241,337 @@ afterDecays187:
 	VSUBPD       Y9, Y8, Y9
 	VMOVNTPS     Y9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain188
+	JEQ          plain220
 	VMOVUPS      Y9, (SI)(AX*1)
 
-plain188:
+plain220:
 	VSUBPD      Y8, Y9, Y8
 	VFMADD231PD Y8, Y8, Y4
 	ADDQ        $0x20, AX
 	CMPQ        AX, CX
-	JB          loop184
+	JB          loop216
 	SFENCE
 
-afterStreams183:
-notAdagrad175:
+afterStreams215:
+notAdagrad207:
+	CMPB Step_Kind+0(DX), $0x07
+	JNE  notRMSprop222
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 96(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 96(AX), R14
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams223
+	XORQ AX, AX
+
+loop224:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain225
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged226
+
+plain225:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged226:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays227
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays227:
+	VBROADCASTSD Step_Gain2+0(DX), Y10
+	VMULPD       Y9, Y10, Y10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VMULPD       Y9, Y10, Y12
+	VADDPD       Y12, Y11, Y11
+	VMOVUPS      Y11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused228
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y12
+	VBROADCASTSD Step_Beta2+0(DX), Y13
+	VMULPD       Y12, Y13, Y12
+	VADDPD       Y10, Y12, Y10
+	VMOVUPS      Y10, (R10)(AX*1)
+	VMULPD       Y10, Y10, Y10
+	VSUBPD       Y10, Y11, Y10
+	VMOVAPS      Y10, Y11
+
+unused228:
+	VFMADD231PD  Y7, Y11, Y6
+	VSQRTPD      Y11, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y11
+	VADDPD       Y11, Y10, Y10
+	VDIVPD       Y10, Y9, Y9
+	TESTQ        R8, R8
+	JEQ          unused229
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VADDPD       Y9, Y10, Y9
+	VMOVAPS      Y9, Y9
+	VMOVUPS      Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+
+unused229:
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain230
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain230:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop224
+
+afterStreams223:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams232
+	XORQ AX, AX
+
+loop233:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain234
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged235
+
+plain234:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged235:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays236
+	VBROADCASTSD Step_WeightDecay+0(DX), Y10
+	VFMADD213PD  Y9, Y8, Y10
+	VMOVAPS      Y10, Y9
+
+afterDecays236:
+	VBROADCASTSD Step_Gain2+0(DX), Y10
+	VMULPD       Y9, Y10, Y10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y11, Y12, Y11
+	VMULPD       Y9, Y10, Y12
+	VADDPD       Y12, Y11, Y11
+	VMOVNTPS     Y11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused237
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Y12
+	VBROADCASTSD Step_Beta2+0(DX), Y13
+	VMULPD       Y12, Y13, Y12
+	VADDPD       Y10, Y12, Y10
+	VMOVNTPS     Y10, (R10)(AX*1)
+	VMULPD       Y10, Y10, Y10
+	VSUBPD       Y10, Y11, Y10
+	VMOVAPS      Y10, Y11
+
+unused237:
+	VFMADD231PD  Y7, Y11, Y6
+	VSQRTPD      Y11, Y10
+	VBROADCASTSD Step_Eps+0(DX), Y11
+	VADDPD       Y11, Y10, Y10
+	VDIVPD       Y10, Y9, Y9
+	TESTQ        R8, R8
+	JEQ          unused238
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y10
+	VADDPD       Y9, Y10, Y9
+	VMOVAPS      Y9, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+
+unused238:
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	VSUBPD       Y9, Y8, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain239
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain239:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop233
+	SFENCE
+
+afterStreams232:
+notRMSprop222:
+	CMPB Step_Kind+0(DX), $0x08
+	JNE  notLion241
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams242
+	XORQ AX, AX
+
+loop243:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain244
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged245
+
+plain244:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged245:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y11
+	VBROADCASTSD Step_Gain1+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VADDPD       Y12, Y11, Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y10, Y12, Y10
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y9
+	VADDPD       Y9, Y10, Y9
+	VMOVUPS      Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+	VBROADCASTSD Step_Shrink+0(DX), Y9
+	VMULPD       Y8, Y9, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VSUBPD       Y10, Y9, Y10
+	VCMPPD       $0x11, Y11, Y7, Y12
+	VBLENDVPS    Y12, Y10, Y9, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y12
+	VADDPD       Y12, Y9, Y9
+	VCMPPD       $0x11, Y7, Y11, Y11
+	VBLENDVPS    Y11, Y9, Y10, Y9
+	VMOVUPS      Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain246
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain246:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop243
+
+afterStreams242:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams248
+	XORQ AX, AX
+
+loop249:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Y8
+	TESTQ      SI, SI
+	JEQ        plain250
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+	VMOVUPS    Y9, (BX)(AX*1)
+	JMP        afterExchanged251
+
+plain250:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Y9
+	VMOVAPS    Y9, Y9
+
+afterExchanged251:
+	VFMADD231PD  Y9, Y9, Y0
+	VBROADCASTSD Step_Sign+0(DX), Y10
+	VMULPD       Y9, Y10, Y9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Y10
+	VBROADCASTSD Step_Beta1+0(DX), Y11
+	VMULPD       Y10, Y11, Y11
+	VBROADCASTSD Step_Gain1+0(DX), Y12
+	VMULPD       Y9, Y12, Y12
+	VADDPD       Y12, Y11, Y11
+	VBROADCASTSD Step_Beta2+0(DX), Y12
+	VMULPD       Y10, Y12, Y10
+	VBROADCASTSD Step_Gain2+0(DX), Y12
+	VMULPD       Y9, Y12, Y9
+	VADDPD       Y9, Y10, Y9
+	VMOVNTPS     Y9, (R8)(AX*1)
+	VFMADD231PD  Y9, Y9, Y2
+	VBROADCASTSD Step_Shrink+0(DX), Y9
+	VMULPD       Y8, Y9, Y9
+	VBROADCASTSD Step_Rate+0(DX), Y10
+	VSUBPD       Y10, Y9, Y10
+	VCMPPD       $0x11, Y11, Y7, Y12
+	VBLENDVPS    Y12, Y10, Y9, Y10
+	VBROADCASTSD Step_Rate+0(DX), Y12
+	VADDPD       Y12, Y9, Y9
+	VCMPPD       $0x11, Y7, Y11, Y11
+	VBLENDVPS    Y11, Y9, Y10, Y9
+	VMOVNTPS     Y9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain252
+	VMOVUPS      Y9, (SI)(AX*1)
+
+plain252:
+	VSUBPD      Y8, Y9, Y8
+	VFMADD231PD Y8, Y8, Y4
+	ADDQ        $0x20, AX
+	CMPQ        AX, CX
+	JB          loop249
+	SFENCE
+
+afterStreams248:
+notLion241:
 	MOVQ         sums+48(FP), AX
 	VADDPD       Y1, Y0, Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -1922,7 +2606,7 @@ TEXT ·probeFloat64x4(SB), NOSPLIT, $0-40
 	VBROADCASTSD X0, Y0
 	XORQ         AX, AX
 
-loop190:
+loop254:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Y1
 	PREFETCHT0 2048(SI)(AX*1)
@@ -1932,7 +2616,7 @@ loop190:
 	VMOVUPS    Y1, (DX)(AX*1)
 	ADDQ       $0x20, AX
 	CMPQ       AX, CX
-	JB         loop190
+	JB         loop254
 	VZEROUPPER
 	RET
 
@@ -1980,15 +2664,15 @@ TEXT ·stepFloat32x16(SB), NOSPLIT, $48-56
 	VCVTSD2SS Step_ProbeBeta+0(DX), X0, X0
 	VMOVSS    X0, 44(SP)
 	VXORPS    Z0, Z0, Z0
-	VXORPS    Z5, Z5, Z5
-	VXORPS    Z6, Z6, Z6
-	VXORPS    Z7, Z7, Z7
-	VXORPS    Z8, Z8, Z8
 	VXORPS    Z9, Z9, Z9
 	VXORPS    Z10, Z10, Z10
 	VXORPS    Z11, Z11, Z11
+	VXORPS    Z12, Z12, Z12
+	VXORPS    Z13, Z13, Z13
+	VXORPS    Z14, Z14, Z14
+	VXORPS    Z15, Z15, Z15
 	CMPB      Step_Kind+0(DX), $0x01
-	JNE       notMomentum191
+	JNE       notMomentum255
 	MOVQ      dst+8(FP), AX
 	MOVQ      (AX), DI
 	MOVQ      24(AX), R8
@@ -1996,123 +2680,123 @@ TEXT ·stepFloat32x16(SB), NOSPLIT, $48-56
 	MOVQ      (AX), R9
 	MOVQ      24(AX), R10
 	CMPB      Step_Streams+0(DX), $0x00
-	JNE       afterStreams192
+	JNE       afterStreams256
 	XORQ      AX, AX
 
-loop193:
+loop257:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain194
+	JEQ        plain258
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged195
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged259
 
-plain194:
+plain258:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged195:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
+afterExchanged259:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
 	PREFETCHT0    2048(R10)(AX*1)
-	VMOVUPS       (R10)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VADDPS        Z13, Z14, Z13
-	VMOVUPS       Z13, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z6
-	VFMADD231PD   Z14, Z14, Z7
-	VBROADCASTSS  (SP), Z14
-	VMULPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z12, Z13
-	VMOVUPS       Z13, (DI)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VADDPS        Z17, Z18, Z17
+	VMOVUPS       Z17, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z10
+	VFMADD231PD   Z18, Z18, Z11
+	VBROADCASTSS  (SP), Z18
+	VMULPS        Z17, Z18, Z17
+	VSUBPS        Z17, Z16, Z17
+	VMOVUPS       Z17, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain196
-	VMOVUPS       Z13, (SI)(AX*1)
+	JEQ           plain260
+	VMOVUPS       Z17, (SI)(AX*1)
 
-plain196:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain260:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop193
+	JB            loop257
 
-afterStreams192:
+afterStreams256:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams198
+	JEQ  afterStreams262
 	XORQ AX, AX
 
-loop199:
+loop263:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain200
+	JEQ        plain264
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged201
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged265
 
-plain200:
+plain264:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged201:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
+afterExchanged265:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
 	PREFETCHT0    2048(R10)(AX*1)
-	VMOVUPS       (R10)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VADDPS        Z13, Z14, Z13
-	VMOVNTPS      Z13, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z6
-	VFMADD231PD   Z14, Z14, Z7
-	VBROADCASTSS  (SP), Z14
-	VMULPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z12, Z13
-	VMOVNTPS      Z13, (DI)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VADDPS        Z17, Z18, Z17
+	VMOVNTPS      Z17, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z10
+	VFMADD231PD   Z18, Z18, Z11
+	VBROADCASTSS  (SP), Z18
+	VMULPS        Z17, Z18, Z17
+	VSUBPS        Z17, Z16, Z17
+	VMOVNTPS      Z17, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain202
-	VMOVUPS       Z13, (SI)(AX*1)
+	JEQ           plain266
+	VMOVUPS       Z17, (SI)(AX*1)
 
-plain202:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain266:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop199
+	JB            loop263
 	SFENCE
 
-afterStreams198:
-notMomentum191:
+afterStreams262:
+notMomentum255:
 	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall204
+	JNE  notHeavyBall268
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -2120,139 +2804,139 @@ notMomentum191:
 	MOVQ (AX), R9
 	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams205
+	JNE  afterStreams269
 	XORQ AX, AX
 
-loop206:
+loop270:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain207
+	JEQ        plain271
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged208
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged272
 
-plain207:
+plain271:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged208:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
+afterExchanged272:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
 	PREFETCHT0    2048(R10)(AX*1)
-	VMOVUPS       (R10)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  (SP), Z15
-	VMULPS        Z13, Z15, Z13
-	VSUBPS        Z13, Z14, Z13
-	VADDPS        Z13, Z12, Z14
+	VMOVUPS       (R10)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  (SP), Z19
+	VMULPS        Z17, Z19, Z17
+	VSUBPS        Z17, Z18, Z17
+	VADDPS        Z17, Z16, Z18
 	CMPB          Step_Probes+0(DX), $0x00
-	JEQ           afterProbes209
-	VBROADCASTSS  44(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z15
-	VFMADD231PS   Z11, Z15, Z10
+	JEQ           afterProbes273
+	VBROADCASTSS  44(SP), Z19
+	VMULPS        Z17, Z19, Z19
+	VADDPS        Z19, Z18, Z19
+	VFMADD231PS   Z15, Z19, Z14
 
-afterProbes209:
-	VMOVUPS       Z13, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y15
-	VCVTPS2PD     Y13, Z13
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z13, Z13, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	VMOVUPS       Z14, (DI)(AX*1)
+afterProbes273:
+	VMOVUPS       Z17, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z17, Y19
+	VCVTPS2PD     Y17, Z17
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z17, Z17, Z10
+	VFMADD231PD   Z19, Z19, Z11
+	VMOVUPS       Z18, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain210
-	VMOVUPS       Z14, (SI)(AX*1)
+	JEQ           plain274
+	VMOVUPS       Z18, (SI)(AX*1)
 
-plain210:
-	VSUBPS        Z12, Z14, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain274:
+	VSUBPS        Z16, Z18, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop206
+	JB            loop270
 
-afterStreams205:
+afterStreams269:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams212
+	JEQ  afterStreams276
 	XORQ AX, AX
 
-loop213:
+loop277:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain214
+	JEQ        plain278
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged215
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged279
 
-plain214:
+plain278:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged215:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
+afterExchanged279:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
 	PREFETCHT0    2048(R10)(AX*1)
-	VMOVUPS       (R10)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  (SP), Z15
-	VMULPS        Z13, Z15, Z13
-	VSUBPS        Z13, Z14, Z13
-	VADDPS        Z13, Z12, Z14
+	VMOVUPS       (R10)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  (SP), Z19
+	VMULPS        Z17, Z19, Z17
+	VSUBPS        Z17, Z18, Z17
+	VADDPS        Z17, Z16, Z18
 	CMPB          Step_Probes+0(DX), $0x00
-	JEQ           afterProbes216
-	VBROADCASTSS  44(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z15
-	VFMADD231PS   Z11, Z15, Z10
+	JEQ           afterProbes280
+	VBROADCASTSS  44(SP), Z19
+	VMULPS        Z17, Z19, Z19
+	VADDPS        Z19, Z18, Z19
+	VFMADD231PS   Z15, Z19, Z14
 
-afterProbes216:
-	VMOVNTPS      Z13, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z13, Y15
-	VCVTPS2PD     Y13, Z13
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z13, Z13, Z6
-	VFMADD231PD   Z15, Z15, Z7
-	VMOVNTPS      Z14, (DI)(AX*1)
+afterProbes280:
+	VMOVNTPS      Z17, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z17, Y19
+	VCVTPS2PD     Y17, Z17
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z17, Z17, Z10
+	VFMADD231PD   Z19, Z19, Z11
+	VMOVNTPS      Z18, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain217
-	VMOVUPS       Z14, (SI)(AX*1)
+	JEQ           plain281
+	VMOVUPS       Z18, (SI)(AX*1)
 
-plain217:
-	VSUBPS        Z12, Z14, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain281:
+	VSUBPS        Z16, Z18, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop213
+	JB            loop277
 	SFENCE
 
-afterStreams212:
-notHeavyBall204:
+afterStreams276:
+notHeavyBall268:
 	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD219
+	JNE  notSGD283
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -2260,173 +2944,173 @@ notHeavyBall204:
 	MOVQ (AX), R9
 	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams220
+	JNE  afterStreams284
 	XORQ AX, AX
 
-loop221:
+loop285:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain222
+	JEQ        plain286
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged223
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged287
 
-plain222:
+plain286:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged223:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
+afterExchanged287:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
+	VBROADCASTSS  4(SP), Z18
+	VMULPS        Z17, Z18, Z17
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays224
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
+	JEQ           afterDecays288
+	VBROADCASTSS  8(SP), Z18
+	VFMADD213PS   Z17, Z16, Z18
+	VMOVAPS       Z18, Z17
 
-afterDecays224:
-	VMOVAPS      Z13, Z14
+afterDecays288:
+	VMOVAPS      Z17, Z18
 	TESTQ        R8, R8
-	JEQ          unused225
+	JEQ          unused289
 	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds226
-	VBROADCASTSS 20(SP), Z14
+	JNE          afterSeeds290
+	VBROADCASTSS 20(SP), Z18
 	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Z15
-	VBROADCASTSS 16(SP), Z16
-	VMULPS       Z15, Z16, Z15
-	VFMADD213PS  Z15, Z13, Z14
-	VMOVAPS      Z14, Z14
+	VMOVUPS      (R10)(AX*1), Z19
+	VBROADCASTSS 16(SP), Z20
+	VMULPS       Z19, Z20, Z19
+	VFMADD213PS  Z19, Z17, Z18
+	VMOVAPS      Z18, Z18
 
-afterSeeds226:
-	VMOVUPS       Z14, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
+afterSeeds290:
+	VMOVUPS       Z18, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z18, Y19
+	VCVTPS2PD     Y18, Z20
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z20, Z20, Z10
+	VFMADD231PD   Z19, Z19, Z11
 	CMPB          Step_LookAhead+0(DX), $0x00
-	JEQ           afterLookAhead227
-	VBROADCASTSS  16(SP), Z15
-	VFMADD213PS   Z13, Z14, Z15
-	VMOVAPS       Z15, Z14
+	JEQ           afterLookAhead291
+	VBROADCASTSS  16(SP), Z19
+	VFMADD213PS   Z17, Z18, Z19
+	VMOVAPS       Z19, Z18
 
-afterLookAhead227:
-unused225:
-	VBROADCASTSS (SP), Z13
-	VFNMADD213PS Z12, Z14, Z13
-	VMOVUPS      Z13, (DI)(AX*1)
+afterLookAhead291:
+unused289:
+	VBROADCASTSS (SP), Z17
+	VFNMADD213PS Z16, Z18, Z17
+	VMOVUPS      Z17, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain228
-	VMOVUPS      Z13, (SI)(AX*1)
+	JEQ          plain292
+	VMOVUPS      Z17, (SI)(AX*1)
 
-plain228:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain292:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop221
+	JB            loop285
 
-afterStreams220:
+afterStreams284:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams230
+	JEQ  afterStreams294
 	XORQ AX, AX
 
-loop231:
+loop295:
 	PREFETCHT0 2048(R9)(AX*1)
-	VMOVUPS    (R9)(AX*1), Z12
+	VMOVUPS    (R9)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain232
+	JEQ        plain296
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged233
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged297
 
-plain232:
+plain296:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged233:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
+afterExchanged297:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
+	VBROADCASTSS  4(SP), Z18
+	VMULPS        Z17, Z18, Z17
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays234
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
+	JEQ           afterDecays298
+	VBROADCASTSS  8(SP), Z18
+	VFMADD213PS   Z17, Z16, Z18
+	VMOVAPS       Z18, Z17
 
-afterDecays234:
-	VMOVAPS      Z13, Z14
+afterDecays298:
+	VMOVAPS      Z17, Z18
 	TESTQ        R8, R8
-	JEQ          unused235
+	JEQ          unused299
 	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds236
-	VBROADCASTSS 20(SP), Z14
+	JNE          afterSeeds300
+	VBROADCASTSS 20(SP), Z18
 	PREFETCHT0   2048(R10)(AX*1)
-	VMOVUPS      (R10)(AX*1), Z15
-	VBROADCASTSS 16(SP), Z16
-	VMULPS       Z15, Z16, Z15
-	VFMADD213PS  Z15, Z13, Z14
-	VMOVAPS      Z14, Z14
+	VMOVUPS      (R10)(AX*1), Z19
+	VBROADCASTSS 16(SP), Z20
+	VMULPS       Z19, Z20, Z19
+	VFMADD213PS  Z19, Z17, Z18
+	VMOVAPS      Z18, Z18
 
-afterSeeds236:
-	VMOVNTPS      Z14, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
+afterSeeds300:
+	VMOVNTPS      Z18, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z18, Y19
+	VCVTPS2PD     Y18, Z20
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z20, Z20, Z10
+	VFMADD231PD   Z19, Z19, Z11
 	CMPB          Step_LookAhead+0(DX), $0x00
-	JEQ           afterLookAhead237
-	VBROADCASTSS  16(SP), Z15
-	VFMADD213PS   Z13, Z14, Z15
-	VMOVAPS       Z15, Z14
+	JEQ           afterLookAhead301
+	VBROADCASTSS  16(SP), Z19
+	VFMADD213PS   Z17, Z18, Z19
+	VMOVAPS       Z19, Z18
 
-afterLookAhead237:
-unused235:
-	VBROADCASTSS (SP), Z13
-	VFNMADD213PS Z12, Z14, Z13
-	VMOVNTPS     Z13, (DI)(AX*1)
+afterLookAhead301:
+unused299:
+	VBROADCASTSS (SP), Z17
+	VFNMADD213PS Z16, Z18, Z17
+	VMOVNTPS     Z17, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain238
-	VMOVUPS      Z13, (SI)(AX*1)
+	JEQ          plain302
+	VMOVUPS      Z17, (SI)(AX*1)
 
-plain238:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain302:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop231
+	JB            loop295
 	SFENCE
 
-afterStreams230:
-notSGD219:
+afterStreams294:
+notSGD283:
 	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam240
+	JNE  notAdam304
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -2438,199 +3122,199 @@ notSGD219:
 	MOVQ 48(AX), R13
 	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams241
+	JNE  afterStreams305
 	XORQ AX, AX
 
-loop242:
+loop306:
 	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	VMOVUPS    (R11)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain243
+	JEQ        plain307
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged244
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged308
 
-plain243:
+plain307:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged244:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
+afterExchanged308:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
+	VBROADCASTSS  4(SP), Z18
+	VMULPS        Z17, Z18, Z17
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays245
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
+	JEQ           afterDecays309
+	VBROADCASTSS  8(SP), Z18
+	VFMADD213PS   Z17, Z16, Z18
+	VMOVAPS       Z18, Z17
 
-afterDecays245:
+afterDecays309:
 	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVUPS       Z14, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
+	VMOVUPS       (R12)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  20(SP), Z19
+	VMULPS        Z17, Z19, Z19
+	VADDPS        Z19, Z18, Z18
+	VMOVUPS       Z18, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z18, Y19
+	VCVTPS2PD     Y18, Z20
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z20, Z20, Z10
+	VFMADD231PD   Z19, Z19, Z11
 	PREFETCHT0    2048(R13)(AX*1)
-	VMOVUPS       (R13)(AX*1), Z15
-	VBROADCASTSS  24(SP), Z16
-	VMULPS        Z15, Z16, Z15
-	VBROADCASTSS  28(SP), Z16
-	VMULPS        Z13, Z16, Z16
-	VMULPS        Z13, Z16, Z13
-	VADDPS        Z13, Z15, Z13
-	VMOVUPS       Z13, (R9)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z19
+	VBROADCASTSS  24(SP), Z20
+	VMULPS        Z19, Z20, Z19
+	VBROADCASTSS  28(SP), Z20
+	VMULPS        Z17, Z20, Z20
+	VMULPS        Z17, Z20, Z17
+	VADDPS        Z17, Z19, Z17
+	VMOVUPS       Z17, (R9)(AX*1)
 	TESTQ         R10, R10
-	JEQ           unused246
+	JEQ           unused310
 	PREFETCHT0    2048(R14)(AX*1)
-	VMOVUPS       (R14)(AX*1), Z15
-	VMAXPS        Z13, Z15, Z13
-	VMOVAPS       Z13, Z13
-	VMOVUPS       Z13, (R10)(AX*1)
+	VMOVUPS       (R14)(AX*1), Z19
+	VMAXPS        Z17, Z19, Z17
+	VMOVAPS       Z17, Z17
+	VMOVUPS       Z17, (R10)(AX*1)
 
-unused246:
-	VFMADD231PS  Z11, Z13, Z10
-	VBROADCASTSS 12(SP), Z15
-	VMULPS       Z12, Z15, Z15
-	VSQRTPS      Z13, Z13
-	VBROADCASTSS 32(SP), Z16
-	VMULPS       Z13, Z16, Z13
-	VBROADCASTSS (SP), Z16
-	VMULPS       Z14, Z16, Z14
-	VBROADCASTSS 36(SP), Z16
-	VADDPS       Z16, Z13, Z13
-	VDIVPS       Z13, Z14, Z13
-	VSUBPS       Z13, Z15, Z13
-	VMOVUPS      Z13, (DI)(AX*1)
+unused310:
+	VFMADD231PS  Z15, Z17, Z14
+	VBROADCASTSS 12(SP), Z19
+	VMULPS       Z16, Z19, Z19
+	VSQRTPS      Z17, Z17
+	VBROADCASTSS 32(SP), Z20
+	VMULPS       Z17, Z20, Z17
+	VBROADCASTSS (SP), Z20
+	VMULPS       Z18, Z20, Z18
+	VBROADCASTSS 36(SP), Z20
+	VADDPS       Z20, Z17, Z17
+	VDIVPS       Z17, Z18, Z17
+	VSUBPS       Z17, Z19, Z17
+	VMOVUPS      Z17, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain247
-	VMOVUPS      Z13, (SI)(AX*1)
+	JEQ          plain311
+	VMOVUPS      Z17, (SI)(AX*1)
 
-plain247:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain311:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop242
+	JB            loop306
 
-afterStreams241:
+afterStreams305:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams249
+	JEQ  afterStreams313
 	XORQ AX, AX
 
-loop250:
+loop314:
 	PREFETCHT0 2048(R11)(AX*1)
-	VMOVUPS    (R11)(AX*1), Z12
+	VMOVUPS    (R11)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain251
+	JEQ        plain315
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged252
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged316
 
-plain251:
+plain315:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged252:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
-	VBROADCASTSS  4(SP), Z14
-	VMULPS        Z13, Z14, Z13
+afterExchanged316:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
+	VBROADCASTSS  4(SP), Z18
+	VMULPS        Z17, Z18, Z17
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays253
-	VBROADCASTSS  8(SP), Z14
-	VFMADD213PS   Z13, Z12, Z14
-	VMOVAPS       Z14, Z13
+	JEQ           afterDecays317
+	VBROADCASTSS  8(SP), Z18
+	VFMADD213PS   Z17, Z16, Z18
+	VMOVAPS       Z18, Z17
 
-afterDecays253:
+afterDecays317:
 	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVNTPS      Z14, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
+	VMOVUPS       (R12)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  20(SP), Z19
+	VMULPS        Z17, Z19, Z19
+	VADDPS        Z19, Z18, Z18
+	VMOVNTPS      Z18, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z18, Y19
+	VCVTPS2PD     Y18, Z20
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z20, Z20, Z10
+	VFMADD231PD   Z19, Z19, Z11
 	PREFETCHT0    2048(R13)(AX*1)
-	VMOVUPS       (R13)(AX*1), Z15
-	VBROADCASTSS  24(SP), Z16
-	VMULPS        Z15, Z16, Z15
-	VBROADCASTSS  28(SP), Z16
-	VMULPS        Z13, Z16, Z16
-	VMULPS        Z13, Z16, Z13
-	VADDPS        Z13, Z15, Z13
-	VMOVNTPS      Z13, (R9)(AX*1)
+	VMOVUPS       (R13)(AX*1), Z19
+	VBROADCASTSS  24(SP), Z20
+	VMULPS        Z19, Z20, Z19
+	VBROADCASTSS  28(SP), Z20
+	VMULPS        Z17, Z20, Z20
+	VMULPS        Z17, Z20, Z17
+	VADDPS        Z17, Z19, Z17
+	VMOVNTPS      Z17, (R9)(AX*1)
 	TESTQ         R10, R10
-	JEQ           unused254
+	JEQ           unused318
 	PREFETCHT0    2048(R14)(AX*1)
-	VMOVUPS       (R14)(AX*1), Z15
-	VMAXPS        Z13, Z15, Z13
-	VMOVAPS       Z13, Z13
-	VMOVNTPS      Z13, (R10)(AX*1)
+	VMOVUPS       (R14)(AX*1), Z19
+	VMAXPS        Z17, Z19, Z17
+	VMOVAPS       Z17, Z17
+	VMOVNTPS      Z17, (R10)(AX*1)
 
-unused254:
-	VFMADD231PS  Z11, Z13, Z10
-	VBROADCASTSS 12(SP), Z15
-	VMULPS       Z12, Z15, Z15
-	VSQRTPS      Z13, Z13
-	VBROADCASTSS 32(SP), Z16
-	VMULPS       Z13, Z16, Z13
-	VBROADCASTSS (SP), Z16
-	VMULPS       Z14, Z16, Z14
-	VBROADCASTSS 36(SP), Z16
-	VADDPS       Z16, Z13, Z13
-	VDIVPS       Z13, Z14, Z13
-	VSUBPS       Z13, Z15, Z13
-	VMOVNTPS     Z13, (DI)(AX*1)
+unused318:
+	VFMADD231PS  Z15, Z17, Z14
+	VBROADCASTSS 12(SP), Z19
+	VMULPS       Z16, Z19, Z19
+	VSQRTPS      Z17, Z17
+	VBROADCASTSS 32(SP), Z20
+	VMULPS       Z17, Z20, Z17
+	VBROADCASTSS (SP), Z20
+	VMULPS       Z18, Z20, Z18
+	VBROADCASTSS 36(SP), Z20
+	VADDPS       Z20, Z17, Z17
+	VDIVPS       Z17, Z18, Z17
+	VSUBPS       Z17, Z19, Z17
+	VMOVNTPS     Z17, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain255
-	VMOVUPS      Z13, (SI)(AX*1)
+	JEQ          plain319
+	VMOVUPS      Z17, (SI)(AX*1)
 
-plain255:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain319:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop250
+	JB            loop314
 	SFENCE
 
-afterStreams249:
-notAdam240:
+afterStreams313:
+notAdam304:
 	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi257
+	JNE  notYogi321
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -2640,161 +3324,161 @@ notAdam240:
 	MOVQ 24(AX), R11
 	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams258
+	JNE  afterStreams322
 	XORQ AX, AX
 
-loop259:
+loop323:
 	PREFETCHT0 2048(R10)(AX*1)
-	VMOVUPS    (R10)(AX*1), Z12
+	VMOVUPS    (R10)(AX*1), Z16
 	TESTQ      SI, SI
-	JEQ        plain260
+	JEQ        plain324
 	PREFETCHT0 2048(SI)(AX*1)
-	VMOVUPS    (SI)(AX*1), Z13
-	VMOVAPS    Z13, Z13
-	VMOVUPS    Z13, (BX)(AX*1)
-	JMP        afterExchanged261
+	VMOVUPS    (SI)(AX*1), Z17
+	VMOVAPS    Z17, Z17
+	VMOVUPS    Z17, (BX)(AX*1)
+	JMP        afterExchanged325
 
-plain260:
+plain324:
 	PREFETCHT0 2048(BX)(AX*1)
-	VMOVUPS    (BX)(AX*1), Z13
-	VMOVAPS    Z13, Z13
+	VMOVUPS    (BX)(AX*1), Z17
+	VMOVAPS    Z17, Z17
 
-afterExchanged261:
-	VEXTRACTF64X4 $0x01, Z13, Y14
-	VCVTPS2PD     Y13, Z15
-	VCVTPS2PD     Y14, Z14
-	VFMADD231PD   Z15, Z15, Z0
-	VFMADD231PD   Z14, Z14, Z5
+afterExchanged325:
+	VEXTRACTF64X4 $0x01, Z17, Y18
+	VCVTPS2PD     Y17, Z19
+	VCVTPS2PD     Y18, Z18
+	VFMADD231PD   Z19, Z19, Z0
+	VFMADD231PD   Z18, Z18, Z9
 	PREFETCHT0    2048(R11)(AX*1)
-	VMOVUPS       (R11)(AX*1), Z14
-	VBROADCASTSS  16(SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  20(SP), Z15
-	VMULPS        Z13, Z15, Z15
-	VADDPS        Z15, Z14, Z14
-	VMOVUPS       Z14, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z14, Y15
-	VCVTPS2PD     Y14, Z16
-	VCVTPS2PD     Y15, Z15
-	VFMADD231PD   Z16, Z16, Z6
-	VFMADD231PD   Z15, Z15, Z7
+	VMOVUPS       (R11)(AX*1), Z18
+	VBROADCASTSS  16(SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  20(SP), Z19
+	VMULPS        Z17, Z19, Z19
+	VADDPS        Z19, Z18, Z18
+	VMOVUPS       Z18, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z18, Y19
+	VCVTPS2PD     Y18, Z20
+	VCVTPS2PD     Y19, Z19
+	VFMADD231PD   Z20, Z20, Z10
+	VFMADD231PD   Z19, Z19, Z11
 	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z15
-	VMULPS        Z13, Z13, Z13
-	VBROADCASTSS  28(SP), Z16
-	VMULPS        Z13, Z16, Z16
-	VADDPS        Z16, Z15, Z17
-	VSUBPS        Z16, Z15, Z16
-	VCMPPS        $0x11, Z15, Z13, K1
-	VBLENDMPS     Z16, Z15, K1, Z1
-	VCMPPS        $0x11, Z13, Z15, K1
-	VBLENDMPS     Z17, Z1, K1, Z2
+	VMOVUPS       (R12)(AX*1), Z19
+	VMULPS        Z17, Z17, Z17
+	VBROADCASTSS  28(SP), Z20
+	VMULPS        Z17, Z20, Z20
+	VADDPS        Z20, Z19, Z21
+	VSUBPS        Z20, Z19, Z20
+	VCMPPS        $0x11, Z19, Z17, K1
+	VBLENDMPS     Z20, Z19, K1, Z1
+	VCMPPS        $0x11, Z17, Z19, K1
+	VBLENDMPS     Z21, Z1, K1, Z2
 	VMOVUPS       Z2, (R9)(AX*1)
-	VFMADD231PS   Z11, Z2, Z10
-	VSQRTPS       Z2, Z13
-	VBROADCASTSS  (SP), Z15
-	VMULPS        Z14, Z15, Z14
-	VBROADCASTSS  36(SP), Z15
-	VADDPS        Z15, Z13, Z13
-	VDIVPS        Z13, Z14, Z13
-	VSUBPS        Z13, Z12, Z13
-	VMOVUPS       Z13, (DI)(AX*1)
+	VFMADD231PS   Z15, Z2, Z14
+	VSQRTPS       Z2, Z17
+	VBROADCASTSS  (SP), Z19
+	VMULPS        Z18, Z19, Z18
+	VBROADCASTSS  36(SP), Z19
+	VADDPS        Z19, Z17, Z17
+	VDIVPS        Z17, Z18, Z17
+	VSUBPS        Z17, Z16, Z17
+	VMOVUPS       Z17, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain262
-	VMOVUPS       Z13, (SI)(AX*1)
+	JEQ           plain326
+	VMOVUPS       Z17, (SI)(AX*1)
 
-plain262:
-	VSUBPS        Z12, Z13, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z12
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z12, Z12, Z8
-	VFMADD231PD   Z13, Z13, Z9
+plain326:
+	VSUBPS        Z16, Z17, Z16
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z16
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z16, Z16, Z12
+	VFMADD231PD   Z17, Z17, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop259
+	JB            loop323
 
-afterStreams258:
+afterStreams322:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams264
+	JEQ  afterStreams328
 	XORQ AX, AX
 
-loop265:
+loop329:
 	PREFETCHT0 2048(R10)(AX*1)
 	VMOVUPS    (R10)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        plain266
+	JEQ        plain330
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterExchanged267
+	JMP        afterExchanged331
 
-plain266:
+plain330:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterExchanged267:
-	VEXTRACTF64X4 $0x01, Z2, Y12
-	VCVTPS2PD     Y2, Z13
-	VCVTPS2PD     Y12, Z12
-	VFMADD231PD   Z13, Z13, Z0
-	VFMADD231PD   Z12, Z12, Z5
+afterExchanged331:
+	VEXTRACTF64X4 $0x01, Z2, Y16
+	VCVTPS2PD     Y2, Z17
+	VCVTPS2PD     Y16, Z16
+	VFMADD231PD   Z17, Z17, Z0
+	VFMADD231PD   Z16, Z16, Z9
 	PREFETCHT0    2048(R11)(AX*1)
-	VMOVUPS       (R11)(AX*1), Z12
-	VBROADCASTSS  16(SP), Z13
-	VMULPS        Z12, Z13, Z12
-	VBROADCASTSS  20(SP), Z13
-	VMULPS        Z2, Z13, Z13
-	VADDPS        Z13, Z12, Z12
-	VMOVNTPS      Z12, (R8)(AX*1)
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPS2PD     Y12, Z14
-	VCVTPS2PD     Y13, Z13
-	VFMADD231PD   Z14, Z14, Z6
-	VFMADD231PD   Z13, Z13, Z7
+	VMOVUPS       (R11)(AX*1), Z16
+	VBROADCASTSS  16(SP), Z17
+	VMULPS        Z16, Z17, Z16
+	VBROADCASTSS  20(SP), Z17
+	VMULPS        Z2, Z17, Z17
+	VADDPS        Z17, Z16, Z16
+	VMOVNTPS      Z16, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z16, Y17
+	VCVTPS2PD     Y16, Z18
+	VCVTPS2PD     Y17, Z17
+	VFMADD231PD   Z18, Z18, Z10
+	VFMADD231PD   Z17, Z17, Z11
 	PREFETCHT0    2048(R12)(AX*1)
-	VMOVUPS       (R12)(AX*1), Z13
+	VMOVUPS       (R12)(AX*1), Z17
 	VMULPS        Z2, Z2, Z2
-	VBROADCASTSS  28(SP), Z14
-	VMULPS        Z2, Z14, Z14
-	VADDPS        Z14, Z13, Z15
-	VSUBPS        Z14, Z13, Z14
-	VCMPPS        $0x11, Z13, Z2, K1
-	VBLENDMPS     Z14, Z13, K1, Z3
-	VCMPPS        $0x11, Z2, Z13, K1
-	VBLENDMPS     Z15, Z3, K1, Z4
+	VBROADCASTSS  28(SP), Z18
+	VMULPS        Z2, Z18, Z18
+	VADDPS        Z18, Z17, Z19
+	VSUBPS        Z18, Z17, Z18
+	VCMPPS        $0x11, Z17, Z2, K1
+	VBLENDMPS     Z18, Z17, K1, Z3
+	VCMPPS        $0x11, Z2, Z17, K1
+	VBLENDMPS     Z19, Z3, K1, Z4
 	VMOVNTPS      Z4, (R9)(AX*1)
-	VFMADD231PS   Z11, Z4, Z10
+	VFMADD231PS   Z15, Z4, Z14
 	VSQRTPS       Z4, Z2
-	VBROADCASTSS  (SP), Z13
-	VMULPS        Z12, Z13, Z12
-	VBROADCASTSS  36(SP), Z13
-	VADDPS        Z13, Z2, Z2
-	VDIVPS        Z2, Z12, Z2
+	VBROADCASTSS  (SP), Z17
+	VMULPS        Z16, Z17, Z16
+	VBROADCASTSS  36(SP), Z17
+	VADDPS        Z17, Z2, Z2
+	VDIVPS        Z2, Z16, Z2
 	VSUBPS        Z2, Z1, Z2
 	VMOVNTPS      Z2, (DI)(AX*1)
 	TESTQ         SI, SI
-	JEQ           plain268
+	JEQ           plain332
 	VMOVUPS       Z2, (SI)(AX*1)
 
-plain268:
+plain332:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
 	VCVTPS2PD     Y2, Z2
-	VFMADD231PD   Z1, Z1, Z8
-	VFMADD231PD   Z2, Z2, Z9
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop265
+	JB            loop329
 	SFENCE
 
-afterStreams264:
-notYogi257:
+afterStreams328:
+notYogi321:
 	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad270
+	JNE  notAdagrad334
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 48(AX), R8
@@ -2802,40 +3486,40 @@ notYogi257:
 	MOVQ (AX), R9
 	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams271
+	JNE  afterStreams335
 	XORQ AX, AX
 
-loop272:
+loop336:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        plain273
+	JEQ        plain337
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterExchanged274
+	JMP        afterExchanged338
 
-plain273:
+plain337:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterExchanged274:
+afterExchanged338:
 	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z4
 	VCVTPS2PD     Y3, Z3
 	VFMADD231PD   Z4, Z4, Z0
-	VFMADD231PD   Z3, Z3, Z5
+	VFMADD231PD   Z3, Z3, Z9
 	VBROADCASTSS  4(SP), Z3
 	VMULPS        Z2, Z3, Z2
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays275
+	JEQ           afterDecays339
 	VBROADCASTSS  8(SP), Z3
 	VFMADD213PS   Z2, Z1, Z3
 	VMOVAPS       Z3, Z2
 
-afterDecays275:
+afterDecays339:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z3
 	VBROADCASTSS 40(SP), Z4
@@ -2843,7 +3527,7 @@ afterDecays275:
 	VMULPS       Z2, Z2, Z4
 	VADDPS       Z4, Z3, Z3
 	VMOVUPS      Z3, (R8)(AX*1)
-	VFMADD231PS  Z11, Z3, Z10
+	VFMADD231PS  Z15, Z3, Z14
 	VSQRTPS      Z3, Z3
 	VBROADCASTSS (SP), Z4
 	VMULPS       Z2, Z4, Z2
@@ -2853,56 +3537,56 @@ afterDecays275:
 	VSUBPS       Z2, Z1, Z2
 	VMOVUPS      Z2, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain276
+	JEQ          plain340
 	VMOVUPS      Z2, (SI)(AX*1)
 
-plain276:
+plain340:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
 	VCVTPS2PD     Y2, Z2
-	VFMADD231PD   Z1, Z1, Z8
-	VFMADD231PD   Z2, Z2, Z9
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop272
+	JB            loop336
 
-afterStreams271:
+afterStreams335:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams278
+	JEQ  afterStreams342
 	XORQ AX, AX
 
-loop279:
+loop343:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z1
 	TESTQ      SI, SI
-	JEQ        plain280
+	JEQ        plain344
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 	VMOVUPS    Z2, (BX)(AX*1)
-	JMP        afterExchanged281
+	JMP        afterExchanged345
 
-plain280:
+plain344:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z2
 	VMOVAPS    Z2, Z2
 
-afterExchanged281:
+afterExchanged345:
 	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z4
 	VCVTPS2PD     Y3, Z3
 	VFMADD231PD   Z4, Z4, Z0
-	VFMADD231PD   Z3, Z3, Z5
+	VFMADD231PD   Z3, Z3, Z9
 	VBROADCASTSS  4(SP), Z3
 	VMULPS        Z2, Z3, Z2
 	CMPB          Step_Decays+0(DX), $0x00
-	JEQ           afterDecays282
+	JEQ           afterDecays346
 	VBROADCASTSS  8(SP), Z3
 	VFMADD213PS   Z2, Z1, Z3
 	VMOVAPS       Z3, Z2
 
-afterDecays282:
+afterDecays346:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z3
 	VBROADCASTSS 40(SP), Z4
@@ -2910,7 +3594,7 @@ afterDecays282:
 	VMULPS       Z2, Z2, Z4
 	VADDPS       Z4, Z3, Z3
 	VMOVNTPS     Z3, (R8)(AX*1)
-	VFMADD231PS  Z11, Z3, Z10
+	VFMADD231PS  Z15, Z3, Z14
 	VSQRTPS      Z3, Z3
 	VBROADCASTSS (SP), Z4
 	VMULPS       Z2, Z4, Z2
@@ -2920,47 +3604,413 @@ afterDecays282:
 	VSUBPS       Z2, Z1, Z2
 	VMOVNTPS     Z2, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain283
+	JEQ          plain347
 	VMOVUPS      Z2, (SI)(AX*1)
 
-plain283:
+plain347:
 	VSUBPS        Z1, Z2, Z1
 	VEXTRACTF64X4 $0x01, Z1, Y2
 	VCVTPS2PD     Y1, Z1
 	VCVTPS2PD     Y2, Z2
-	VFMADD231PD   Z1, Z1, Z8
-	VFMADD231PD   Z2, Z2, Z9
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
 	ADDQ          $0x40, AX
 	CMPQ          AX, CX
-	JB            loop279
+	JB            loop343
 	SFENCE
 
-afterStreams278:
-notAdagrad270:
+afterStreams342:
+notAdagrad334:
+	CMPB Step_Kind+0(DX), $0x07
+	JNE  notRMSprop349
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 96(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 96(AX), R14
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams350
+	XORQ AX, AX
+
+loop351:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        plain352
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterExchanged353
+
+plain352:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterExchanged353:
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z0
+	VFMADD231PD   Z3, Z3, Z9
+	VBROADCASTSS  4(SP), Z3
+	VMULPS        Z2, Z3, Z2
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays354
+	VBROADCASTSS  8(SP), Z3
+	VFMADD213PS   Z2, Z1, Z3
+	VMOVAPS       Z3, Z2
+
+afterDecays354:
+	VBROADCASTSS 28(SP), Z3
+	VMULPS       Z2, Z3, Z3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z4
+	VBROADCASTSS 24(SP), Z16
+	VMULPS       Z4, Z16, Z4
+	VMULPS       Z2, Z3, Z16
+	VADDPS       Z16, Z4, Z4
+	VMOVUPS      Z4, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused355
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z16
+	VBROADCASTSS 24(SP), Z17
+	VMULPS       Z16, Z17, Z16
+	VADDPS       Z3, Z16, Z3
+	VMOVUPS      Z3, (R10)(AX*1)
+	VMULPS       Z3, Z3, Z3
+	VSUBPS       Z3, Z4, Z3
+	VMOVAPS      Z3, Z4
+
+unused355:
+	VFMADD231PS   Z15, Z4, Z14
+	VSQRTPS       Z4, Z3
+	VBROADCASTSS  36(SP), Z4
+	VADDPS        Z4, Z3, Z3
+	VDIVPS        Z3, Z2, Z2
+	TESTQ         R8, R8
+	JEQ           unused356
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z3
+	VBROADCASTSS  16(SP), Z4
+	VMULPS        Z3, Z4, Z3
+	VADDPS        Z2, Z3, Z2
+	VMOVAPS       Z2, Z2
+	VMOVUPS       Z2, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z10
+	VFMADD231PD   Z3, Z3, Z11
+
+unused356:
+	VBROADCASTSS (SP), Z3
+	VMULPS       Z2, Z3, Z2
+	VSUBPS       Z2, Z1, Z2
+	VMOVUPS      Z2, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain357
+	VMOVUPS      Z2, (SI)(AX*1)
+
+plain357:
+	VSUBPS        Z1, Z2, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop351
+
+afterStreams350:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams359
+	XORQ AX, AX
+
+loop360:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        plain361
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterExchanged362
+
+plain361:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterExchanged362:
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z0
+	VFMADD231PD   Z3, Z3, Z9
+	VBROADCASTSS  4(SP), Z3
+	VMULPS        Z2, Z3, Z2
+	CMPB          Step_Decays+0(DX), $0x00
+	JEQ           afterDecays363
+	VBROADCASTSS  8(SP), Z3
+	VFMADD213PS   Z2, Z1, Z3
+	VMOVAPS       Z3, Z2
+
+afterDecays363:
+	VBROADCASTSS 28(SP), Z3
+	VMULPS       Z2, Z3, Z3
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z4
+	VBROADCASTSS 24(SP), Z16
+	VMULPS       Z4, Z16, Z4
+	VMULPS       Z2, Z3, Z16
+	VADDPS       Z16, Z4, Z4
+	VMOVNTPS     Z4, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused364
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z16
+	VBROADCASTSS 24(SP), Z17
+	VMULPS       Z16, Z17, Z16
+	VADDPS       Z3, Z16, Z3
+	VMOVNTPS     Z3, (R10)(AX*1)
+	VMULPS       Z3, Z3, Z3
+	VSUBPS       Z3, Z4, Z3
+	VMOVAPS      Z3, Z4
+
+unused364:
+	VFMADD231PS   Z15, Z4, Z14
+	VSQRTPS       Z4, Z3
+	VBROADCASTSS  36(SP), Z4
+	VADDPS        Z4, Z3, Z3
+	VDIVPS        Z3, Z2, Z2
+	TESTQ         R8, R8
+	JEQ           unused365
+	PREFETCHT0    2048(R12)(AX*1)
+	VMOVUPS       (R12)(AX*1), Z3
+	VBROADCASTSS  16(SP), Z4
+	VMULPS        Z3, Z4, Z3
+	VADDPS        Z2, Z3, Z2
+	VMOVAPS       Z2, Z2
+	VMOVNTPS      Z2, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z10
+	VFMADD231PD   Z3, Z3, Z11
+
+unused365:
+	VBROADCASTSS (SP), Z3
+	VMULPS       Z2, Z3, Z2
+	VSUBPS       Z2, Z1, Z2
+	VMOVNTPS     Z2, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain366
+	VMOVUPS      Z2, (SI)(AX*1)
+
+plain366:
+	VSUBPS        Z1, Z2, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop360
+	SFENCE
+
+afterStreams359:
+notRMSprop349:
+	CMPB Step_Kind+0(DX), $0x08
+	JNE  notLion368
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams369
+	XORQ AX, AX
+
+loop370:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        plain371
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterExchanged372
+
+plain371:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterExchanged372:
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z0
+	VFMADD231PD   Z3, Z3, Z9
+	VBROADCASTSS  4(SP), Z3
+	VMULPS        Z2, Z3, Z2
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z3
+	VBROADCASTSS  16(SP), Z4
+	VMULPS        Z3, Z4, Z4
+	VBROADCASTSS  20(SP), Z16
+	VMULPS        Z2, Z16, Z16
+	VADDPS        Z16, Z4, Z4
+	VBROADCASTSS  24(SP), Z16
+	VMULPS        Z3, Z16, Z3
+	VBROADCASTSS  28(SP), Z16
+	VMULPS        Z2, Z16, Z2
+	VADDPS        Z2, Z3, Z2
+	VMOVUPS       Z2, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z2, Z2, Z10
+	VFMADD231PD   Z3, Z3, Z11
+	VBROADCASTSS  12(SP), Z2
+	VMULPS        Z1, Z2, Z2
+	VBROADCASTSS  (SP), Z3
+	VSUBPS        Z3, Z2, Z3
+	VCMPPS        $0x11, Z4, Z15, K1
+	VBLENDMPS     Z3, Z2, K1, Z5
+	VBROADCASTSS  (SP), Z3
+	VADDPS        Z3, Z2, Z2
+	VCMPPS        $0x11, Z15, Z4, K1
+	VBLENDMPS     Z2, Z5, K1, Z6
+	VMOVUPS       Z6, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           plain373
+	VMOVUPS       Z6, (SI)(AX*1)
+
+plain373:
+	VSUBPS        Z1, Z6, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop370
+
+afterStreams369:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams375
+	XORQ AX, AX
+
+loop376:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z1
+	TESTQ      SI, SI
+	JEQ        plain377
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+	VMOVUPS    Z2, (BX)(AX*1)
+	JMP        afterExchanged378
+
+plain377:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z2
+	VMOVAPS    Z2, Z2
+
+afterExchanged378:
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z4
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z4, Z4, Z0
+	VFMADD231PD   Z3, Z3, Z9
+	VBROADCASTSS  4(SP), Z3
+	VMULPS        Z2, Z3, Z2
+	PREFETCHT0    2048(R10)(AX*1)
+	VMOVUPS       (R10)(AX*1), Z3
+	VBROADCASTSS  16(SP), Z4
+	VMULPS        Z3, Z4, Z4
+	VBROADCASTSS  20(SP), Z5
+	VMULPS        Z2, Z5, Z5
+	VADDPS        Z5, Z4, Z4
+	VBROADCASTSS  24(SP), Z5
+	VMULPS        Z3, Z5, Z3
+	VBROADCASTSS  28(SP), Z5
+	VMULPS        Z2, Z5, Z2
+	VADDPS        Z2, Z3, Z2
+	VMOVNTPS      Z2, (R8)(AX*1)
+	VEXTRACTF64X4 $0x01, Z2, Y3
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y3, Z3
+	VFMADD231PD   Z2, Z2, Z10
+	VFMADD231PD   Z3, Z3, Z11
+	VBROADCASTSS  12(SP), Z2
+	VMULPS        Z1, Z2, Z2
+	VBROADCASTSS  (SP), Z3
+	VSUBPS        Z3, Z2, Z3
+	VCMPPS        $0x11, Z4, Z15, K1
+	VBLENDMPS     Z3, Z2, K1, Z7
+	VBROADCASTSS  (SP), Z3
+	VADDPS        Z3, Z2, Z2
+	VCMPPS        $0x11, Z15, Z4, K1
+	VBLENDMPS     Z2, Z7, K1, Z8
+	VMOVNTPS      Z8, (DI)(AX*1)
+	TESTQ         SI, SI
+	JEQ           plain379
+	VMOVUPS       Z8, (SI)(AX*1)
+
+plain379:
+	VSUBPS        Z1, Z8, Z1
+	VEXTRACTF64X4 $0x01, Z1, Y2
+	VCVTPS2PD     Y1, Z1
+	VCVTPS2PD     Y2, Z2
+	VFMADD231PD   Z1, Z1, Z12
+	VFMADD231PD   Z2, Z2, Z13
+	ADDQ          $0x40, AX
+	CMPQ          AX, CX
+	JB            loop376
+	SFENCE
+
+afterStreams375:
+notLion368:
 	MOVQ          sums+48(FP), AX
-	VADDPD        Z5, Z0, Z0
+	VADDPD        Z9, Z0, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y0, Y1, Y1
 	VEXTRACTF128  $0x01, Y1, X0
 	VADDPD        X1, X0, X0
 	VHADDPD       X0, X0, X0
 	VMOVSD        X0, Sums_Gradient+0(AX)
-	VADDPD        Z7, Z6, Z0
+	VADDPD        Z11, Z10, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y0, Y1, Y1
 	VEXTRACTF128  $0x01, Y1, X0
 	VADDPD        X1, X0, X0
 	VHADDPD       X0, X0, X0
 	VMOVSD        X0, Sums_Velocity+0(AX)
-	VADDPD        Z9, Z8, Z0
+	VADDPD        Z13, Z12, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y0, Y1, Y1
 	VEXTRACTF128  $0x01, Y1, X0
 	VADDPD        X1, X0, X0
 	VHADDPD       X0, X0, X0
 	VMOVSD        X0, Sums_Displacement+0(AX)
-	VEXTRACTF64X4 $0x01, Z10, Y0
-	VCVTPS2PD     Y10, Z1
+	VEXTRACTF64X4 $0x01, Z14, Y0
+	VCVTPS2PD     Y14, Z1
 	VCVTPS2PD     Y0, Z0
 	VADDPD        Z0, Z1, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -2984,7 +4034,7 @@ TEXT ·probeFloat32x16(SB), NOSPLIT, $0-40
 	VBROADCASTSS X0, Z0
 	XORQ         AX, AX
 
-loop285:
+loop381:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z1
 	PREFETCHT0 2048(SI)(AX*1)
@@ -2994,7 +4044,7 @@ loop285:
 	VMOVUPS    Z1, (DX)(AX*1)
 	ADDQ       $0x40, AX
 	CMPQ       AX, CX
-	JB         loop285
+	JB         loop381
 	VZEROUPPER
 	RET
 
@@ -3014,7 +4064,7 @@ TEXT ·stepFloat64x8(SB), NOSPLIT, $0-56
 	VXORPS Z6, Z6, Z6
 	VXORPS Z7, Z7, Z7
 	CMPB   Step_Kind+0(DX), $0x01
-	JNE    notMomentum286
+	JNE    notMomentum382
 	MOVQ   dst+8(FP), AX
 	MOVQ   (AX), DI
 	MOVQ   24(AX), R8
@@ -3022,26 +4072,26 @@ TEXT ·stepFloat64x8(SB), NOSPLIT, $0-56
 	MOVQ   (AX), R9
 	MOVQ   24(AX), R10
 	CMPB   Step_Streams+0(DX), $0x00
-	JNE    afterStreams287
+	JNE    afterStreams383
 	XORQ   AX, AX
 
-loop288:
+loop384:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain289
+	JEQ        plain385
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged290
+	JMP        afterExchanged386
 
-plain289:
+plain385:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged290:
+afterExchanged386:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
@@ -3055,38 +4105,38 @@ afterExchanged290:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain291
+	JEQ          plain387
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain291:
+plain387:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop288
+	JB          loop384
 
-afterStreams287:
+afterStreams383:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams293
+	JEQ  afterStreams389
 	XORQ AX, AX
 
-loop294:
+loop390:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain295
+	JEQ        plain391
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged296
+	JMP        afterExchanged392
 
-plain295:
+plain391:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged296:
+afterExchanged392:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
@@ -3100,21 +4150,21 @@ afterExchanged296:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain297
+	JEQ          plain393
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain297:
+plain393:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop294
+	JB          loop390
 	SFENCE
 
-afterStreams293:
-notMomentum286:
+afterStreams389:
+notMomentum382:
 	CMPB Step_Kind+0(DX), $0x02
-	JNE  notHeavyBall299
+	JNE  notHeavyBall395
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -3122,26 +4172,26 @@ notMomentum286:
 	MOVQ (AX), R9
 	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams300
+	JNE  afterStreams396
 	XORQ AX, AX
 
-loop301:
+loop397:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain302
+	JEQ        plain398
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged303
+	JMP        afterExchanged399
 
-plain302:
+plain398:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged303:
+afterExchanged399:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
@@ -3152,49 +4202,49 @@ afterExchanged303:
 	VSUBPD       Z9, Z10, Z9
 	VADDPD       Z9, Z8, Z10
 	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes304
+	JEQ          afterProbes400
 	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
 	VMULPD       Z9, Z11, Z11
 	VADDPD       Z11, Z10, Z11
 	VFMADD231PD  Z7, Z11, Z6
 
-afterProbes304:
+afterProbes400:
 	VMOVUPS     Z9, (R8)(AX*1)
 	VFMADD231PD Z9, Z9, Z2
 	VMOVUPS     Z10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         plain305
+	JEQ         plain401
 	VMOVUPS     Z10, (SI)(AX*1)
 
-plain305:
+plain401:
 	VSUBPD      Z8, Z10, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop301
+	JB          loop397
 
-afterStreams300:
+afterStreams396:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams307
+	JEQ  afterStreams403
 	XORQ AX, AX
 
-loop308:
+loop404:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain309
+	JEQ        plain405
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged310
+	JMP        afterExchanged406
 
-plain309:
+plain405:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged310:
+afterExchanged406:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
@@ -3205,32 +4255,32 @@ afterExchanged310:
 	VSUBPD       Z9, Z10, Z9
 	VADDPD       Z9, Z8, Z10
 	CMPB         Step_Probes+0(DX), $0x00
-	JEQ          afterProbes311
+	JEQ          afterProbes407
 	VBROADCASTSD Step_ProbeBeta+0(DX), Z11
 	VMULPD       Z9, Z11, Z11
 	VADDPD       Z11, Z10, Z11
 	VFMADD231PD  Z7, Z11, Z6
 
-afterProbes311:
+afterProbes407:
 	VMOVNTPS    Z9, (R8)(AX*1)
 	VFMADD231PD Z9, Z9, Z2
 	VMOVNTPS    Z10, (DI)(AX*1)
 	TESTQ       SI, SI
-	JEQ         plain312
+	JEQ         plain408
 	VMOVUPS     Z10, (SI)(AX*1)
 
-plain312:
+plain408:
 	VSUBPD      Z8, Z10, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop308
+	JB          loop404
 	SFENCE
 
-afterStreams307:
-notHeavyBall299:
+afterStreams403:
+notHeavyBall395:
 	CMPB Step_Kind+0(DX), $0x03
-	JNE  notSGD314
+	JNE  notSGD410
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -3238,149 +4288,149 @@ notHeavyBall299:
 	MOVQ (AX), R9
 	MOVQ 24(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams315
+	JNE  afterStreams411
 	XORQ AX, AX
 
-loop316:
+loop412:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain317
+	JEQ        plain413
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged318
+	JMP        afterExchanged414
 
-plain317:
+plain413:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged318:
+afterExchanged414:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays319
+	JEQ          afterDecays415
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays319:
+afterDecays415:
 	VMOVAPS      Z9, Z10
 	TESTQ        R8, R8
-	JEQ          unused320
+	JEQ          unused416
 	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds321
+	JNE          afterSeeds417
 	VBROADCASTSD Step_Gain1+0(DX), Z10
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z11
-	VBROADCASTSD Step_Beta1+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
+	VBROADCASTSD Step_Beta1+0(DX), Z20
+	VMULPD       Z11, Z20, Z11
 	VFMADD213PD  Z11, Z9, Z10
 	VMOVAPS      Z10, Z10
 
-afterSeeds321:
+afterSeeds417:
 	VMOVUPS      Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
 	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead322
+	JEQ          afterLookAhead418
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VFMADD213PD  Z9, Z10, Z11
 	VMOVAPS      Z11, Z10
 
-afterLookAhead322:
-unused320:
+afterLookAhead418:
+unused416:
 	VBROADCASTSD Step_Rate+0(DX), Z9
 	VFNMADD213PD Z8, Z10, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain323
+	JEQ          plain419
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain323:
+plain419:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop316
+	JB          loop412
 
-afterStreams315:
+afterStreams411:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams325
+	JEQ  afterStreams421
 	XORQ AX, AX
 
-loop326:
+loop422:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain327
+	JEQ        plain423
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged328
+	JMP        afterExchanged424
 
-plain327:
+plain423:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged328:
+afterExchanged424:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays329
+	JEQ          afterDecays425
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays329:
+afterDecays425:
 	VMOVAPS      Z9, Z10
 	TESTQ        R8, R8
-	JEQ          unused330
+	JEQ          unused426
 	CMPB         Step_Seeds+0(DX), $0x00
-	JNE          afterSeeds331
+	JNE          afterSeeds427
 	VBROADCASTSD Step_Gain1+0(DX), Z10
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z11
-	VBROADCASTSD Step_Beta1+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
+	VBROADCASTSD Step_Beta1+0(DX), Z20
+	VMULPD       Z11, Z20, Z11
 	VFMADD213PD  Z11, Z9, Z10
 	VMOVAPS      Z10, Z10
 
-afterSeeds331:
+afterSeeds427:
 	VMOVNTPS     Z10, (R8)(AX*1)
 	VFMADD231PD  Z10, Z10, Z2
 	CMPB         Step_LookAhead+0(DX), $0x00
-	JEQ          afterLookAhead332
+	JEQ          afterLookAhead428
 	VBROADCASTSD Step_Beta1+0(DX), Z11
 	VFMADD213PD  Z9, Z10, Z11
 	VMOVAPS      Z11, Z10
 
-afterLookAhead332:
-unused330:
+afterLookAhead428:
+unused426:
 	VBROADCASTSD Step_Rate+0(DX), Z9
 	VFNMADD213PD Z8, Z10, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain333
+	JEQ          plain429
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain333:
+plain429:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop326
+	JB          loop422
 	SFENCE
 
-afterStreams325:
-notSGD314:
+afterStreams421:
+notSGD410:
 	CMPB Step_Kind+0(DX), $0x04
-	JNE  notAdam335
+	JNE  notAdam431
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -3392,36 +4442,36 @@ notSGD314:
 	MOVQ 48(AX), R13
 	MOVQ 72(AX), R14
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams336
+	JNE  afterStreams432
 	XORQ AX, AX
 
-loop337:
+loop433:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain338
+	JEQ        plain434
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged339
+	JMP        afterExchanged435
 
-plain338:
+plain434:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged339:
+afterExchanged435:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays340
+	JEQ          afterDecays436
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays340:
+afterDecays436:
 	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
@@ -3433,78 +4483,78 @@ afterDecays340:
 	VFMADD231PD  Z10, Z10, Z2
 	PREFETCHT0   2048(R13)(AX*1)
 	VMOVUPS      (R13)(AX*1), Z11
-	VBROADCASTSD Step_Beta2+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
-	VBROADCASTSD Step_Gain2+0(DX), Z16
-	VMULPD       Z9, Z16, Z16
-	VMULPD       Z9, Z16, Z9
+	VBROADCASTSD Step_Beta2+0(DX), Z20
+	VMULPD       Z11, Z20, Z11
+	VBROADCASTSD Step_Gain2+0(DX), Z20
+	VMULPD       Z9, Z20, Z20
+	VMULPD       Z9, Z20, Z9
 	VADDPD       Z9, Z11, Z9
 	VMOVUPS      Z9, (R9)(AX*1)
 	TESTQ        R10, R10
-	JEQ          unused341
+	JEQ          unused437
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Z11
 	VMAXPD       Z9, Z11, Z9
 	VMOVAPS      Z9, Z9
 	VMOVUPS      Z9, (R10)(AX*1)
 
-unused341:
+unused437:
 	VFMADD231PD  Z7, Z9, Z6
 	VBROADCASTSD Step_Shrink+0(DX), Z11
 	VMULPD       Z8, Z11, Z11
 	VSQRTPD      Z9, Z9
-	VBROADCASTSD Step_RootScale+0(DX), Z16
-	VMULPD       Z9, Z16, Z9
-	VBROADCASTSD Step_Rate+0(DX), Z16
-	VMULPD       Z10, Z16, Z10
-	VBROADCASTSD Step_Eps+0(DX), Z16
-	VADDPD       Z16, Z9, Z9
+	VBROADCASTSD Step_RootScale+0(DX), Z20
+	VMULPD       Z9, Z20, Z9
+	VBROADCASTSD Step_Rate+0(DX), Z20
+	VMULPD       Z10, Z20, Z10
+	VBROADCASTSD Step_Eps+0(DX), Z20
+	VADDPD       Z20, Z9, Z9
 	VDIVPD       Z9, Z10, Z9
 	VSUBPD       Z9, Z11, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain342
+	JEQ          plain438
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain342:
+plain438:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop337
+	JB          loop433
 
-afterStreams336:
+afterStreams432:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams344
+	JEQ  afterStreams440
 	XORQ AX, AX
 
-loop345:
+loop441:
 	PREFETCHT0 2048(R11)(AX*1)
 	VMOVUPS    (R11)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain346
+	JEQ        plain442
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged347
+	JMP        afterExchanged443
 
-plain346:
+plain442:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged347:
+afterExchanged443:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays348
+	JEQ          afterDecays444
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays348:
+afterDecays444:
 	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Z10
 	VBROADCASTSD Step_Beta1+0(DX), Z11
@@ -3516,51 +4566,51 @@ afterDecays348:
 	VFMADD231PD  Z10, Z10, Z2
 	PREFETCHT0   2048(R13)(AX*1)
 	VMOVUPS      (R13)(AX*1), Z11
-	VBROADCASTSD Step_Beta2+0(DX), Z16
-	VMULPD       Z11, Z16, Z11
-	VBROADCASTSD Step_Gain2+0(DX), Z16
-	VMULPD       Z9, Z16, Z16
-	VMULPD       Z9, Z16, Z9
+	VBROADCASTSD Step_Beta2+0(DX), Z20
+	VMULPD       Z11, Z20, Z11
+	VBROADCASTSD Step_Gain2+0(DX), Z20
+	VMULPD       Z9, Z20, Z20
+	VMULPD       Z9, Z20, Z9
 	VADDPD       Z9, Z11, Z9
 	VMOVNTPS     Z9, (R9)(AX*1)
 	TESTQ        R10, R10
-	JEQ          unused349
+	JEQ          unused445
 	PREFETCHT0   2048(R14)(AX*1)
 	VMOVUPS      (R14)(AX*1), Z11
 	VMAXPD       Z9, Z11, Z9
 	VMOVAPS      Z9, Z9
 	VMOVNTPS     Z9, (R10)(AX*1)
 
-unused349:
+unused445:
 	VFMADD231PD  Z7, Z9, Z6
 	VBROADCASTSD Step_Shrink+0(DX), Z11
 	VMULPD       Z8, Z11, Z11
 	VSQRTPD      Z9, Z9
-	VBROADCASTSD Step_RootScale+0(DX), Z16
-	VMULPD       Z9, Z16, Z9
-	VBROADCASTSD Step_Rate+0(DX), Z16
-	VMULPD       Z10, Z16, Z10
-	VBROADCASTSD Step_Eps+0(DX), Z16
-	VADDPD       Z16, Z9, Z9
+	VBROADCASTSD Step_RootScale+0(DX), Z20
+	VMULPD       Z9, Z20, Z9
+	VBROADCASTSD Step_Rate+0(DX), Z20
+	VMULPD       Z10, Z20, Z10
+	VBROADCASTSD Step_Eps+0(DX), Z20
+	VADDPD       Z20, Z9, Z9
 	VDIVPD       Z9, Z10, Z9
 	VSUBPD       Z9, Z11, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain350
+	JEQ          plain446
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain350:
+plain446:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop345
+	JB          loop441
 	SFENCE
 
-afterStreams344:
-notAdam335:
+afterStreams440:
+notAdam431:
 	CMPB Step_Kind+0(DX), $0x05
-	JNE  notYogi352
+	JNE  notYogi448
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 24(AX), R8
@@ -3570,26 +4620,26 @@ notAdam335:
 	MOVQ 24(AX), R11
 	MOVQ 48(AX), R12
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams353
+	JNE  afterStreams449
 	XORQ AX, AX
 
-loop354:
+loop450:
 	PREFETCHT0 2048(R10)(AX*1)
 	VMOVUPS    (R10)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain355
+	JEQ        plain451
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged356
+	JMP        afterExchanged452
 
-plain355:
+plain451:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged356:
+afterExchanged452:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R11)(AX*1)
 	VMOVUPS      (R11)(AX*1), Z10
@@ -3603,14 +4653,14 @@ afterExchanged356:
 	PREFETCHT0   2048(R12)(AX*1)
 	VMOVUPS      (R12)(AX*1), Z11
 	VMULPD       Z9, Z9, Z9
-	VBROADCASTSD Step_Gain2+0(DX), Z16
-	VMULPD       Z9, Z16, Z16
-	VADDPD       Z16, Z11, Z17
-	VSUBPD       Z16, Z11, Z16
+	VBROADCASTSD Step_Gain2+0(DX), Z20
+	VMULPD       Z9, Z20, Z20
+	VADDPD       Z20, Z11, Z21
+	VSUBPD       Z20, Z11, Z20
 	VCMPPD       $0x11, Z11, Z9, K1
-	VBLENDMPD    Z16, Z11, K1, Z12
+	VBLENDMPD    Z20, Z11, K1, Z12
 	VCMPPD       $0x11, Z9, Z11, K1
-	VBLENDMPD    Z17, Z12, K1, Z13
+	VBLENDMPD    Z21, Z12, K1, Z13
 	VMOVUPS      Z13, (R9)(AX*1)
 	VFMADD231PD  Z7, Z13, Z6
 	VSQRTPD      Z13, Z9
@@ -3622,38 +4672,38 @@ afterExchanged356:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain357
+	JEQ          plain453
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain357:
+plain453:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop354
+	JB          loop450
 
-afterStreams353:
+afterStreams449:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams359
+	JEQ  afterStreams455
 	XORQ AX, AX
 
-loop360:
+loop456:
 	PREFETCHT0 2048(R10)(AX*1)
 	VMOVUPS    (R10)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain361
+	JEQ        plain457
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged362
+	JMP        afterExchanged458
 
-plain361:
+plain457:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged362:
+afterExchanged458:
 	VFMADD231PD  Z9, Z9, Z0
 	PREFETCHT0   2048(R11)(AX*1)
 	VMOVUPS      (R11)(AX*1), Z10
@@ -3686,21 +4736,21 @@ afterExchanged362:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain363
+	JEQ          plain459
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain363:
+plain459:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop360
+	JB          loop456
 	SFENCE
 
-afterStreams359:
-notYogi352:
+afterStreams455:
+notYogi448:
 	CMPB Step_Kind+0(DX), $0x06
-	JNE  notAdagrad365
+	JNE  notAdagrad461
 	MOVQ dst+8(FP), AX
 	MOVQ (AX), DI
 	MOVQ 48(AX), R8
@@ -3708,36 +4758,36 @@ notYogi352:
 	MOVQ (AX), R9
 	MOVQ 48(AX), R10
 	CMPB Step_Streams+0(DX), $0x00
-	JNE  afterStreams366
+	JNE  afterStreams462
 	XORQ AX, AX
 
-loop367:
+loop463:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain368
+	JEQ        plain464
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged369
+	JMP        afterExchanged465
 
-plain368:
+plain464:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged369:
+afterExchanged465:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays370
+	JEQ          afterDecays466
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays370:
+afterDecays466:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Initial+0(DX), Z11
@@ -3755,48 +4805,48 @@ afterDecays370:
 	VSUBPD       Z9, Z8, Z9
 	VMOVUPS      Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain371
+	JEQ          plain467
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain371:
+plain467:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop367
+	JB          loop463
 
-afterStreams366:
+afterStreams462:
 	CMPB Step_Streams+0(DX), $0x00
-	JEQ  afterStreams373
+	JEQ  afterStreams469
 	XORQ AX, AX
 
-loop374:
+loop470:
 	PREFETCHT0 2048(R9)(AX*1)
 	VMOVUPS    (R9)(AX*1), Z8
 	TESTQ      SI, SI
-	JEQ        plain375
+	JEQ        plain471
 	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 	VMOVUPS    Z9, (BX)(AX*1)
-	JMP        afterExchanged376
+	JMP        afterExchanged472
 
-plain375:
+plain471:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z9
 	VMOVAPS    Z9, Z9
 
-afterExchanged376:
+afterExchanged472:
 	VFMADD231PD  Z9, Z9, Z0
 	VBROADCASTSD Step_Sign+0(DX), Z10
 	VMULPD       Z9, Z10, Z9
 	CMPB         Step_Decays+0(DX), $0x00
-	JEQ          afterDecays377
+	JEQ          afterDecays473
 	VBROADCASTSD Step_WeightDecay+0(DX), Z10
 	VFMADD213PD  Z9, Z8, Z10
 	VMOVAPS      Z10, Z9
 
-afterDecays377:
+afterDecays473:
 	PREFETCHT0   2048(R10)(AX*1)
 	VMOVUPS      (R10)(AX*1), Z10
 	VBROADCASTSD Step_Initial+0(DX), Z11
@@ -3814,19 +4864,337 @@ afterDecays377:
 	VSUBPD       Z9, Z8, Z9
 	VMOVNTPS     Z9, (DI)(AX*1)
 	TESTQ        SI, SI
-	JEQ          plain378
+	JEQ          plain474
 	VMOVUPS      Z9, (SI)(AX*1)
 
-plain378:
+plain474:
 	VSUBPD      Z8, Z9, Z8
 	VFMADD231PD Z8, Z8, Z4
 	ADDQ        $0x40, AX
 	CMPQ        AX, CX
-	JB          loop374
+	JB          loop470
 	SFENCE
 
-afterStreams373:
-notAdagrad365:
+afterStreams469:
+notAdagrad461:
+	CMPB Step_Kind+0(DX), $0x07
+	JNE  notRMSprop476
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ 48(AX), R9
+	MOVQ 96(AX), R10
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R11
+	MOVQ 24(AX), R12
+	MOVQ 48(AX), R13
+	MOVQ 96(AX), R14
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams477
+	XORQ AX, AX
+
+loop478:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        plain479
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterExchanged480
+
+plain479:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterExchanged480:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays481
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays481:
+	VBROADCASTSD Step_Gain2+0(DX), Z10
+	VMULPD       Z9, Z10, Z10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
+	VBROADCASTSD Step_Beta2+0(DX), Z12
+	VMULPD       Z11, Z12, Z11
+	VMULPD       Z9, Z10, Z12
+	VADDPD       Z12, Z11, Z11
+	VMOVUPS      Z11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused482
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z12
+	VBROADCASTSD Step_Beta2+0(DX), Z13
+	VMULPD       Z12, Z13, Z12
+	VADDPD       Z10, Z12, Z10
+	VMOVUPS      Z10, (R10)(AX*1)
+	VMULPD       Z10, Z10, Z10
+	VSUBPD       Z10, Z11, Z10
+	VMOVAPS      Z10, Z11
+
+unused482:
+	VFMADD231PD  Z7, Z11, Z6
+	VSQRTPD      Z11, Z10
+	VBROADCASTSD Step_Eps+0(DX), Z11
+	VADDPD       Z11, Z10, Z10
+	VDIVPD       Z10, Z9, Z9
+	TESTQ        R8, R8
+	JEQ          unused483
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VADDPD       Z9, Z10, Z9
+	VMOVAPS      Z9, Z9
+	VMOVUPS      Z9, (R8)(AX*1)
+	VFMADD231PD  Z9, Z9, Z2
+
+unused483:
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	VSUBPD       Z9, Z8, Z9
+	VMOVUPS      Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain484
+	VMOVUPS      Z9, (SI)(AX*1)
+
+plain484:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop478
+
+afterStreams477:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams486
+	XORQ AX, AX
+
+loop487:
+	PREFETCHT0 2048(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        plain488
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterExchanged489
+
+plain488:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterExchanged489:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	CMPB         Step_Decays+0(DX), $0x00
+	JEQ          afterDecays490
+	VBROADCASTSD Step_WeightDecay+0(DX), Z10
+	VFMADD213PD  Z9, Z8, Z10
+	VMOVAPS      Z10, Z9
+
+afterDecays490:
+	VBROADCASTSD Step_Gain2+0(DX), Z10
+	VMULPD       Z9, Z10, Z10
+	PREFETCHT0   2048(R13)(AX*1)
+	VMOVUPS      (R13)(AX*1), Z11
+	VBROADCASTSD Step_Beta2+0(DX), Z12
+	VMULPD       Z11, Z12, Z11
+	VMULPD       Z9, Z10, Z12
+	VADDPD       Z12, Z11, Z11
+	VMOVNTPS     Z11, (R9)(AX*1)
+	TESTQ        R10, R10
+	JEQ          unused491
+	PREFETCHT0   2048(R14)(AX*1)
+	VMOVUPS      (R14)(AX*1), Z12
+	VBROADCASTSD Step_Beta2+0(DX), Z13
+	VMULPD       Z12, Z13, Z12
+	VADDPD       Z10, Z12, Z10
+	VMOVNTPS     Z10, (R10)(AX*1)
+	VMULPD       Z10, Z10, Z10
+	VSUBPD       Z10, Z11, Z10
+	VMOVAPS      Z10, Z11
+
+unused491:
+	VFMADD231PD  Z7, Z11, Z6
+	VSQRTPD      Z11, Z10
+	VBROADCASTSD Step_Eps+0(DX), Z11
+	VADDPD       Z11, Z10, Z10
+	VDIVPD       Z10, Z9, Z9
+	TESTQ        R8, R8
+	JEQ          unused492
+	PREFETCHT0   2048(R12)(AX*1)
+	VMOVUPS      (R12)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z10
+	VADDPD       Z9, Z10, Z9
+	VMOVAPS      Z9, Z9
+	VMOVNTPS     Z9, (R8)(AX*1)
+	VFMADD231PD  Z9, Z9, Z2
+
+unused492:
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	VSUBPD       Z9, Z8, Z9
+	VMOVNTPS     Z9, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain493
+	VMOVUPS      Z9, (SI)(AX*1)
+
+plain493:
+	VSUBPD      Z8, Z9, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop487
+	SFENCE
+
+afterStreams486:
+notRMSprop476:
+	CMPB Step_Kind+0(DX), $0x08
+	JNE  notLion495
+	MOVQ dst+8(FP), AX
+	MOVQ (AX), DI
+	MOVQ 24(AX), R8
+	MOVQ src+16(FP), AX
+	MOVQ (AX), R9
+	MOVQ 24(AX), R10
+	CMPB Step_Streams+0(DX), $0x00
+	JNE  afterStreams496
+	XORQ AX, AX
+
+loop497:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        plain498
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterExchanged499
+
+plain498:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterExchanged499:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z11
+	VBROADCASTSD Step_Gain1+0(DX), Z12
+	VMULPD       Z9, Z12, Z12
+	VADDPD       Z12, Z11, Z11
+	VBROADCASTSD Step_Beta2+0(DX), Z12
+	VMULPD       Z10, Z12, Z10
+	VBROADCASTSD Step_Gain2+0(DX), Z12
+	VMULPD       Z9, Z12, Z9
+	VADDPD       Z9, Z10, Z9
+	VMOVUPS      Z9, (R8)(AX*1)
+	VFMADD231PD  Z9, Z9, Z2
+	VBROADCASTSD Step_Shrink+0(DX), Z9
+	VMULPD       Z8, Z9, Z9
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VSUBPD       Z10, Z9, Z10
+	VCMPPD       $0x11, Z11, Z7, K1
+	VBLENDMPD    Z10, Z9, K1, Z16
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VADDPD       Z10, Z9, Z9
+	VCMPPD       $0x11, Z7, Z11, K1
+	VBLENDMPD    Z9, Z16, K1, Z17
+	VMOVUPS      Z17, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain500
+	VMOVUPS      Z17, (SI)(AX*1)
+
+plain500:
+	VSUBPD      Z8, Z17, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop497
+
+afterStreams496:
+	CMPB Step_Streams+0(DX), $0x00
+	JEQ  afterStreams502
+	XORQ AX, AX
+
+loop503:
+	PREFETCHT0 2048(R9)(AX*1)
+	VMOVUPS    (R9)(AX*1), Z8
+	TESTQ      SI, SI
+	JEQ        plain504
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+	VMOVUPS    Z9, (BX)(AX*1)
+	JMP        afterExchanged505
+
+plain504:
+	PREFETCHT0 2048(BX)(AX*1)
+	VMOVUPS    (BX)(AX*1), Z9
+	VMOVAPS    Z9, Z9
+
+afterExchanged505:
+	VFMADD231PD  Z9, Z9, Z0
+	VBROADCASTSD Step_Sign+0(DX), Z10
+	VMULPD       Z9, Z10, Z9
+	PREFETCHT0   2048(R10)(AX*1)
+	VMOVUPS      (R10)(AX*1), Z10
+	VBROADCASTSD Step_Beta1+0(DX), Z11
+	VMULPD       Z10, Z11, Z11
+	VBROADCASTSD Step_Gain1+0(DX), Z12
+	VMULPD       Z9, Z12, Z12
+	VADDPD       Z12, Z11, Z11
+	VBROADCASTSD Step_Beta2+0(DX), Z12
+	VMULPD       Z10, Z12, Z10
+	VBROADCASTSD Step_Gain2+0(DX), Z12
+	VMULPD       Z9, Z12, Z9
+	VADDPD       Z9, Z10, Z9
+	VMOVNTPS     Z9, (R8)(AX*1)
+	VFMADD231PD  Z9, Z9, Z2
+	VBROADCASTSD Step_Shrink+0(DX), Z9
+	VMULPD       Z8, Z9, Z9
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VSUBPD       Z10, Z9, Z10
+	VCMPPD       $0x11, Z11, Z7, K1
+	VBLENDMPD    Z10, Z9, K1, Z18
+	VBROADCASTSD Step_Rate+0(DX), Z10
+	VADDPD       Z10, Z9, Z9
+	VCMPPD       $0x11, Z7, Z11, K1
+	VBLENDMPD    Z9, Z18, K1, Z19
+	VMOVNTPS     Z19, (DI)(AX*1)
+	TESTQ        SI, SI
+	JEQ          plain506
+	VMOVUPS      Z19, (SI)(AX*1)
+
+plain506:
+	VSUBPD      Z8, Z19, Z8
+	VFMADD231PD Z8, Z8, Z4
+	ADDQ        $0x40, AX
+	CMPQ        AX, CX
+	JB          loop503
+	SFENCE
+
+afterStreams502:
+notLion495:
 	MOVQ          sums+48(FP), AX
 	VADDPD        Z1, Z0, Z0
 	VEXTRACTF64X4 $0x01, Z0, Y1
@@ -3869,7 +5237,7 @@ TEXT ·probeFloat64x8(SB), NOSPLIT, $0-40
 	VBROADCASTSD X0, Z0
 	XORQ         AX, AX
 
-loop380:
+loop508:
 	PREFETCHT0 2048(BX)(AX*1)
 	VMOVUPS    (BX)(AX*1), Z1
 	PREFETCHT0 2048(SI)(AX*1)
@@ -3879,7 +5247,7 @@ loop380:
 	VMOVUPS    Z1, (DX)(AX*1)
 	ADDQ       $0x40, AX
 	CMPQ       AX, CX
-	JB         loop380
+	JB         loop508
 	VZEROUPPER
 	RET
 
@@ -3893,7 +5261,7 @@ TEXT ·addWeightedFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again381:
+again509:
 	PREFETCHT0 2048(CX)(DX*4)
 	VCVTPS2PD  (CX)(DX*4), Y1
 	VMULPD     Y0, Y1, Y1
@@ -3901,7 +5269,7 @@ again381:
 	VMOVUPD    Y1, (AX)(DX*8)
 	ADDQ       $0x04, DX
 	CMPQ       DX, BX
-	JB         again381
+	JB         again509
 	VZEROUPPER
 	RET
 
@@ -3922,7 +5290,7 @@ TEXT ·addFourWeightedFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), R8
 	XORQ         DX, DX
 
-again382:
+again510:
 	PREFETCHT0 2048(BX)(DX*4)
 	PREFETCHT0 2048(SI)(DX*4)
 	PREFETCHT0 2048(DI)(DX*4)
@@ -3985,7 +5353,7 @@ again382:
 	VMOVUPD    Y4, 96(AX)(DX*8)
 	ADDQ       $0x10, DX
 	CMPQ       DX, R8
-	JB         again382
+	JB         again510
 	VZEROUPPER
 	RET
 
@@ -3999,14 +5367,14 @@ TEXT ·divideFloat32(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again383:
+again511:
 	VMOVUPD    (AX)(DX*8), Y1
 	VDIVPD     Y0, Y1, Y1
 	VCVTPD2PSY Y1, X1
 	VMOVUPS    X1, (CX)(DX*4)
 	ADDQ       $0x04, DX
 	CMPQ       DX, BX
-	JB         again383
+	JB         again511
 	VZEROUPPER
 	RET
 
@@ -4024,13 +5392,13 @@ TEXT ·carriesAVX2(SB), NOSPLIT, $0-40
 	MOVQ         count+8(FP), DX
 	XORQ         CX, CX
 
-again384:
+again512:
 	VPAND   (AX)(CX*8), Y0, Y3
 	VPADDQ  Y1, Y3, Y3
 	VPOR    Y3, Y2, Y2
 	ADDQ    $0x04, CX
 	CMPQ    CX, DX
-	JB      again384
+	JB      again512
 	MOVQ    lanes+32(FP), AX
 	VMOVDQU Y2, (AX)
 	VZEROUPPER
@@ -4048,7 +5416,7 @@ TEXT ·addSquaresFloat32(SB), NOSPLIT, $0-24
 	MOVQ    count+16(FP), BX
 	XORQ    DX, DX
 
-again385:
+again513:
 	PREFETCHT0  2048(CX)(DX*4)
 	VCVTPS2PD   (CX)(DX*4), Y4
 	VFMADD231PD Y4, Y4, Y0
@@ -4060,7 +5428,7 @@ again385:
 	VFMADD231PD Y4, Y4, Y3
 	ADDQ        $0x10, DX
 	CMPQ        DX, BX
-	JB          again385
+	JB          again513
 	VMOVUPD     Y0, (AX)
 	VMOVUPD     Y1, 32(AX)
 	VMOVUPD     Y2, 64(AX)
@@ -4076,12 +5444,12 @@ TEXT ·widenFloat16(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again386:
+again514:
 	VCVTPH2PS (CX)(DX*2), Y0
 	VMOVDQU   Y0, (AX)(DX*4)
 	ADDQ      $0x08, DX
 	CMPQ      DX, BX
-	JB        again386
+	JB        again514
 	VZEROUPPER
 	RET
 
@@ -4093,13 +5461,13 @@ TEXT ·widenBFloat16(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again387:
+again515:
 	VPMOVZXWD (CX)(DX*2), Y0
 	VPSLLD    $0x10, Y0, Y0
 	VMOVDQU   Y0, (AX)(DX*4)
 	ADDQ      $0x08, DX
 	CMPQ      DX, BX
-	JB        again387
+	JB        again515
 	VZEROUPPER
 	RET
 
@@ -4115,7 +5483,7 @@ TEXT ·narrowFloat16(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again388:
+again516:
 	PREFETCHT0 2048(CX)(DX*4)
 	VMOVDQU    (CX)(DX*4), Y2
 	VPAND      Y0, Y2, Y3
@@ -4123,7 +5491,7 @@ again388:
 	VCVTPS2PH  $0x00, Y2, (AX)(DX*2)
 	ADDQ       $0x08, DX
 	CMPQ       DX, BX
-	JB         again388
+	JB         again516
 	MOVQ       lanes+24(FP), AX
 	VMOVDQU    Y1, (AX)
 	VZEROUPPER
@@ -4147,7 +5515,7 @@ TEXT ·narrowBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         count+16(FP), BX
 	XORQ         DX, DX
 
-again389:
+again517:
 	PREFETCHT0   2048(CX)(DX*4)
 	VMOVDQU      (CX)(DX*4), Y4
 	VPAND        Y2, Y4, Y5
@@ -4162,7 +5530,7 @@ again389:
 	VMOVDQU      X4, (AX)(DX*2)
 	ADDQ         $0x08, DX
 	CMPQ         DX, BX
-	JB           again389
+	JB           again517
 	MOVQ         lanes+24(FP), AX
 	VMOVDQU      Y3, (AX)
 	VZEROUPPER
@@ -4668,7 +6036,7 @@ TEXT ·copyAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again390:
+again518:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVDQA    Y0, (AX)(DX*1)
@@ -4676,7 +6044,7 @@ again390:
 	VMOVDQA    Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again390
+	JB         again518
 	VZEROUPPER
 	RET
 
@@ -4688,7 +6056,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again391:
+again519:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVNTDQ   Y0, (AX)(DX*1)
@@ -4696,7 +6064,7 @@ again391:
 	VMOVNTDQ   Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again391
+	JB         again519
 	VZEROUPPER
 	SFENCE
 	RET

@@ -124,6 +124,9 @@ func testRunMatchesLoop[T Float](t *testing.T) {
 			for slot := range optimizer.SlotCount {
 				c.inputs[slot] = awkward[T](rng, n, !slot.HoldsSquares())
 			}
+			for j, square := range c.inputs[optimizer.SlotSecondMoment] { // A variance is never negative.
+				c.inputs[optimizer.SlotMeanGradient][j] = T(math.Sqrt(float64(square)) * (rng.Float64() - 0.5))
+			}
 			c.inputs[arrays-1] = awkward[T](rng, n, true)
 			for range rng.IntN(3) * rng.IntN(9) {
 				c.offsets[rng.IntN(len(c.offsets))] = rng.IntN(64)

@@ -20,6 +20,7 @@ const (
 	velocity
 	secondMoment
 	maxSecondMoment
+	meanGradient
 	slotCount
 )
 

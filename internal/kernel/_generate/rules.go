@@ -12,6 +12,8 @@ var rules = []struct {
 	{"Adam", []slot{velocity, secondMoment, maxSecondMoment}, adam},
 	{"Yogi", []slot{velocity, secondMoment}, yogi},
 	{"Adagrad", []slot{secondMoment}, adagrad},
+	{"RMSprop", []slot{velocity, secondMoment, meanGradient}, rmsprop},
+	{"Lion", []slot{velocity}, lion},
 }
 
 func momentum(m *machine) {
@@ -96,4 +98,33 @@ func adagrad(m *machine) {
 	m.write(secondMoment, s)
 	m.check(s)
 	m.move(x, m.sub(x, scaledStep(m, g, m.sqrt(s))))
+}
+
+func rmsprop(m *machine) {
+	x := m.read(parameters)
+	g := decayedGradient(m, x)
+	share := m.scale("Gain2", g)
+	s := m.add(m.scale("Beta2", m.read(secondMoment)), m.mul(share, g))
+	m.write(secondMoment, s)
+	m.ifUsed(meanGradient, func() {
+		mean := m.add(m.scale("Beta2", m.read(meanGradient)), share)
+		m.write(meanGradient, mean)
+		m.set(s, m.sub(s, m.mul(mean, mean)))
+	})
+	m.check(s)
+	direction := m.div(g, m.add(m.sqrt(s), m.scalar("Eps")))
+	m.ifUsed(velocity, func() {
+		m.set(direction, m.add(m.scale("Beta1", m.read(velocity)), direction))
+		m.writeVelocity(direction)
+	})
+	m.move(x, m.sub(x, m.scale("Rate", direction)))
+}
+
+func lion(m *machine) {
+	x, g, old := m.read(parameters), m.scale("Sign", m.readGradient()), m.read(velocity)
+	blend := m.add(m.scale("Beta1", old), m.scale("Gain1", g))
+	m.writeVelocity(m.add(m.scale("Beta2", old), m.scale("Gain2", g)))
+	shrunk := m.scale("Shrink", x)
+	next := m.ifLess(m.zeros, blend, m.sub(shrunk, m.scalar("Rate")), shrunk)
+	m.move(x, m.ifLess(blend, m.zeros, m.add(shrunk, m.scalar("Rate")), next))
 }
