@@ -36,7 +36,7 @@ def maker(client, session):
 
     def make(parameters, kind="SGD", **options):
         parameters = parameters.named_parameters() if isinstance(parameters, nn.Module) else parameters
-        defaults = {"lr": 0.1, "session": session} | ({} if "Adam" in kind else {"momentum": 0.9})
+        defaults = {"lr": 0.1, "session": session} | ({} if kind.startswith("Ada") else {"momentum": 0.9})
         return getattr(optstate.torch, kind)(parameters, client=client, **defaults | options)
 
     return make

@@ -22,6 +22,8 @@ import optstate
         ("Adam", {"betas": (0.8, 0.9), "weight_decay": 0.1, "amsgrad": True}),
         ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
         ("AdamW", {"eps": 1e-3}),
+        ("RMSprop", {"alpha": 0.9, "eps": 0.1, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "maximize": True}),
     ],
 )
 def test_equals_pytorch(make, kind, options, dtype):
@@ -30,6 +32,27 @@ def test_equals_pytorch(make, kind, options, dtype):
     original = getattr(torch.optim, kind)(theirs.parameters(), lr=0.1, **options)
     assert optimizer.defaults == original.defaults
     assert_same(train(ours, optimizer, range(6)), train(theirs, original, range(6)), 0 if kind == "SGD" else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("RMSprop", {"alpha": 0.9, "eps": 0.1, "momentum": 0.5, "centered": True}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ],
+)
+def test_state_moves_to_pytorch_and_back(make, kind, options):
+    def stock(parameters, *_, **options):
+        return getattr(torch.optim, kind)(parameters, lr=0.1, **options)
+
+    ours, theirs = network(), network()
+    saved = stock(ours.parameters(), **options).state_dict()
+    for steps, build in ((range(2), stock), (range(2, 4), make), (range(4, 6), stock)):
+        optimizer = build(ours.parameters(), kind, **options)
+        optimizer.load_state_dict(saved)
+        found = train(ours, optimizer, steps)
+        saved = copy.deepcopy(optimizer.state_dict())
+    assert_same(found, train(theirs, stock(theirs.parameters(), **options), range(6)), 1e-5)
 
 
 SCHEDULERS = {

@@ -2,6 +2,6 @@
 
 from optstate.torch._diloco import DiLoCo
 from optstate.torch._optimizer import Optimizer
-from optstate.torch._rules import SGD, Adam, AdamW, HeavyBall, Nesterov
+from optstate.torch._rules import SGD, Adagrad, Adam, AdamW, HeavyBall, Nesterov, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "DiLoCo", "HeavyBall", "Nesterov", "Optimizer"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "DiLoCo", "HeavyBall", "Nesterov", "Optimizer", "RMSprop"]

@@ -1,7 +1,7 @@
 """How a rule's hyperparameters and slots are spelt in PyTorch's param_groups and state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,20 +24,22 @@ class Dialect:
     group_keys: tuple[str, ...]
     slots: Mapping[str, str]
     """The attribute of State that each key of a parameter's state stands for."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The hyperparameter that a key of a group stands for, where the names differ."""
 
     def hyperparameters(self, group: Group) -> Hyperparameters:
         for option in ("differentiable", "capturable"):
             if group.get(option):
                 raise Unsupported(f"{option}=True is not supported, since the update runs on the server")
         self._check_rule(group)
-        values = {key: group[key] for key in self.group_keys}
+        values = {self.renamed.get(key, key): group[key] for key in self.group_keys}
         if "betas" in values:
             values["beta1"], values["beta2"] = values.pop("betas")
         return {key: value.item() if isinstance(value, Tensor) else value for key, value in values.items()}
 
     def group(self, hyperparameters: Hyperparameters) -> Group:
         values = {**hyperparameters, "betas": (hyperparameters.get("beta1"), hyperparameters.get("beta2"))}
-        return {key: values[key] for key in self.group_keys if key in values}
+        return {key: values[name] for key in self.group_keys if (name := self.renamed.get(key, key)) in values}
 
     def check_saved(self, group: Group) -> None:
         """Refuses a saved group of another kind of optimizer, whose velocity would mean something else."""

@@ -99,6 +99,71 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
 
 
+class RMSprop(Optimizer):
+    """torch.optim.RMSprop, to rounding."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **storage: Unpack[Storage],
+    ) -> None:
+        sent = {
+            "lr": lr,
+            "alpha": alpha,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "centered": centered,
+            "maximize": maximize,
+        }
+        defaults = {**sent, "capturable": capturable, "foreach": foreach, "differentiable": differentiable}
+        slots = {"square_avg": "second_moment", "momentum_buffer": "velocity", "grad_avg": "mean_gradient"}
+        super().__init__(params, defaults, Dialect("rmsprop", tuple(sent), slots, {"alpha": "beta2"}), **storage)
+
+
+class Adagrad(Optimizer):
+    """torch.optim.Adagrad, to rounding, for dense gradients."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **storage: Unpack[Storage],
+    ) -> None:
+        sent = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "maximize": maximize,
+        }
+        defaults = {**sent, "foreach": foreach, "differentiable": differentiable, "fused": fused}
+        renamed = {"initial_accumulator_value": "initial_accumulator"}
+        super().__init__(
+            params, defaults, Dialect("adagrad", tuple(sent), {"sum": "second_moment"}, renamed), **storage
+        )
+
+
 class _Displacement(Optimizer):
     _rule: ClassVar[str]
 
