@@ -61,14 +61,14 @@ func TestRewindKeepsThePastAndWhatItLeaves(t *testing.T) {
 	require.Equal(t, "[0 10]", kept(h.rewind("run", atCheckpoint(left.GetName()))))
 	require.Equal(t, []float64{5}, h.w("run", atStep(5)), "a restored checkpoint brings its own past")
 
-	for range 3 {
-		h.rewind("run", atStep(1))
+	for _, step := range []uint64{3, 2, 1} {
+		h.rewind("run", atStep(step))
 	}
 	var steps []uint64
 	for _, checkpoint := range h.show("run").GetCheckpoints() {
 		steps = append(steps, checkpoint.GetStep())
 	}
-	require.Equal(t, []uint64{10, 1, 1}, steps, "the last three stay")
+	require.Equal(t, []uint64{10, 3, 2}, steps, "the last three stay")
 	require.Empty(t, h.verify("run").GetProblems())
 }
 

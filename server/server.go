@@ -24,8 +24,8 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/api"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/edge"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/store/local"
@@ -74,7 +74,7 @@ func New(config Config) (*Server, error) {
 		s.config.Store = config.Store
 	}
 	s.sessions = registry.New(registry.Options{
-		Options: history.Options{
+		Options: committer.Options{
 			Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords, Synced: s.edge.Synced,
 		},
 		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget, MaxSessionBytes: config.MaxSessionBytes,

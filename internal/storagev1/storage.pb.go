@@ -46,9 +46,13 @@ type Ledger struct {
 	// The workers that left and have not been replaced.
 	Vacancies uint32 `protobuf:"varint,13,opt,name=vacancies,proto3" json:"vacancies,omitempty"`
 	// Under checkpoint durability, steps may have been acknowledged after this point.
-	Unsaved       bool `protobuf:"varint,14,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Unsaved bool `protobuf:"varint,14,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	// Set while the state is in the middle of an iteration: the last state that ended one.
+	LastWhole       *Mark           `protobuf:"bytes,15,opt,name=last_whole,json=lastWhole,proto3" json:"last_whole,omitempty"`
+	LastReplacement *v1.Replacement `protobuf:"bytes,16,opt,name=last_replacement,json=lastReplacement,proto3" json:"last_replacement,omitempty"`
+	NoisedSteps     uint64          `protobuf:"varint,17,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Ledger) Reset() {
@@ -179,12 +183,37 @@ func (x *Ledger) GetUnsaved() bool {
 	return false
 }
 
+func (x *Ledger) GetLastWhole() *Mark {
+	if x != nil {
+		return x.LastWhole
+	}
+	return nil
+}
+
+func (x *Ledger) GetLastReplacement() *v1.Replacement {
+	if x != nil {
+		return x.LastReplacement
+	}
+	return nil
+}
+
+func (x *Ledger) GetNoisedSteps() uint64 {
+	if x != nil {
+		return x.NoisedSteps
+	}
+	return 0
+}
+
 // Origin is how a session was created, which a resume must match.
 type Origin struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Rule          string                 `protobuf:"bytes,1,opt,name=rule,proto3" json:"rule,omitempty"`
-	Groups        []*v1.Hyperparameters  `protobuf:"bytes,2,rep,name=groups,proto3" json:"groups,omitempty"`
-	Tensors       []string               `protobuf:"bytes,3,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Rule    string                 `protobuf:"bytes,1,opt,name=rule,proto3" json:"rule,omitempty"`
+	Groups  []*v1.Hyperparameters  `protobuf:"bytes,2,rep,name=groups,proto3" json:"groups,omitempty"`
+	Tensors []string               `protobuf:"bytes,3,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	// The groups of the sessions that this one was forked from with other hyperparameters. A resume may match those.
+	Earlier []*Origin `protobuf:"bytes,4,rep,name=earlier,proto3" json:"earlier,omitempty"`
+	// Only in an export: the session's count, which the import goes on from.
+	NoisedSteps   uint64 `protobuf:"varint,5,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -240,6 +269,74 @@ func (x *Origin) GetTensors() []string {
 	return nil
 }
 
+func (x *Origin) GetEarlier() []*Origin {
+	if x != nil {
+		return x.Earlier
+	}
+	return nil
+}
+
+func (x *Origin) GetNoisedSteps() uint64 {
+	if x != nil {
+		return x.NoisedSteps
+	}
+	return 0
+}
+
+// Mark names a state by the entry that rebuilds it.
+type Mark struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// 0 while the state is only in memory, which is never stored.
+	Seq           uint64 `protobuf:"varint,1,opt,name=seq,proto3" json:"seq,omitempty"`
+	Step          uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Mark) Reset() {
+	*x = Mark{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Mark) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Mark) ProtoMessage() {}
+
+func (x *Mark) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Mark.ProtoReflect.Descriptor instead.
+func (*Mark) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Mark) GetSeq() uint64 {
+	if x != nil {
+		return x.Seq
+	}
+	return 0
+}
+
+func (x *Mark) GetStep() uint64 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
 // Span is a snapshot that replaced the state, and the records that followed it.
 type Span struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -254,7 +351,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[2]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -266,7 +363,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[2]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -279,7 +376,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{2}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Span) GetFirstSeq() uint64 {
@@ -321,7 +418,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[3]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -333,7 +430,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[3]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -346,7 +443,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{3}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Checkpoint) GetCheckpoint() *v1.Checkpoint {
@@ -377,7 +474,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[4]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +486,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[4]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,7 +499,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{4}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Receipt) GetNumber() uint64 {
@@ -451,7 +548,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[5]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -463,7 +560,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[5]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -476,7 +573,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{5}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Member) GetWriter() string {
@@ -571,7 +668,7 @@ type Edit struct {
 
 func (x *Edit) Reset() {
 	*x = Edit{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[6]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -583,7 +680,7 @@ func (x *Edit) String() string {
 func (*Edit) ProtoMessage() {}
 
 func (x *Edit) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[6]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -596,7 +693,7 @@ func (x *Edit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Edit.ProtoReflect.Descriptor instead.
 func (*Edit) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{6}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Edit) GetHyperparameters() *v1.Hyperparameters {
@@ -687,6 +784,13 @@ type Note struct {
 	Members           map[string]*Member `protobuf:"bytes,9,rep,name=members,proto3" json:"members,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Vacancies         *uint32            `protobuf:"varint,10,opt,name=vacancies,proto3,oneof" json:"vacancies,omitempty"`
 	Unsaved           *bool              `protobuf:"varint,11,opt,name=unsaved,proto3,oneof" json:"unsaved,omitempty"`
+	// Set if the record leaves the state in the middle of an iteration.
+	LastWhole *Mark `protobuf:"bytes,12,opt,name=last_whole,json=lastWhole,proto3" json:"last_whole,omitempty"`
+	// The record ends an iteration that was unfinished.
+	Finishes    bool            `protobuf:"varint,13,opt,name=finishes,proto3" json:"finishes,omitempty"`
+	Replacement *v1.Replacement `protobuf:"bytes,14,opt,name=replacement,proto3" json:"replacement,omitempty"`
+	// Added to the ledger's count.
+	NoisedSteps uint64 `protobuf:"varint,15,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
 	// For a save: the metrics of the iterations since the last.
 	Series        []*v1.MetricSeries `protobuf:"bytes,20,rep,name=series,proto3" json:"series,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -695,7 +799,7 @@ type Note struct {
 
 func (x *Note) Reset() {
 	*x = Note{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[7]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -707,7 +811,7 @@ func (x *Note) String() string {
 func (*Note) ProtoMessage() {}
 
 func (x *Note) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[7]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -720,7 +824,7 @@ func (x *Note) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Note.ProtoReflect.Descriptor instead.
 func (*Note) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{7}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Note) GetSummary() *v1.StepSummary {
@@ -800,6 +904,34 @@ func (x *Note) GetUnsaved() bool {
 	return false
 }
 
+func (x *Note) GetLastWhole() *Mark {
+	if x != nil {
+		return x.LastWhole
+	}
+	return nil
+}
+
+func (x *Note) GetFinishes() bool {
+	if x != nil {
+		return x.Finishes
+	}
+	return false
+}
+
+func (x *Note) GetReplacement() *v1.Replacement {
+	if x != nil {
+		return x.Replacement
+	}
+	return nil
+}
+
+func (x *Note) GetNoisedSteps() uint64 {
+	if x != nil {
+		return x.NoisedSteps
+	}
+	return 0
+}
+
 func (x *Note) GetSeries() []*v1.MetricSeries {
 	if x != nil {
 		return x.Series
@@ -818,7 +950,7 @@ type Request struct {
 
 func (x *Request) Reset() {
 	*x = Request{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[8]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -830,7 +962,7 @@ func (x *Request) String() string {
 func (*Request) ProtoMessage() {}
 
 func (x *Request) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[8]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -843,7 +975,7 @@ func (x *Request) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Request.ProtoReflect.Descriptor instead.
 func (*Request) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{8}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Request) GetId() *v1.RequestId {
@@ -873,7 +1005,7 @@ type Manifest struct {
 
 func (x *Manifest) Reset() {
 	*x = Manifest{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -885,7 +1017,7 @@ func (x *Manifest) String() string {
 func (*Manifest) ProtoMessage() {}
 
 func (x *Manifest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[9]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -898,7 +1030,7 @@ func (x *Manifest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Manifest.ProtoReflect.Descriptor instead.
 func (*Manifest) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{9}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Manifest) GetStep() uint64 {
@@ -933,7 +1065,7 @@ type Part struct {
 
 func (x *Part) Reset() {
 	*x = Part{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -945,7 +1077,7 @@ func (x *Part) String() string {
 func (*Part) ProtoMessage() {}
 
 func (x *Part) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[10]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -958,7 +1090,7 @@ func (x *Part) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Part.ProtoReflect.Descriptor instead.
 func (*Part) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{10}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Part) GetName() string {
@@ -993,7 +1125,7 @@ type Shard struct {
 
 func (x *Shard) Reset() {
 	*x = Shard{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1005,7 +1137,7 @@ func (x *Shard) String() string {
 func (*Shard) ProtoMessage() {}
 
 func (x *Shard) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[11]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1018,7 +1150,7 @@ func (x *Shard) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Shard.ProtoReflect.Descriptor instead.
 func (*Shard) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{11}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Shard) GetName() string {
@@ -1074,7 +1206,7 @@ var File_optstate_storage_v1_storage_proto protoreflect.FileDescriptor
 
 const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\n" +
-	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xd9\x06\n" +
+	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xfb\a\n" +
 	"\x06Ledger\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
 	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
@@ -1092,17 +1224,26 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\breceipts\x18\v \x03(\v2).optstate.storage.v1.Ledger.ReceiptsEntryR\breceipts\x12B\n" +
 	"\amembers\x18\f \x03(\v2(.optstate.storage.v1.Ledger.MembersEntryR\amembers\x12\x1c\n" +
 	"\tvacancies\x18\r \x01(\rR\tvacancies\x12\x18\n" +
-	"\aunsaved\x18\x0e \x01(\bR\aunsaved\x1aY\n" +
+	"\aunsaved\x18\x0e \x01(\bR\aunsaved\x128\n" +
+	"\n" +
+	"last_whole\x18\x0f \x01(\v2\x19.optstate.storage.v1.MarkR\tlastWhole\x12C\n" +
+	"\x10last_replacement\x18\x10 \x01(\v2\x18.optstate.v1.ReplacementR\x0flastReplacement\x12!\n" +
+	"\fnoised_steps\x18\x11 \x01(\x04R\vnoisedSteps\x1aY\n" +
 	"\rReceiptsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
 	"\x05value\x18\x02 \x01(\v2\x1c.optstate.storage.v1.ReceiptR\x05value:\x028\x01\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
-	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01\"l\n" +
+	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01\"\xc6\x01\n" +
 	"\x06Origin\x12\x12\n" +
 	"\x04rule\x18\x01 \x01(\tR\x04rule\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x12\x18\n" +
-	"\atensors\x18\x03 \x03(\tR\atensors\"z\n" +
+	"\atensors\x18\x03 \x03(\tR\atensors\x125\n" +
+	"\aearlier\x18\x04 \x03(\v2\x1b.optstate.storage.v1.OriginR\aearlier\x12!\n" +
+	"\fnoised_steps\x18\x05 \x01(\x04R\vnoisedSteps\",\n" +
+	"\x04Mark\x12\x10\n" +
+	"\x03seq\x18\x01 \x01(\x04R\x03seq\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\x04R\x04step\"z\n" +
 	"\x04Span\x12\x1b\n" +
 	"\tfirst_seq\x18\x01 \x01(\x04R\bfirstSeq\x12\x1d\n" +
 	"\n" +
@@ -1147,7 +1288,7 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +
-	"\x06_extra\"\xc0\x05\n" +
+	"\x06_extra\"\xf5\x06\n" +
 	"\x04Note\x122\n" +
 	"\asummary\x18\x01 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x18\n" +
 	"\astepped\x18\x02 \x01(\bR\astepped\x128\n" +
@@ -1160,7 +1301,12 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\amembers\x18\t \x03(\v2&.optstate.storage.v1.Note.MembersEntryR\amembers\x12!\n" +
 	"\tvacancies\x18\n" +
 	" \x01(\rH\x00R\tvacancies\x88\x01\x01\x12\x1d\n" +
-	"\aunsaved\x18\v \x01(\bH\x01R\aunsaved\x88\x01\x01\x121\n" +
+	"\aunsaved\x18\v \x01(\bH\x01R\aunsaved\x88\x01\x01\x128\n" +
+	"\n" +
+	"last_whole\x18\f \x01(\v2\x19.optstate.storage.v1.MarkR\tlastWhole\x12\x1a\n" +
+	"\bfinishes\x18\r \x01(\bR\bfinishes\x12:\n" +
+	"\vreplacement\x18\x0e \x01(\v2\x18.optstate.v1.ReplacementR\vreplacement\x12!\n" +
+	"\fnoised_steps\x18\x0f \x01(\x04R\vnoisedSteps\x121\n" +
 	"\x06series\x18\x14 \x03(\v2\x19.optstate.v1.MetricSeriesR\x06series\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
@@ -1200,80 +1346,87 @@ func file_optstate_storage_v1_storage_proto_rawDescGZIP() []byte {
 	return file_optstate_storage_v1_storage_proto_rawDescData
 }
 
-var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Ledger)(nil),                // 0: optstate.storage.v1.Ledger
 	(*Origin)(nil),                // 1: optstate.storage.v1.Origin
-	(*Span)(nil),                  // 2: optstate.storage.v1.Span
-	(*Checkpoint)(nil),            // 3: optstate.storage.v1.Checkpoint
-	(*Receipt)(nil),               // 4: optstate.storage.v1.Receipt
-	(*Member)(nil),                // 5: optstate.storage.v1.Member
-	(*Edit)(nil),                  // 6: optstate.storage.v1.Edit
-	(*Note)(nil),                  // 7: optstate.storage.v1.Note
-	(*Request)(nil),               // 8: optstate.storage.v1.Request
-	(*Manifest)(nil),              // 9: optstate.storage.v1.Manifest
-	(*Part)(nil),                  // 10: optstate.storage.v1.Part
-	(*Shard)(nil),                 // 11: optstate.storage.v1.Shard
-	nil,                           // 12: optstate.storage.v1.Ledger.ReceiptsEntry
-	nil,                           // 13: optstate.storage.v1.Ledger.MembersEntry
-	nil,                           // 14: optstate.storage.v1.Edit.WorkerExtraEntry
-	nil,                           // 15: optstate.storage.v1.Note.MembersEntry
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
-	(*v1.Settings)(nil),           // 17: optstate.v1.Settings
-	(*v1.Parent)(nil),             // 18: optstate.v1.Parent
-	(*v1.Hyperparameters)(nil),    // 19: optstate.v1.Hyperparameters
-	(*v1.Checkpoint)(nil),         // 20: optstate.v1.Checkpoint
-	(*v1.StepSummary)(nil),        // 21: optstate.v1.StepSummary
-	(*v1.Contributor)(nil),        // 22: optstate.v1.Contributor
-	(*v1.RequestId)(nil),          // 23: optstate.v1.RequestId
-	(*v1.Tensor)(nil),             // 24: optstate.v1.Tensor
-	(v1.DType)(0),                 // 25: optstate.v1.DType
-	(*v1.MetricSeries)(nil),       // 26: optstate.v1.MetricSeries
-	(*v1.Box)(nil),                // 27: optstate.v1.Box
+	(*Mark)(nil),                  // 2: optstate.storage.v1.Mark
+	(*Span)(nil),                  // 3: optstate.storage.v1.Span
+	(*Checkpoint)(nil),            // 4: optstate.storage.v1.Checkpoint
+	(*Receipt)(nil),               // 5: optstate.storage.v1.Receipt
+	(*Member)(nil),                // 6: optstate.storage.v1.Member
+	(*Edit)(nil),                  // 7: optstate.storage.v1.Edit
+	(*Note)(nil),                  // 8: optstate.storage.v1.Note
+	(*Request)(nil),               // 9: optstate.storage.v1.Request
+	(*Manifest)(nil),              // 10: optstate.storage.v1.Manifest
+	(*Part)(nil),                  // 11: optstate.storage.v1.Part
+	(*Shard)(nil),                 // 12: optstate.storage.v1.Shard
+	nil,                           // 13: optstate.storage.v1.Ledger.ReceiptsEntry
+	nil,                           // 14: optstate.storage.v1.Ledger.MembersEntry
+	nil,                           // 15: optstate.storage.v1.Edit.WorkerExtraEntry
+	nil,                           // 16: optstate.storage.v1.Note.MembersEntry
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*v1.Settings)(nil),           // 18: optstate.v1.Settings
+	(*v1.Parent)(nil),             // 19: optstate.v1.Parent
+	(*v1.Replacement)(nil),        // 20: optstate.v1.Replacement
+	(*v1.Hyperparameters)(nil),    // 21: optstate.v1.Hyperparameters
+	(*v1.Checkpoint)(nil),         // 22: optstate.v1.Checkpoint
+	(*v1.StepSummary)(nil),        // 23: optstate.v1.StepSummary
+	(*v1.Contributor)(nil),        // 24: optstate.v1.Contributor
+	(*v1.RequestId)(nil),          // 25: optstate.v1.RequestId
+	(*v1.Tensor)(nil),             // 26: optstate.v1.Tensor
+	(v1.DType)(0),                 // 27: optstate.v1.DType
+	(*v1.MetricSeries)(nil),       // 28: optstate.v1.MetricSeries
+	(*v1.Box)(nil),                // 29: optstate.v1.Box
 }
 var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
-	16, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
-	16, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
-	17, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
-	18, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
+	17, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
+	17, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
+	18, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
+	19, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
 	1,  // 4: optstate.storage.v1.Ledger.origin:type_name -> optstate.storage.v1.Origin
-	2,  // 5: optstate.storage.v1.Ledger.lineage:type_name -> optstate.storage.v1.Span
-	3,  // 6: optstate.storage.v1.Ledger.checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	12, // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
-	13, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
-	19, // 9: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
-	20, // 10: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
-	21, // 11: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
-	16, // 12: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
-	22, // 13: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
-	23, // 14: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
-	22, // 15: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
-	19, // 16: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	19, // 17: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
-	24, // 18: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
-	14, // 19: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
-	9,  // 20: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
-	25, // 21: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
-	21, // 22: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
-	8,  // 23: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
-	3,  // 24: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	17, // 25: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
-	1,  // 26: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
-	15, // 27: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
-	26, // 28: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
-	23, // 29: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
-	10, // 30: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
-	11, // 31: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
-	25, // 32: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
-	27, // 33: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
-	4,  // 34: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
-	5,  // 35: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	5,  // 36: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	3,  // 5: optstate.storage.v1.Ledger.lineage:type_name -> optstate.storage.v1.Span
+	4,  // 6: optstate.storage.v1.Ledger.checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	13, // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
+	14, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
+	2,  // 9: optstate.storage.v1.Ledger.last_whole:type_name -> optstate.storage.v1.Mark
+	20, // 10: optstate.storage.v1.Ledger.last_replacement:type_name -> optstate.v1.Replacement
+	21, // 11: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
+	1,  // 12: optstate.storage.v1.Origin.earlier:type_name -> optstate.storage.v1.Origin
+	22, // 13: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
+	23, // 14: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
+	17, // 15: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
+	24, // 16: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
+	25, // 17: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
+	24, // 18: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
+	21, // 19: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	21, // 20: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
+	26, // 21: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
+	15, // 22: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
+	10, // 23: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
+	27, // 24: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
+	23, // 25: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
+	9,  // 26: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
+	4,  // 27: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	18, // 28: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
+	1,  // 29: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
+	16, // 30: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
+	2,  // 31: optstate.storage.v1.Note.last_whole:type_name -> optstate.storage.v1.Mark
+	20, // 32: optstate.storage.v1.Note.replacement:type_name -> optstate.v1.Replacement
+	28, // 33: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
+	25, // 34: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
+	11, // 35: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
+	12, // 36: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
+	27, // 37: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
+	29, // 38: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
+	5,  // 39: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
+	6,  // 40: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	6,  // 41: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_optstate_storage_v1_storage_proto_init() }
@@ -1281,15 +1434,15 @@ func file_optstate_storage_v1_storage_proto_init() {
 	if File_optstate_storage_v1_storage_proto != nil {
 		return
 	}
-	file_optstate_storage_v1_storage_proto_msgTypes[6].OneofWrappers = []any{}
 	file_optstate_storage_v1_storage_proto_msgTypes[7].OneofWrappers = []any{}
+	file_optstate_storage_v1_storage_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_storage_v1_storage_proto_rawDesc), len(file_optstate_storage_v1_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

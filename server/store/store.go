@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sort"
 )
 
 var (
@@ -92,8 +93,11 @@ type Log interface {
 	// Objects returns what the session keeps beside its log. A new session's may be used before its first Rebase.
 	Objects() Objects
 
-	// Prune removes what precedes the snapshot at floor, but for the snapshots in keep.
+	// Prune removes what precedes the snapshot at floor, but for what rebuilds the entries in keep: an entry's own
+	// snapshot, or else the one before it and the records between.
 	Prune(floor uint64, keep []uint64) error
+	// DropSpares gives back any room that Prune has kept to write over.
+	DropSpares()
 	// SetAside moves the damaged files and objects, and the files with entries after good and before the last,
 	// to a place that it returns. It follows a Rebase that has made them needless.
 	SetAside(damage []*DamageError, good uint64) (string, error)
@@ -136,4 +140,19 @@ type Record interface {
 	Next() (label, data []byte, err error)
 	// Note is valid once Next has returned io.EOF.
 	Note() []byte
+}
+
+// Needed is the snapshot from which an entry is rebuilt, and that entry.
+type Needed struct{ Snapshot, Entry uint64 }
+
+// NeededFor returns what rebuilds each of some entries, and leaves out those that no snapshot precedes.
+func NeededFor(entries []uint64, snapshots []Snapshot) []Needed {
+	var needed []Needed
+	for _, entry := range entries {
+		later := sort.Search(len(snapshots), func(i int) bool { return snapshots[i].Seq > entry })
+		if later > 0 {
+			needed = append(needed, Needed{Snapshot: snapshots[later-1].Seq, Entry: entry})
+		}
+	}
+	return needed
 }

@@ -784,7 +784,9 @@ type DownloadStateResponse struct {
 	State    *State                 `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
 	Position *Position              `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
 	// The tensor bytes that the stream will carry, counted in the tensors' own types.
-	TotalBytes    uint64 `protobuf:"varint,3,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
+	TotalBytes uint64 `protobuf:"varint,3,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
+	// As in Session: set while the session's current state is unfinished, whichever state is being read.
+	WholeStep     *uint64 `protobuf:"varint,4,opt,name=whole_step,json=wholeStep,proto3,oneof" json:"whole_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -840,6 +842,13 @@ func (x *DownloadStateResponse) GetTotalBytes() uint64 {
 	return 0
 }
 
+func (x *DownloadStateResponse) GetWholeStep() uint64 {
+	if x != nil && x.WholeStep != nil {
+		return *x.WholeStep
+	}
+	return 0
+}
+
 // Only the first message of the stream has more than `state`.
 type UploadStateRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -847,7 +856,9 @@ type UploadStateRequest struct {
 	State   *State                 `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	Id      *RequestId             `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
 	// If the session already has this state, bit for bit, leave it and its timeline alone.
-	IfDifferent   bool `protobuf:"varint,4,opt,name=if_different,json=ifDifferent,proto3" json:"if_different,omitempty"`
+	IfDifferent bool `protobuf:"varint,4,opt,name=if_different,json=ifDifferent,proto3" json:"if_different,omitempty"`
+	// As in StepHeader.
+	Unfinished    bool `protobuf:"varint,5,opt,name=unfinished,proto3" json:"unfinished,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -906,6 +917,13 @@ func (x *UploadStateRequest) GetId() *RequestId {
 func (x *UploadStateRequest) GetIfDifferent() bool {
 	if x != nil {
 		return x.IfDifferent
+	}
+	return false
+}
+
+func (x *UploadStateRequest) GetUnfinished() bool {
+	if x != nil {
+		return x.Unfinished
 	}
 	return false
 }
@@ -3088,17 +3106,23 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06format\x18\x04 \x01(\v2\x13.optstate.v1.FormatR\x06format\x12\x1f\n" +
 	"\vomit_values\x18\x05 \x01(\bR\n" +
 	"omitValues\x12*\n" +
-	"\x11omit_worker_extra\x18\x06 \x01(\bR\x0fomitWorkerExtra\"\x95\x01\n" +
+	"\x11omit_worker_extra\x18\x06 \x01(\bR\x0fomitWorkerExtra\"\xc8\x01\n" +
 	"\x15DownloadStateResponse\x12(\n" +
 	"\x05state\x18\x01 \x01(\v2\x12.optstate.v1.StateR\x05state\x121\n" +
 	"\bposition\x18\x02 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12\x1f\n" +
 	"\vtotal_bytes\x18\x03 \x01(\x04R\n" +
-	"totalBytes\"\xa3\x01\n" +
+	"totalBytes\x12\"\n" +
+	"\n" +
+	"whole_step\x18\x04 \x01(\x04H\x00R\twholeStep\x88\x01\x01B\r\n" +
+	"\v_whole_step\"\xc3\x01\n" +
 	"\x12UploadStateRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12(\n" +
 	"\x05state\x18\x02 \x01(\v2\x12.optstate.v1.StateR\x05state\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12!\n" +
-	"\fif_different\x18\x04 \x01(\bR\vifDifferent\"E\n" +
+	"\fif_different\x18\x04 \x01(\bR\vifDifferent\x12\x1e\n" +
+	"\n" +
+	"unfinished\x18\x05 \x01(\bR\n" +
+	"unfinished\"E\n" +
 	"\x13UploadStateResponse\x12.\n" +
 	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"P\n" +
 	"\x10GetDigestRequest\x12\x18\n" +
@@ -3494,6 +3518,7 @@ func file_optstate_v1_service_proto_init() {
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()
 	file_optstate_v1_step_proto_init()
+	file_optstate_v1_service_proto_msgTypes[13].OneofWrappers = []any{}
 	file_optstate_v1_service_proto_msgTypes[33].OneofWrappers = []any{}
 	file_optstate_v1_service_proto_msgTypes[38].OneofWrappers = []any{}
 	file_optstate_v1_service_proto_msgTypes[42].OneofWrappers = []any{}

@@ -85,14 +85,14 @@ type OptimizerServiceClient interface {
 	UploadState(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UploadStateRequest, UploadStateResponse], error)
 	// GetDigest hashes a state's names, types, shapes, values and counts.
 	GetDigest(ctx context.Context, in *GetDigestRequest, opts ...grpc.CallOption) (*GetDigestResponse, error)
-	// CreateCheckpoint names the current state. Steps go on meanwhile.
+	// CreateCheckpoint names the last whole state, which is usually the current one. Steps go on meanwhile.
 	CreateCheckpoint(ctx context.Context, in *CreateCheckpointRequest, opts ...grpc.CallOption) (*CreateCheckpointResponse, error)
 	// ListCheckpoints lists a session's checkpoints, oldest first.
 	ListCheckpoints(ctx context.Context, in *ListCheckpointsRequest, opts ...grpc.CallOption) (*ListCheckpointsResponse, error)
 	// DeleteCheckpoint lets a checkpoint's state be pruned.
 	DeleteCheckpoint(ctx context.Context, in *DeleteCheckpointRequest, opts ...grpc.CallOption) (*DeleteCheckpointResponse, error)
 	// Rewind returns to a kept step or restores a checkpoint, on a new timeline. The state that it leaves
-	// stays as an automatic checkpoint.
+	// stays as an automatic checkpoint. If the session already has the state that is asked for, nothing changes.
 	Rewind(ctx context.Context, in *RewindRequest, opts ...grpc.CallOption) (*RewindResponse, error)
 	// Fork copies a kept state into a new session, which does not depend on its parent.
 	Fork(ctx context.Context, in *ForkRequest, opts ...grpc.CallOption) (*ForkResponse, error)
@@ -480,14 +480,14 @@ type OptimizerServiceServer interface {
 	UploadState(grpc.ClientStreamingServer[UploadStateRequest, UploadStateResponse]) error
 	// GetDigest hashes a state's names, types, shapes, values and counts.
 	GetDigest(context.Context, *GetDigestRequest) (*GetDigestResponse, error)
-	// CreateCheckpoint names the current state. Steps go on meanwhile.
+	// CreateCheckpoint names the last whole state, which is usually the current one. Steps go on meanwhile.
 	CreateCheckpoint(context.Context, *CreateCheckpointRequest) (*CreateCheckpointResponse, error)
 	// ListCheckpoints lists a session's checkpoints, oldest first.
 	ListCheckpoints(context.Context, *ListCheckpointsRequest) (*ListCheckpointsResponse, error)
 	// DeleteCheckpoint lets a checkpoint's state be pruned.
 	DeleteCheckpoint(context.Context, *DeleteCheckpointRequest) (*DeleteCheckpointResponse, error)
 	// Rewind returns to a kept step or restores a checkpoint, on a new timeline. The state that it leaves
-	// stays as an automatic checkpoint.
+	// stays as an automatic checkpoint. If the session already has the state that is asked for, nothing changes.
 	Rewind(context.Context, *RewindRequest) (*RewindResponse, error)
 	// Fork copies a kept state into a new session, which does not depend on its parent.
 	Fork(context.Context, *ForkRequest) (*ForkResponse, error)

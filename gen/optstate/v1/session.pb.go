@@ -300,7 +300,11 @@ type Session struct {
 	// The open round, if the session has workers.
 	Round *Round `protobuf:"bytes,19,opt,name=round,proto3" json:"round,omitempty"`
 	// Set while the current state is unfinished: the step of the last state that ended an iteration.
-	WholeStep     *uint64 `protobuf:"varint,21,opt,name=whole_step,json=wholeStep,proto3,oneof" json:"whole_step,omitempty"`
+	WholeStep *uint64 `protobuf:"varint,21,opt,name=whole_step,json=wholeStep,proto3,oneof" json:"whole_step,omitempty"`
+	// The last time that the state was replaced, if it ever was. An amendment does not count.
+	LastReplacement *Replacement `protobuf:"bytes,22,opt,name=last_replacement,json=lastReplacement,proto3" json:"last_replacement,omitempty"`
+	// How many steps were marked `noised`, also those that were undone, and those before a fork or an export.
+	NoisedSteps   uint64 `protobuf:"varint,23,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -478,6 +482,20 @@ func (x *Session) GetRound() *Round {
 func (x *Session) GetWholeStep() uint64 {
 	if x != nil && x.WholeStep != nil {
 		return *x.WholeStep
+	}
+	return 0
+}
+
+func (x *Session) GetLastReplacement() *Replacement {
+	if x != nil {
+		return x.LastReplacement
+	}
+	return nil
+}
+
+func (x *Session) GetNoisedSteps() uint64 {
+	if x != nil {
+		return x.NoisedSteps
 	}
 	return 0
 }
@@ -1203,9 +1221,11 @@ func (x *Worker) GetLast() *Contributor {
 
 // Parent is the origin of a fork.
 type Parent struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	Step          uint64                 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Step    uint64                 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	// The parent's Session.id, which tells it from a later session of its name. Empty in a fork made by 0.1.0.
+	Id            string `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1254,6 +1274,84 @@ func (x *Parent) GetStep() uint64 {
 	return 0
 }
 
+func (x *Parent) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+// Replacement is a rewind, restore, upload or override, or a recovery that lost steps.
+type Replacement struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In words, as in Session.timeline_cause.
+	Cause string                 `protobuf:"bytes,1,opt,name=cause,proto3" json:"cause,omitempty"`
+	Time  *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	// Unset if a crash or damage has hidden how far the session had come.
+	FromStep      *uint64 `protobuf:"varint,3,opt,name=from_step,json=fromStep,proto3,oneof" json:"from_step,omitempty"`
+	ToStep        uint64  `protobuf:"varint,4,opt,name=to_step,json=toStep,proto3" json:"to_step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Replacement) Reset() {
+	*x = Replacement{}
+	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Replacement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Replacement) ProtoMessage() {}
+
+func (x *Replacement) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Replacement.ProtoReflect.Descriptor instead.
+func (*Replacement) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Replacement) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *Replacement) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Replacement) GetFromStep() uint64 {
+	if x != nil && x.FromStep != nil {
+		return *x.FromStep
+	}
+	return 0
+}
+
+func (x *Replacement) GetToStep() uint64 {
+	if x != nil {
+		return x.ToStep
+	}
+	return 0
+}
+
 // StepRange is the steps from first to last, both included.
 type StepRange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1265,7 +1363,7 @@ type StepRange struct {
 
 func (x *StepRange) Reset() {
 	*x = StepRange{}
-	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	mi := &file_optstate_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1277,7 +1375,7 @@ func (x *StepRange) String() string {
 func (*StepRange) ProtoMessage() {}
 
 func (x *StepRange) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[10]
+	mi := &file_optstate_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1290,7 +1388,7 @@ func (x *StepRange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepRange.ProtoReflect.Descriptor instead.
 func (*StepRange) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StepRange) GetFirst() uint64 {
@@ -1322,7 +1420,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_optstate_v1_session_proto_msgTypes[11]
+	mi := &file_optstate_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1334,7 +1432,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[11]
+	mi := &file_optstate_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1347,7 +1445,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Checkpoint) GetName() string {
@@ -1402,7 +1500,7 @@ type StepSummary struct {
 
 func (x *StepSummary) Reset() {
 	*x = StepSummary{}
-	mi := &file_optstate_v1_session_proto_msgTypes[12]
+	mi := &file_optstate_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1414,7 +1512,7 @@ func (x *StepSummary) String() string {
 func (*StepSummary) ProtoMessage() {}
 
 func (x *StepSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[12]
+	mi := &file_optstate_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1427,7 +1525,7 @@ func (x *StepSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepSummary.ProtoReflect.Descriptor instead.
 func (*StepSummary) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StepSummary) GetPosition() *Position {
@@ -1520,7 +1618,7 @@ type Contributor struct {
 
 func (x *Contributor) Reset() {
 	*x = Contributor{}
-	mi := &file_optstate_v1_session_proto_msgTypes[13]
+	mi := &file_optstate_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1532,7 +1630,7 @@ func (x *Contributor) String() string {
 func (*Contributor) ProtoMessage() {}
 
 func (x *Contributor) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_session_proto_msgTypes[13]
+	mi := &file_optstate_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1545,7 +1643,7 @@ func (x *Contributor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Contributor.ProtoReflect.Descriptor instead.
 func (*Contributor) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_optstate_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Contributor) GetWorker() string {
@@ -1622,7 +1720,7 @@ var File_optstate_v1_session_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xda\x06\n" +
+	"\x19optstate/v1/session.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17optstate/v1/state.proto\"\xc2\a\n" +
 	"\aSession\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
@@ -1649,7 +1747,9 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\fstored_bytes\x18\x12 \x01(\x04R\vstoredBytes\x12(\n" +
 	"\x05round\x18\x13 \x01(\v2\x12.optstate.v1.RoundR\x05round\x12\"\n" +
 	"\n" +
-	"whole_step\x18\x15 \x01(\x04H\x00R\twholeStep\x88\x01\x01B\r\n" +
+	"whole_step\x18\x15 \x01(\x04H\x00R\twholeStep\x88\x01\x01\x12C\n" +
+	"\x10last_replacement\x18\x16 \x01(\v2\x18.optstate.v1.ReplacementR\x0flastReplacement\x12!\n" +
+	"\fnoised_steps\x18\x17 \x01(\x04R\vnoisedStepsB\r\n" +
 	"\v_whole_step\":\n" +
 	"\bPosition\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x04R\x04step\x12\x1a\n" +
@@ -1718,10 +1818,18 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\bleft_out\x18\x06 \x01(\x04R\aleftOut\x12\x1f\n" +
 	"\vinner_steps\x18\a \x01(\x04R\n" +
 	"innerSteps\x12,\n" +
-	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\"6\n" +
+	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\"F\n" +
 	"\x06Parent\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
-	"\x04step\x18\x02 \x01(\x04R\x04step\"5\n" +
+	"\x04step\x18\x02 \x01(\x04R\x04step\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\"\x9c\x01\n" +
+	"\vReplacement\x12\x14\n" +
+	"\x05cause\x18\x01 \x01(\tR\x05cause\x12.\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12 \n" +
+	"\tfrom_step\x18\x03 \x01(\x04H\x00R\bfromStep\x88\x01\x01\x12\x17\n" +
+	"\ato_step\x18\x04 \x01(\x04R\x06toStepB\f\n" +
+	"\n" +
+	"_from_step\"5\n" +
 	"\tStepRange\x12\x14\n" +
 	"\x05first\x18\x01 \x01(\x04R\x05first\x12\x12\n" +
 	"\x04last\x18\x02 \x01(\x04R\x04last\"\x8f\x01\n" +
@@ -1801,7 +1909,7 @@ func file_optstate_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_optstate_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_optstate_v1_session_proto_goTypes = []any{
 	(Durability)(0),               // 0: optstate.v1.Durability
 	(Aggregate)(0),                // 1: optstate.v1.Aggregate
@@ -1817,58 +1925,61 @@ var file_optstate_v1_session_proto_goTypes = []any{
 	(*Round)(nil),                 // 11: optstate.v1.Round
 	(*Worker)(nil),                // 12: optstate.v1.Worker
 	(*Parent)(nil),                // 13: optstate.v1.Parent
-	(*StepRange)(nil),             // 14: optstate.v1.StepRange
-	(*Checkpoint)(nil),            // 15: optstate.v1.Checkpoint
-	(*StepSummary)(nil),           // 16: optstate.v1.StepSummary
-	(*Contributor)(nil),           // 17: optstate.v1.Contributor
-	nil,                           // 18: optstate.v1.StepSummary.MetricsEntry
-	nil,                           // 19: optstate.v1.Contributor.MetricsEntry
-	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
-	(*Hyperparameters)(nil),       // 21: optstate.v1.Hyperparameters
-	(*Tensor)(nil),                // 22: optstate.v1.Tensor
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
-	(DType)(0),                    // 24: optstate.v1.DType
+	(*Replacement)(nil),           // 14: optstate.v1.Replacement
+	(*StepRange)(nil),             // 15: optstate.v1.StepRange
+	(*Checkpoint)(nil),            // 16: optstate.v1.Checkpoint
+	(*StepSummary)(nil),           // 17: optstate.v1.StepSummary
+	(*Contributor)(nil),           // 18: optstate.v1.Contributor
+	nil,                           // 19: optstate.v1.StepSummary.MetricsEntry
+	nil,                           // 20: optstate.v1.Contributor.MetricsEntry
+	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
+	(*Hyperparameters)(nil),       // 22: optstate.v1.Hyperparameters
+	(*Tensor)(nil),                // 23: optstate.v1.Tensor
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(DType)(0),                    // 25: optstate.v1.DType
 }
 var file_optstate_v1_session_proto_depIdxs = []int32{
 	5,  // 0: optstate.v1.Session.position:type_name -> optstate.v1.Position
-	20, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	20, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	21, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	21, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
 	8,  // 3: optstate.v1.Session.settings:type_name -> optstate.v1.Settings
 	13, // 4: optstate.v1.Session.parent:type_name -> optstate.v1.Parent
-	21, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
-	22, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
-	14, // 7: optstate.v1.Session.kept:type_name -> optstate.v1.StepRange
-	15, // 8: optstate.v1.Session.checkpoints:type_name -> optstate.v1.Checkpoint
+	22, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
+	23, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
+	15, // 7: optstate.v1.Session.kept:type_name -> optstate.v1.StepRange
+	16, // 8: optstate.v1.Session.checkpoints:type_name -> optstate.v1.Checkpoint
 	11, // 9: optstate.v1.Session.round:type_name -> optstate.v1.Round
-	0,  // 10: optstate.v1.Settings.durability:type_name -> optstate.v1.Durability
-	9,  // 11: optstate.v1.Settings.retention:type_name -> optstate.v1.Retention
-	10, // 12: optstate.v1.Settings.rounds:type_name -> optstate.v1.Rounds
-	23, // 13: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
-	23, // 14: optstate.v1.Rounds.worker_timeout:type_name -> google.protobuf.Duration
-	1,  // 15: optstate.v1.Rounds.aggregate:type_name -> optstate.v1.Aggregate
-	24, // 16: optstate.v1.Rounds.wire:type_name -> optstate.v1.DType
-	10, // 17: optstate.v1.Rounds.declared:type_name -> optstate.v1.Rounds
-	20, // 18: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
-	20, // 19: optstate.v1.Round.open_time:type_name -> google.protobuf.Timestamp
-	12, // 20: optstate.v1.Round.absent:type_name -> optstate.v1.Worker
-	2,  // 21: optstate.v1.Worker.state:type_name -> optstate.v1.WorkerState
-	20, // 22: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
-	20, // 23: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
-	17, // 24: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
-	20, // 25: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
-	5,  // 26: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
-	20, // 27: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
-	18, // 28: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
-	17, // 29: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
-	17, // 30: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
-	3,  // 31: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
-	23, // 32: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
-	19, // 33: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	14, // 10: optstate.v1.Session.last_replacement:type_name -> optstate.v1.Replacement
+	0,  // 11: optstate.v1.Settings.durability:type_name -> optstate.v1.Durability
+	9,  // 12: optstate.v1.Settings.retention:type_name -> optstate.v1.Retention
+	10, // 13: optstate.v1.Settings.rounds:type_name -> optstate.v1.Rounds
+	24, // 14: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
+	24, // 15: optstate.v1.Rounds.worker_timeout:type_name -> google.protobuf.Duration
+	1,  // 16: optstate.v1.Rounds.aggregate:type_name -> optstate.v1.Aggregate
+	25, // 17: optstate.v1.Rounds.wire:type_name -> optstate.v1.DType
+	10, // 18: optstate.v1.Rounds.declared:type_name -> optstate.v1.Rounds
+	21, // 19: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
+	21, // 20: optstate.v1.Round.open_time:type_name -> google.protobuf.Timestamp
+	12, // 21: optstate.v1.Round.absent:type_name -> optstate.v1.Worker
+	2,  // 22: optstate.v1.Worker.state:type_name -> optstate.v1.WorkerState
+	21, // 23: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
+	21, // 24: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
+	18, // 25: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
+	21, // 26: optstate.v1.Replacement.time:type_name -> google.protobuf.Timestamp
+	21, // 27: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
+	5,  // 28: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
+	21, // 29: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
+	19, // 30: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
+	18, // 31: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
+	18, // 32: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
+	3,  // 33: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
+	24, // 34: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
+	20, // 35: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_session_proto_init() }
@@ -1885,13 +1996,14 @@ func file_optstate_v1_session_proto_init() {
 	}
 	file_optstate_v1_session_proto_msgTypes[5].OneofWrappers = []any{}
 	file_optstate_v1_session_proto_msgTypes[6].OneofWrappers = []any{}
+	file_optstate_v1_session_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_session_proto_rawDesc), len(file_optstate_v1_session_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -183,6 +183,8 @@ type StepHeader struct {
 	// This step or amendment is part of an iteration that a later one without the flag finishes. Checkpoints,
 	// exports, forks and rewinds never name the state that it leads to. See `Point.whole`.
 	Unfinished bool `protobuf:"varint,16,opt,name=unfinished,proto3" json:"unfinished,omitempty"`
+	// The step spends privacy budget, and so counts in `Session.noised_steps`.
+	Noised bool `protobuf:"varint,18,opt,name=noised,proto3" json:"noised,omitempty"`
 	// The slots to send back for each tensor that changed. If empty: the parameters and, under nesterov, the
 	// probe. Values that the request itself set are not echoed unless an update or a round changed them.
 	ReplySlots  []Slot  `protobuf:"varint,12,rep,packed,name=reply_slots,json=replySlots,proto3,enum=optstate.v1.Slot" json:"reply_slots,omitempty"`
@@ -327,6 +329,13 @@ func (x *StepHeader) GetAmend() bool {
 func (x *StepHeader) GetUnfinished() bool {
 	if x != nil {
 		return x.Unfinished
+	}
+	return false
+}
+
+func (x *StepHeader) GetNoised() bool {
+	if x != nil {
+		return x.Noised
 	}
 	return false
 }
@@ -617,7 +626,7 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05share\x18\x04 \x01(\bR\x05share\x12'\n" +
 	"\x04lend\x18\x05 \x01(\v2\x13.optstate.v1.ExtentR\x04lend\"%\n" +
 	"\vSharedOffer\x12\x16\n" +
-	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xb4\a\n" +
+	"\x06socket\x18\x01 \x01(\tR\x06socket\"\xcc\a\n" +
 	"\n" +
 	"StepHeader\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
@@ -636,7 +645,8 @@ const file_optstate_v1_step_proto_rawDesc = "" +
 	"\x05amend\x18\v \x01(\bR\x05amend\x12\x1e\n" +
 	"\n" +
 	"unfinished\x18\x10 \x01(\bR\n" +
-	"unfinished\x122\n" +
+	"unfinished\x12\x16\n" +
+	"\x06noised\x18\x12 \x01(\bR\x06noised\x122\n" +
 	"\vreply_slots\x18\f \x03(\x0e2\x11.optstate.v1.SlotR\n" +
 	"replySlots\x126\n" +
 	"\freply_format\x18\r \x01(\v2\x13.optstate.v1.FormatR\vreplyFormat\x12\x16\n" +

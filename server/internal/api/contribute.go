@@ -62,12 +62,12 @@ func (in *stepCall) replyLate(entry *registry.Entry) error {
 	if err := entry.Run.Confirm(); err != nil {
 		return err
 	}
-	view, err := entry.Run.View(in.ctx, nil)
+	current, err := entry.Run.Read(in.ctx, nil)
 	if err != nil {
 		return err
 	}
-	defer view.State.Release()
-	return in.ReplyWithAll(view.State, &pb.Commit{Position: view.Position, Late: true})
+	defer current.State.Release()
+	return in.ReplyWithAll(current.State, &pb.Commit{Position: current.Position(), Late: true})
 }
 
 // await keeps the worker told whom it waits for. Large rounds are looked at less often, since every worker is

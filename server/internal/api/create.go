@@ -12,8 +12,9 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
@@ -25,16 +26,16 @@ type creation struct {
 	name string
 	id   *pb.RequestId
 	// seed builds the state in a pool. It need not set the request.
-	seed func(*state.Pool) (history.Seed, error)
+	seed func(*state.Pool) (committer.Seed, error)
 	// request identifies the call, reading whatever has not been read.
-	request func() (*history.Request, error)
+	request func() (*ledger.Request, error)
 	// resume, if set, takes a session that someone else created.
 	resume func(*registry.Entry) error
 }
 
 // create returns the session, and whether its state may be other than the one that was sent.
 func (s *Service) create(ctx context.Context, c creation) (described *pb.Session, resumed bool, err error) {
-	if err := history.CheckID(c.id); err != nil {
+	if err := ledger.CheckID(c.id); err != nil {
 		return nil, false, err
 	}
 	_, release, err := s.sessions.Hold(ctx, c.name) // Or it could go to another node while its state arrives.
@@ -110,12 +111,12 @@ func (s *Service) CreateSession(stream pb.OptimizerService_CreateSessionServer) 
 	}
 	first := in.first
 	c := creation{name: first.GetSession(), id: first.GetId(), request: in.request}
-	c.seed = func(pool *state.Pool) (history.Seed, error) {
-		if _, err := history.CheckSettings(first.GetSettings(), optimizer.Rule(first.GetState().GetRule())); err != nil {
-			return history.Seed{}, err
+	c.seed = func(pool *state.Pool) (committer.Seed, error) {
+		if _, err := ledger.CheckSettings(first.GetSettings(), optimizer.Rule(first.GetState().GetRule())); err != nil {
+			return committer.Seed{}, err
 		}
 		state, err := in.load(pool)
-		return history.Seed{State: state, Settings: first.GetSettings(), Cause: "creation"}, err
+		return committer.Seed{State: state, Settings: first.GetSettings(), Cause: "creation"}, err
 	}
 	if first.GetResume() {
 		c.resume = func(entry *registry.Entry) error { return resume(ctx, entry.Run, in) }
@@ -129,7 +130,7 @@ func (s *Service) CreateSession(stream pb.OptimizerService_CreateSessionServer) 
 	return stream.SendAndClose(&pb.CreateSessionResponse{Session: described, Resumed: resumed})
 }
 
-func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSessionRequest]) error {
+func resume(ctx context.Context, run *committer.Session, in *stateStream[*pb.CreateSessionRequest]) error {
 	unallocated := &state.Pool{Admit: func(int64) error { return nil }}
 	wanted, err := unallocated.Load(in.first.GetState(), false)
 	if err != nil {
@@ -150,14 +151,17 @@ func resume(ctx context.Context, run *history.Run, in *stateStream[*pb.CreateSes
 func (s *Service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkResponse, error) {
 	described, _, err := s.create(ctx, creation{
 		name: request.GetNewSession(), id: request.GetId(),
-		request: func() (*history.Request, error) { return stepio.RequestOf(request), nil },
-		seed: func(pool *state.Pool) (seed history.Seed, err error) {
-			err = s.viewing(ctx, request, func(view *history.View) (err error) {
-				seed.Settings = cmp.Or(request.GetSettings(), view.Settings)
-				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: view.State.Step}
-				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), view.State.Step)
-				if seed.State, err = view.State.Derive(pool, request.GetChanges()); err == nil {
-					seed.Origin = state.OriginAfter(view.Origin, view.State, seed.State)
+		request: func() (*ledger.Request, error) { return stepio.RequestOf(request), nil },
+		seed: func(pool *state.Pool) (seed committer.Seed, err error) {
+			at := committer.OrWhole(request.GetAt())
+			err = s.reading(ctx, request, at, func(kept *committer.Kept, now *ledger.Ledger) (err error) {
+				seed.Settings = cmp.Or(request.GetSettings(), now.GetSettings())
+				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: kept.State.Step, Id: now.GetId()}
+				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), kept.State.Step)
+				seed.NoisedSteps = now.GetNoisedSteps()
+				seed.State, err = kept.State.Derive(pool, request.GetChanges())
+				if err == nil {
+					seed.Origin = state.OriginAfter(kept.Ledger.GetOrigin(), kept.State, seed.State)
 				}
 				return err
 			})
@@ -183,13 +187,17 @@ func (s *Service) Import(stream pb.OptimizerService_ImportServer) error {
 	content.AddMessage(first)
 	described, _, err := s.create(stream.Context(), creation{
 		name: first.GetSession(), id: first.GetId(),
-		request: func() (*history.Request, error) {
+		request: func() (*ledger.Request, error) {
 			_, err := io.Copy(io.Discard, file)
 			return content.Request(first.GetId()), err
 		},
-		seed: func(pool *state.Pool) (history.Seed, error) {
+		seed: func(pool *state.Pool) (committer.Seed, error) {
 			state, origin, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())
-			return history.Seed{State: state, Origin: origin, Settings: first.GetSettings(), Cause: "import"}, err
+			seed := committer.Seed{State: state, Origin: origin, Settings: first.GetSettings(), Cause: "import"}
+			if origin != nil {
+				seed.NoisedSteps, origin.NoisedSteps = origin.GetNoisedSteps(), 0
+			}
+			return seed, err
 		},
 	})
 	if err != nil {

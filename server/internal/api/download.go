@@ -9,36 +9,43 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/internal/stepio"
 )
 
-type pointRequest interface {
-	GetSession() string
-	GetAt() *pb.Point
-}
+type sessionRequest interface{ GetSession() string }
 
-// viewing runs use on the kept state that a request names.
-func (s *Service) viewing(ctx context.Context, request pointRequest, use func(*history.View) error) error {
+// reading runs use on the state at a point of a request's session, and on the session's ledger as it is now.
+func (s *Service) reading(
+	ctx context.Context, request sessionRequest, at *pb.Point, use func(kept *committer.Kept, now *ledger.Ledger) error,
+) error {
 	_, err := with(ctx, s, request, func(entry *registry.Entry) (struct{}, error) {
-		view, err := entry.Run.View(ctx, request.GetAt())
+		kept, err := entry.Run.Read(ctx, at)
 		if err != nil {
 			return struct{}{}, err
 		}
-		defer view.State.Release()
-		return struct{}{}, use(view)
+		defer kept.State.Release()
+		if at.GetPoint() == nil {
+			return struct{}{}, use(kept, kept.Ledger)
+		}
+		view, err := entry.Run.View(ctx)
+		if err != nil {
+			return struct{}{}, err
+		}
+		return struct{}{}, use(kept, view.Ledger)
 	})
 	return err
 }
 
 func (s *Service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (*pb.GetDigestResponse, error) {
 	response := &pb.GetDigestResponse{}
-	return response, s.viewing(ctx, request, func(view *history.View) (err error) {
-		response.Position = view.Position
-		response.Digest, err = view.State.Digest()
+	return response, s.reading(ctx, request, request.GetAt(), func(kept *committer.Kept, _ *ledger.Ledger) (err error) {
+		response.Position = kept.Position()
+		response.Digest, err = kept.State.Digest()
 		return err
 	})
 }
@@ -53,9 +60,9 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 	} else if len(slots) == 0 {
 		slots = state.StoredSlots[:]
 	}
-	return s.viewing(stream.Context(), request, func(view *history.View) error {
-		state := view.State
-		next := &pb.DownloadStateResponse{State: state.Describe(), Position: view.Position}
+	return s.reading(stream.Context(), request, request.GetAt(), func(kept *committer.Kept, now *ledger.Ledger) error {
+		state := kept.State
+		next := &pb.DownloadStateResponse{State: state.Describe(), Position: kept.Position(), WholeStep: now.WholeStep()}
 		for i := range state.Tensors {
 			for _, slot := range slots {
 				if state.Has(&state.Tensors[i], slot) {
@@ -92,12 +99,16 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 }
 
 func (s *Service) Export(request *pb.ExportRequest, stream pb.OptimizerService_ExportServer) error {
-	return s.viewing(stream.Context(), request, func(view *history.View) error {
-		file, err := statefile.Export(view.State, view.Origin)
+	at := committer.OrWhole(request.GetAt())
+	return s.reading(stream.Context(), request, at, func(kept *committer.Kept, now *ledger.Ledger) error {
+		origin := proto.CloneOf(kept.Ledger.GetOrigin())
+		origin.NoisedSteps = now.GetNoisedSteps()
+		file, err := statefile.Export(kept.State, origin)
 		if err != nil {
 			return err
 		}
-		out := bufio.NewWriterSize(&exportWriter{stream, &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: view.Position, Digest: file.Digest}}, wire.DefaultChunkBytes)
+		first := &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: kept.Position(), Digest: file.Digest}
+		out := bufio.NewWriterSize(&exportWriter{stream, first}, wire.DefaultChunkBytes)
 		if err := file.Write(out); err != nil {
 			return err
 		}

@@ -16,8 +16,8 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
@@ -46,8 +46,8 @@ func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRe
 	return response, err
 }
 
-// vouch passes on a step's refusal only if the state that it was judged by is current.
-func vouch(run *history.Run, err error) error {
+// confirmRefusal passes on a step's refusal only if the state that it was judged by is current.
+func confirmRefusal(run *committer.Session, err error) error {
 	if _, refused := errors.AsType[*fault.Error](err); !refused || errors.Is(err, store.ErrUnknown) ||
 		fault.Has(err, pb.Reason_REASON_INTERRUPTED, pb.Reason_REASON_OUTCOME_UNKNOWN, pb.Reason_REASON_REVOKED) {
 		return err

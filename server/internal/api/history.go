@@ -4,9 +4,7 @@ import (
 	"context"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/stepio"
 )
 
@@ -19,12 +17,11 @@ func (s *Service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckp
 
 func (s *Service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpointsRequest) (*pb.ListCheckpointsResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.ListCheckpointsResponse, error) {
-		response := &pb.ListCheckpointsResponse{}
-		return response, entry.Run.Consult(ctx, func(ledger *storagev1.Ledger, _ *state.State) {
-			for _, pinned := range ledger.GetCheckpoints() {
-				response.Checkpoints = append(response.Checkpoints, pinned.GetCheckpoint())
-			}
-		})
+		view, err := entry.Run.View(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return &pb.ListCheckpointsResponse{Checkpoints: view.Ledger.DescribeCheckpoints()}, nil
 	})
 }
 

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/stepio"
@@ -60,10 +60,10 @@ func (in *stepCall) step() (err error) {
 	} else {
 		err = in.stepAlone(entry)
 	}
-	if errors.Is(err, history.ErrRepeat) {
+	if errors.Is(err, committer.ErrRepeat) {
 		return in.repeat(entry)
 	} else if err != nil {
-		return vouch(entry.Run, err)
+		return confirmRefusal(entry.Run, err)
 	}
 	return nil
 }
@@ -75,22 +75,23 @@ func checkHeader(header *pb.StepHeader) error {
 	if err := stepio.CheckReply(header.GetReplySlots(), header.GetReplyFormat()); err != nil {
 		return err
 	}
-	return history.CheckMetrics(header.GetMetrics())
+	return ledger.CheckMetrics(header.GetMetrics())
 }
 
 // stepAlone is the pipeline: each chunk is applied, logged and sent back while the next arrives.
 func (in *stepCall) stepAlone(entry *registry.Entry) error {
 	h := in.header
-	hasWorkers := false
-	if err := entry.Run.Consult(in.ctx, func(ledger *storagev1.Ledger, _ *state.State) {
-		hasWorkers = ledger.GetSettings().GetRounds() != nil
-	}); err != nil {
+	view, err := entry.Run.View(in.ctx)
+	if err != nil {
 		return err
-	} else if hasWorkers && !h.GetAmend() {
+	}
+	hasWorkers := view.Ledger.GetSettings().GetRounds() != nil
+	if hasWorkers && !h.GetAmend() {
 		return fault.Invalid("session %q is stepped by workers; open it with a worker's name", h.GetSession())
 	}
-	step, err := entry.Run.Begin(in.ctx, history.Claim{
-		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()}, Oust: in.Displace,
+	step, err := entry.Run.Begin(in.ctx, committer.Claim{
+		ID: h.GetId(), From: &pb.Position{Step: h.GetStep(), Timeline: h.GetTimeline()},
+		Unfinished: h.GetUnfinished(), Interrupt: in.Displace,
 		Edit: &state.Edit{
 			Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(), AddTensors: h.GetAddTensors(),
 			Restart: h.GetRestart(), Amend: h.GetAmend(), Extra: h.Extra, RemoveTensors: h.GetRemoveTensors(),
@@ -113,9 +114,11 @@ func (in *stepCall) stepAlone(entry *registry.Entry) error {
 			in.SendEarly(out)
 		}
 	}
-	result, err := step.Commit(&history.Note{
-		Requests: []*history.Request{in.Request()}, Summary: &pb.StepSummary{Metrics: h.GetMetrics()},
-	})
+	note := &ledger.Note{Requests: []*ledger.Request{in.Request()}, Summary: &pb.StepSummary{Metrics: h.GetMetrics()}}
+	if h.GetNoised() {
+		note.NoisedSteps = 1
+	}
+	result, err := step.Commit(note)
 	if err != nil {
 		return err
 	}

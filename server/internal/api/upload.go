@@ -10,7 +10,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/stepio"
@@ -47,7 +47,7 @@ func receiveState[M stateCarrier](stream grpc.ServerStream, empty M) (*stateStre
 	}
 	in.chunks, in.first.GetState().Chunks = in.first.GetState().GetChunks(), nil
 	in.print.AddMessage(in.first)
-	return in, history.CheckID(in.first.GetId())
+	return in, ledger.CheckID(in.first.GetId())
 }
 
 // consume reads the rest of the stream into an attempt, or only into the fingerprint if that is nil.
@@ -102,7 +102,7 @@ func (in *stateStream[M]) load(pool *state.Pool) (*state.State, error) {
 }
 
 // request identifies the call, reading whatever has not been read.
-func (in *stateStream[M]) request() (*history.Request, error) {
+func (in *stateStream[M]) request() (*ledger.Request, error) {
 	err := in.consume(nil)
 	return in.print.Request(in.first.GetId()), err
 }
@@ -115,7 +115,7 @@ func (s *Service) UploadState(stream pb.OptimizerService_UploadStateServer) erro
 	}
 	described, err := with(ctx, s, in.first, func(entry *registry.Entry) (*pb.Session, error) {
 		return describeChanged(ctx, entry, entry.Run.Receive(ctx, in.load, func(state *state.State) error {
-			return entry.Run.Upload(ctx, in.print.Request(in.first.GetId()), state, in.first.GetIfDifferent())
+			return entry.Run.Upload(ctx, in.print.Request(in.first.GetId()), state, in.first)
 		}))
 	})
 	if err != nil {

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/vfs/simdisk"
 )
 
@@ -125,7 +125,7 @@ func readAll(p process, name string, r run) (refusals int, err error) {
 func checkRecovery(p process, disk *simdisk.Disk, name string, r run, report *pb.VerifySessionResponse, path string) error {
 	damagedBytes := slices.Clone(disk.Files()[path])
 	var keptIn string
-	if err := p.with(name, func(run *history.Run) (err error) {
+	if err := p.with(name, func(run *committer.Session) (err error) {
 		keptIn, err = run.Recover(ctx, report.GetLastGoodStep())
 		return err
 	}); err != nil {

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/vfs/simdisk"
 	"github.com/optstate/optstate/server/store"
 )
@@ -76,7 +76,7 @@ func TestASlowSnapshotHoldsTheStepThatItNames(t *testing.T) {
 		known = step("a").effect(known, number)
 		<-stalled
 	}
-	_, err = entry.Run.Checkpoint(ctx, &history.Request{}, "meanwhile", false)
+	_, err = entry.Run.Checkpoint(ctx, &ledger.Request{}, "meanwhile", false)
 	require.NoError(t, err)
 	close(resume)
 	entry.Run.Wait()

@@ -8,7 +8,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/internal/state"
@@ -28,12 +28,12 @@ func boot(disk *simdisk.Disk) (process, error) {
 		return process{}, err
 	}
 	return process{registry.New(registry.Options{
-		Options: history.Options{Store: files, Logger: slog.New(slog.DiscardHandler), SnapshotRecords: 3},
+		Options: committer.Options{Store: files, Logger: slog.New(slog.DiscardHandler), SnapshotRecords: 3},
 		Scratch: scratch.New("", 0), MemoryBudget: 1 << 30, MaxSessionBytes: 1 << 28,
 	})}, nil
 }
 
-func (p process) with(name string, use func(*history.Run) error) error {
+func (p process) with(name string, use func(*committer.Session) error) error {
 	entry, err := p.Acquire(ctx, name)
 	if err != nil {
 		return err
@@ -44,8 +44,8 @@ func (p process) with(name string, use func(*history.Run) error) error {
 }
 
 func (p process) read(name string, at *pb.Point) (found point, err error) {
-	err = p.with(name, func(r *history.Run) error {
-		view, err := r.View(ctx, at)
+	err = p.with(name, func(r *committer.Session) error {
+		view, err := r.Read(ctx, at)
 		if err != nil {
 			return err
 		}
@@ -58,7 +58,7 @@ func (p process) read(name string, at *pb.Point) (found point, err error) {
 }
 
 func (p process) describe(name string) (described *pb.Session, err error) {
-	err = p.with(name, func(r *history.Run) (err error) {
+	err = p.with(name, func(r *committer.Session) (err error) {
 		described, err = r.Describe(ctx)
 		return err
 	})
@@ -66,7 +66,7 @@ func (p process) describe(name string) (described *pb.Session, err error) {
 }
 
 func (p process) verify(name string) (report *pb.VerifySessionResponse, err error) {
-	err = p.with(name, func(r *history.Run) (err error) {
+	err = p.with(name, func(r *committer.Session) (err error) {
 		report, err = r.Verify(ctx)
 		return err
 	})

@@ -8,20 +8,21 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
 // action is one request. Doing it again with the same number must be harmless.
 type action struct {
 	name   string
-	do     func(p process, before model, request *history.Request) error
+	do     func(p process, before model, request *ledger.Request) error
 	effect func(before model, number uint64) model
 }
 
-func request(number uint64) *history.Request {
-	return &history.Request{Id: &pb.RequestId{Writer: "w", Number: number}, Fingerprint: number}
+func request(number uint64) *ledger.Request {
+	return &ledger.Request{Id: &pb.RequestId{Writer: "w", Number: number}, Fingerprint: number}
 }
 
 // workload covers create, step, snapshot, prune, checkpoint, rewind, fork and delete, under both durabilities.
@@ -43,8 +44,8 @@ func edit(name string, change func(r run, number uint64) run) func(model, uint64
 }
 
 // seed creates a session, or finds that the same request has.
-func (p process) seed(name string, request *history.Request, settings *pb.Settings, build func(*state.Pool) (*state.State, error)) error {
-	err := p.with(name, func(r *history.Run) error {
+func (p process) seed(name string, request *ledger.Request, settings *pb.Settings, build func(*state.Pool) (*state.State, error)) error {
+	err := p.with(name, func(r *committer.Session) error {
 		applied, err := r.Applied(ctx, request.GetId())
 		if err == nil && !applied {
 			return fmt.Errorf("%s exists, without its receipt", name)
@@ -61,7 +62,7 @@ func (p process) seed(name string, request *history.Request, settings *pb.Settin
 	}
 	defer state.Release()
 	settings.Retention = &pb.Retention{Bytes: new(uint64(0))}
-	entry, err := p.Create(ctx, name, history.Seed{State: state, Request: request, Settings: settings, Cause: "creation"}, memory)
+	entry, err := p.Create(ctx, name, committer.Seed{State: state, Request: request, Settings: settings, Cause: "creation"}, memory)
 	if err == nil {
 		entry.Release()
 	}
@@ -69,7 +70,7 @@ func (p process) seed(name string, request *history.Request, settings *pb.Settin
 }
 
 func create(name string, size int, durability pb.Durability) action {
-	return action{"create " + name, func(p process, _ model, request *history.Request) error {
+	return action{"create " + name, func(p process, _ model, request *ledger.Request) error {
 		return p.seed(name, request, &pb.Settings{Durability: durability}, func(pool *state.Pool) (*state.State, error) {
 			attempt, err := pool.Load(&pb.State{
 				Rule: "heavy-ball", Groups: []*pb.Hyperparameters{{Lr: new(lr), Momentum: new(momentum)}},
@@ -91,14 +92,14 @@ func create(name string, size int, durability pb.Durability) action {
 	})}
 }
 
-func (p process) step(name string, from uint64, request *history.Request, gradient []float64) error {
-	return p.with(name, func(r *history.Run) error { return stepRun(r, from, request, gradient) })
+func (p process) step(name string, from uint64, request *ledger.Request, gradient []float64) error {
+	return p.with(name, func(r *committer.Session) error { return stepRun(r, from, request, gradient) })
 }
 
-func stepRun(r *history.Run, from uint64, request *history.Request, gradient []float64) error {
-	var result *history.Result
-	s, err := r.Begin(ctx, history.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &state.Edit{}})
-	if errors.Is(err, history.ErrRepeat) {
+func stepRun(r *committer.Session, from uint64, request *ledger.Request, gradient []float64) error {
+	var result *committer.Result
+	s, err := r.Begin(ctx, committer.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &state.Edit{}})
+	if errors.Is(err, committer.ErrRepeat) {
 		result, err = r.Repeat(ctx, request)
 	} else if err == nil {
 		defer s.Abort()
@@ -108,7 +109,7 @@ func stepRun(r *history.Run, from uint64, request *history.Request, gradient []f
 				return err
 			}
 		}
-		result, err = s.Commit(&history.Note{Requests: []*history.Request{request}, Summary: &pb.StepSummary{}})
+		result, err = s.Commit(&ledger.Note{Requests: []*ledger.Request{request}, Summary: &pb.StepSummary{}})
 	}
 	if err == nil {
 		result.State.Release()
@@ -117,7 +118,7 @@ func stepRun(r *history.Run, from uint64, request *history.Request, gradient []f
 }
 
 func step(name string) action {
-	return action{"step " + name, func(p process, before model, request *history.Request) error {
+	return action{"step " + name, func(p process, before model, request *ledger.Request) error {
 		now := before[name].now()
 		return p.step(name, now.Step, request, numbers(request.GetId().GetNumber(), len(now.X)))
 	}, edit(name, func(r run, number uint64) run {
@@ -128,7 +129,7 @@ func step(name string) action {
 
 // refusedStep may leave its bytes in the log, where the next step's go.
 func refusedStep(name string) action {
-	return action{"refuse a step of " + name, func(p process, before model, request *history.Request) error {
+	return action{"refuse a step of " + name, func(p process, before model, request *ledger.Request) error {
 		gradient := numbers(1, len(before[name].now().X))
 		gradient[len(gradient)-1] = math.NaN()
 		switch err := p.step(name, before[name].now().Step, request, gradient); {
@@ -143,8 +144,8 @@ func refusedStep(name string) action {
 }
 
 func checkpoint(name, checkpoint string) action {
-	return action{"checkpoint " + name, func(p process, _ model, request *history.Request) error {
-		return p.with(name, func(r *history.Run) error {
+	return action{"checkpoint " + name, func(p process, _ model, request *ledger.Request) error {
+		return p.with(name, func(r *committer.Session) error {
 			_, err := r.Checkpoint(ctx, request, checkpoint, false)
 			return err
 		})
@@ -152,15 +153,15 @@ func checkpoint(name, checkpoint string) action {
 }
 
 func deleteCheckpoint(name, checkpoint string) action {
-	return action{"delete a checkpoint of " + name, func(p process, _ model, request *history.Request) error {
-		return p.with(name, func(r *history.Run) error { return r.DeleteCheckpoint(ctx, request, checkpoint) })
+	return action{"delete a checkpoint of " + name, func(p process, _ model, request *ledger.Request) error {
+		return p.with(name, func(r *committer.Session) error { return r.DeleteCheckpoint(ctx, request, checkpoint) })
 	}, edit(name, func(r run, _ uint64) run { return r.withCheckpoint(checkpoint, nil) })}
 }
 
 func goBack(name string, to func(run) (*pb.Point, uint64)) action {
-	return action{"rewind " + name, func(p process, before model, request *history.Request) error {
+	return action{"rewind " + name, func(p process, before model, request *ledger.Request) error {
 		at, _ := to(before[name])
-		return p.with(name, func(r *history.Run) error { return r.Rewind(ctx, request, at) })
+		return p.with(name, func(r *committer.Session) error { return r.Rewind(ctx, request, at) })
 	}, edit(name, func(r run, _ uint64) run {
 		_, step := to(r)
 		r.past = r.past[:step+1]
@@ -178,10 +179,10 @@ func restore(name, checkpoint string) action {
 }
 
 func fork(parent, checkpoint, name string) action {
-	return action{"fork " + name, func(p process, _ model, request *history.Request) error {
+	return action{"fork " + name, func(p process, _ model, request *ledger.Request) error {
 		return p.seed(name, request, &pb.Settings{}, func(pool *state.Pool) (state *state.State, err error) {
-			err = p.with(parent, func(r *history.Run) error {
-				view, err := r.View(ctx, atCheckpoint(checkpoint))
+			err = p.with(parent, func(r *committer.Session) error {
+				view, err := r.Read(ctx, atCheckpoint(checkpoint))
 				if err != nil {
 					return err
 				}
@@ -197,7 +198,7 @@ func fork(parent, checkpoint, name string) action {
 }
 
 func remove(name string) action {
-	return action{"delete " + name, func(p process, _ model, _ *history.Request) error {
+	return action{"delete " + name, func(p process, _ model, _ *ledger.Request) error {
 		if err := p.Delete(ctx, name, ""); !fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
 			return err
 		}

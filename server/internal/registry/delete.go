@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
@@ -51,7 +51,7 @@ func (g *Registry) deleteUnopened(name, id string) error {
 	if id == "" {
 		return g.Store.Delete(name)
 	}
-	run, err := history.Open(name, &state.Pool{}, g.Options.Options)
+	run, err := committer.Open(name, &state.Pool{}, g.Options.Options)
 	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict) {
 		return err
 	} else if err != nil {
@@ -65,7 +65,7 @@ func (g *Registry) deleteUnopened(name, id string) error {
 }
 
 // isAnother reports whether a run is known to have another id. That of a damaged session may not be.
-func isAnother(run *history.Run, id string) bool {
+func isAnother(run *committer.Session, id string) bool {
 	if id == "" {
 		return false
 	}

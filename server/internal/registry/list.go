@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/placement"
 	"github.com/optstate/optstate/server/store"
 )
@@ -93,7 +93,7 @@ func (g *Registry) quickSummary(name string) (*pb.Session, error) {
 			return summary, nil //nolint:nilerr // Loading reports why the run is out of service.
 		}
 	}
-	summary, err := history.StoredSummary(g.Store, name)
+	summary, err := committer.StoredSummary(g.Store, name)
 	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrUnavailable) {
 		return nil, err
 	}

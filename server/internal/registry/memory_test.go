@@ -9,13 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/store/local"
 )
 
-func createIdle(t *testing.T, g *Registry, name string) *history.Run {
+func createIdle(t *testing.T, g *Registry, name string) *committer.Session {
 	memory := g.NewMemory()
 	description := &pb.State{Rule: "adam", Tensors: []*pb.Tensor{{Name: "w", Shape: []uint64{0}}}}
 	attempt, err := memory.Load(description, false)
@@ -24,7 +24,7 @@ func createIdle(t *testing.T, g *Registry, name string) *history.Run {
 	require.NoError(t, err)
 	state := attempt.Commit()
 	defer state.Release()
-	entry, err := g.Create(t.Context(), name, history.Seed{State: state, Request: &history.Request{}}, memory)
+	entry, err := g.Create(t.Context(), name, committer.Seed{State: state, Request: &ledger.Request{}}, memory)
 	require.NoError(t, err)
 	defer entry.Release()
 	return entry.Run
@@ -35,7 +35,7 @@ func openRegistry(t *testing.T, budget int64) *Registry {
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = files.Close() })
 	return New(Options{
-		Options: history.Options{Store: files, Logger: slog.New(slog.DiscardHandler)},
+		Options: committer.Options{Store: files, Logger: slog.New(slog.DiscardHandler)},
 		Scratch: scratch.New("", 0), MemoryBudget: budget, MaxSessionBytes: sessionOverhead, MaxWait: 50 * time.Millisecond,
 	})
 }
@@ -47,7 +47,7 @@ func TestANewSessionWaitsForRoomThatIsBeingFreed(t *testing.T) {
 	busy, finish := make(chan struct{}), make(chan struct{})
 	results := make(chan error, 3)
 	go func() { // Unloading waits for this.
-		results <- large.Annotate(t.Context(), &history.Request{}, func(*storagev1.Ledger, *history.Note) error {
+		results <- large.Annotate(t.Context(), &ledger.Request{}, func(*ledger.Ledger, *ledger.Note) error {
 			close(busy)
 			<-finish
 			return nil
@@ -68,14 +68,14 @@ func TestANewSessionWaitsForRoomThatIsBeingFreed(t *testing.T) {
 // A round that its deadline closes grows its session, which nobody may be using by then.
 func TestIdleSessionsThatGrowAtOnceDoNotWaitForEachOther(t *testing.T) {
 	g := openRegistry(t, 3*sessionOverhead)
-	runs := []*history.Run{createIdle(t, g, "a"), createIdle(t, g, "b")}
+	runs := []*committer.Session{createIdle(t, g, "a"), createIdle(t, g, "b")}
 
 	var changing sync.WaitGroup
 	changing.Add(len(runs))
 	results := make(chan error)
 	for _, run := range runs {
 		go func() {
-			results <- run.Annotate(t.Context(), &history.Request{}, func(*storagev1.Ledger, *history.Note) error {
+			results <- run.Annotate(t.Context(), &ledger.Request{}, func(*ledger.Ledger, *ledger.Note) error {
 				changing.Done()
 				changing.Wait()
 				return run.Pool().Admit(sessionOverhead)

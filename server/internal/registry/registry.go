@@ -13,9 +13,8 @@ import (
 	"time"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
 	"github.com/optstate/optstate/server/internal/offheap"
 	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/scratch"
@@ -26,7 +25,7 @@ import (
 
 // Options must all be set, but for Placement.
 type Options struct {
-	history.Options
+	committer.Options
 	Scratch                       *scratch.Space
 	MemoryBudget, MaxSessionBytes int64
 	Placement                     placement.Placement
@@ -61,7 +60,7 @@ type Registry struct {
 
 // Entry is an open session. It stays open until Release.
 type Entry struct {
-	Run    *history.Run
+	Run    *committer.Session
 	Rounds *round.Table
 
 	name     string
@@ -153,7 +152,7 @@ func (g *Registry) whileReserved(e *Entry, change func() bool) {
 }
 
 // start opens an entry, and begins its turn. It needs the lock, which it releases.
-func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open func() (*history.Run, error)) (err error) {
+func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open func() (*committer.Session, error)) (err error) {
 	memory.stored, memory.abandoned, memory.waited = true, ctx.Done(), 0
 	g.whileReserved(e, func() bool {
 		held, release, holdErr := g.Hold(ctx, e.name)
@@ -185,8 +184,8 @@ func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open fun
 
 // load reads a session's state, and closes the session if there is no room for it. Other failures are left for its
 // users to meet, since a damaged session must open to be verified and recovered.
-func load(ctx context.Context, run *history.Run) error {
-	err := run.Consult(ctx, func(*storagev1.Ledger, *state.State) {})
+func load(ctx context.Context, run *committer.Session) error {
+	_, err := run.View(ctx)
 	if ctx.Err() != nil && err != nil || fault.Has(err, pb.Reason_REASON_BUSY, pb.Reason_REASON_LIMIT) {
 		_ = run.Discard(err) // It was only read.
 		return err
@@ -213,7 +212,7 @@ func (g *Registry) AcquireUnconfirmed(ctx context.Context, name string) (*Entry,
 		return e, nil
 	}
 	memory := g.NewMemory()
-	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Open(name, memory.Pool, g.Options.Options) })
+	err = g.start(ctx, e, memory, func() (*committer.Session, error) { return committer.Open(name, memory.Pool, g.Options.Options) })
 	if err != nil {
 		memory.Close()
 	}
@@ -226,7 +225,7 @@ func (g *Registry) AcquireUnconfirmed(ctx context.Context, name string) (*Entry,
 }
 
 // Create stores a new session, whose state is in the given memory, and takes that memory if it succeeds.
-func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, memory *Memory) (*Entry, error) {
+func (g *Registry) Create(ctx context.Context, name string, seed committer.Seed, memory *Memory) (*Entry, error) {
 	e, err := g.lookUp(ctx, name)
 	if err != nil {
 		return nil, err
@@ -235,7 +234,9 @@ func (g *Registry) Create(ctx context.Context, name string, seed history.Seed, m
 		g.mu.Unlock()
 		return nil, Exists(name)
 	}
-	err = g.start(ctx, e, memory, func() (*history.Run, error) { return history.Create(name, seed, memory.Pool, g.Options.Options) })
+	err = g.start(ctx, e, memory, func() (*committer.Session, error) {
+		return committer.Create(name, seed, memory.Pool, g.Options.Options)
+	})
 	if errors.Is(err, store.ErrExists) {
 		return nil, Exists(name)
 	} else if err != nil {

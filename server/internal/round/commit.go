@@ -8,8 +8,9 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
@@ -21,7 +22,7 @@ func (t *Table) commit() (*pb.Commit, error) {
 	}
 	edit := &state.Edit{Hyperparameters: all[0].header.GetHyperparameters(), Groups: all[0].header.GetGroups(), WorkerExtra: map[string][]byte{}}
 	weights := scaledWeights(all)
-	note := &history.Note{Summary: &pb.StepSummary{Metrics: meanMetrics(all, weights)}, Members: map[string]*storagev1.Member{}}
+	note := &ledger.Note{Summary: &pb.StepSummary{Metrics: meanMetrics(all, weights)}, Members: map[string]*storagev1.Member{}}
 	for _, c := range all {
 		worker := c.header.GetWorker()
 		if c.header.Extra != nil {
@@ -31,7 +32,7 @@ func (t *Table) commit() (*pb.Commit, error) {
 		note.Members[worker] = &storagev1.Member{Writer: c.header.GetId().GetWriter(), CountedStep: t.from.GetStep() + 1}
 		note.Summary.Contributors = append(note.Summary.Contributors, &pb.Contributor{Worker: worker, Weight: c.weight, Step: c.header.GetStep()})
 	}
-	step, err := t.run.Begin(context.Background(), history.Claim{From: t.from, Edit: edit})
+	step, err := t.run.Begin(context.Background(), committer.Claim{From: t.from, Edit: edit})
 	if err != nil {
 		return nil, err
 	}
@@ -77,13 +78,13 @@ func meanMetrics(all []*Contribution, weights []float64) map[string]float64 {
 		}
 	}
 	means := map[string]float64{}
-	for _, name := range slices.Sorted(maps.Keys(sums))[:min(len(sums), history.MaxMetrics)] {
+	for _, name := range slices.Sorted(maps.Keys(sums))[:min(len(sums), ledger.MaxMetrics)] {
 		means[name] = sums[name] / totals[name]
 	}
 	return means
 }
 
-func applyMean(step *history.Step, all []*Contribution, weights []float64) error {
+func applyMean(step *committer.Step, all []*Contribution, weights []float64) error {
 	tensors := slices.Clone(step.Next().Tensors) // Applying changes the step's own.
 	for _, c := range all {
 		if known := len(c.starts); known < len(tensors) {

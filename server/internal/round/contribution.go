@@ -11,9 +11,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/internal/state"
 )
@@ -34,13 +34,13 @@ type Contribution struct {
 	// values holds the tensors one after another, each from its entry in starts.
 	values  *scratch.Buffer
 	starts  []int64
-	request *history.Request
+	request *ledger.Request
 
 	*Answer
 }
 
 // Begin starts to receive a contribution, which must then be submitted or discarded. Like Submit, it may
-// fail with ErrLate or history.ErrRepeat.
+// fail with ErrLate or committer.ErrRepeat.
 func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution, error) {
 	c := &Contribution{table: t, header: header, weight: 1, headerBytes: int64(proto.Size(header)), Answer: newAnswer()}
 	if header.Weight != nil {
@@ -52,7 +52,7 @@ func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution
 	if _, err := c.standing(ctx); err != nil {
 		return nil, err
 	}
-	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *state.State) { c.layout = state }); err != nil {
+	if err := t.consult(ctx, func(_ *ledger.Ledger, state *state.State) { c.layout = state }); err != nil {
 		return nil, err
 	}
 	if len(header.GetGroups()) > len(c.layout.Groups) {
@@ -99,14 +99,14 @@ func (c *Contribution) standing(ctx context.Context) (terms, error) {
 	if repeat, err := t.run.Applied(ctx, header.GetId()); err != nil {
 		return now, err
 	} else if repeat {
-		return now, history.ErrRepeat
+		return now, committer.ErrRepeat
 	}
 	if !mayUse(now.member, header.GetId().GetWriter()) {
 		return now, displaced(header.GetWorker())
 	}
 	current := now.position.GetStep()
 	claimed := &pb.Position{Step: max(header.GetStep(), current), Timeline: header.GetTimeline()}
-	if err := history.CheckPosition(t.name, claimed, now.position, now.timelineCause); err != nil {
+	if err := ledger.CheckPosition(t.name, claimed, now.position, now.timelineCause); err != nil {
 		return now, err
 	}
 	if current-header.GetStep() > uint64(now.rounds.GetMaxStaleness()) || header.GetStep() < now.member.GetCountedStep() {
@@ -163,7 +163,7 @@ func (c *Contribution) Discard() {
 
 // Submit puts a whole contribution in the round, or discards it. After it succeeds, its Answer must be
 // abandoned.
-func (c *Contribution) Submit(ctx context.Context, request *history.Request) error {
+func (c *Contribution) Submit(ctx context.Context, request *ledger.Request) error {
 	c.request = request
 	t := c.table
 	t.mu.Lock()
@@ -191,7 +191,7 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 		return now, err
 	}
 	var current *state.State
-	if err := t.run.Consult(ctx, func(_ *storagev1.Ledger, state *state.State) { current = state }); err != nil {
+	if err := t.consult(ctx, func(_ *ledger.Ledger, state *state.State) { current = state }); err != nil {
 		return now, err
 	}
 	if err := c.checkWhole(current); err != nil {
@@ -210,7 +210,7 @@ func (c *Contribution) admit(ctx context.Context) (terms, error) {
 		return now, c.blame(err)
 	}
 	if !isPresent(now.member) || now.member.GetWriter() != id.GetWriter() {
-		err = t.seat(ctx, &history.Request{}, worker, id.GetWriter())
+		err = t.seat(ctx, &ledger.Request{}, worker, id.GetWriter())
 	}
 	return now, err
 }

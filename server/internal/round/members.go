@@ -6,7 +6,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
@@ -22,8 +22,8 @@ func mayUse(member *storagev1.Member, writer string) bool {
 }
 
 // seat gives a name to a writer. It needs mu.
-func (t *Table) seat(ctx context.Context, request *history.Request, worker, writer string) error {
-	return t.run.Annotate(ctx, request, func(ledger *storagev1.Ledger, note *history.Note) error {
+func (t *Table) seat(ctx context.Context, request *ledger.Request, worker, writer string) error {
+	return t.run.Annotate(ctx, request, func(ledger *ledger.Ledger, note *ledger.Note) error {
 		member := ledger.GetMembers()[worker]
 		if member == nil && len(ledger.GetMembers()) >= state.MaxWorkers {
 			return fault.Limit("session %q has known %d worker names, which is the limit; use one of them again", t.name, state.MaxWorkers)
@@ -37,7 +37,7 @@ func (t *Table) seat(ctx context.Context, request *history.Request, worker, writ
 }
 
 // Join takes a worker's name from whoever holds it.
-func (t *Table) Join(ctx context.Context, request *history.Request, worker string) (*pb.JoinResponse, error) {
+func (t *Table) Join(ctx context.Context, request *ledger.Request, worker string) (*pb.JoinResponse, error) {
 	if err := fault.CheckName("worker", worker); err != nil {
 		return nil, err
 	}
@@ -55,7 +55,7 @@ func (t *Table) Join(ctx context.Context, request *history.Request, worker strin
 	}
 	response := &pb.JoinResponse{Dropped: !repeat && t.drop(worker, nil, displaced(worker))}
 	t.advance()
-	return response, t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
+	return response, t.consult(ctx, func(ledger *ledger.Ledger, state *state.State) {
 		response.Position, response.Extra = &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()}, state.WorkerExtra[worker]
 		if counted := ledger.GetMembers()[worker].GetCountedStep(); counted > 0 {
 			response.CountedStep = &counted
@@ -64,7 +64,7 @@ func (t *Table) Join(ctx context.Context, request *history.Request, worker strin
 }
 
 // Leave gives up a worker's name, and withdraws its contribution to the open round.
-func (t *Table) Leave(ctx context.Context, request *history.Request, worker string, force bool) error {
+func (t *Table) Leave(ctx context.Context, request *ledger.Request, worker string, force bool) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	now, err := t.terms(ctx, worker)
@@ -72,7 +72,7 @@ func (t *Table) Leave(ctx context.Context, request *history.Request, worker stri
 		return err
 	}
 	left := false
-	if err := t.run.Annotate(ctx, request, func(ledger *storagev1.Ledger, note *history.Note) error {
+	if err := t.run.Annotate(ctx, request, func(ledger *ledger.Ledger, note *ledger.Note) error {
 		switch member := now.member; {
 		case member == nil:
 			return fault.Invalid("no worker %.130q has joined session %q", worker, t.name)

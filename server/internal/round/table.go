@@ -18,8 +18,9 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/internal/state"
 )
@@ -27,7 +28,7 @@ import (
 // Table is one session's open round.
 type Table struct {
 	name    string
-	run     *history.Run
+	run     *committer.Session
 	scratch *scratch.Space
 
 	// mu is held while a round closes, so that no name changes hands and nothing joins it halfway.
@@ -48,7 +49,7 @@ type standing struct {
 	opened      time.Time
 }
 
-func NewTable(name string, run *history.Run, space *scratch.Space) *Table {
+func NewTable(name string, run *committer.Session, space *scratch.Space) *Table {
 	t := &Table{name: name, run: run, scratch: space, in: map[string]*Contribution{}}
 	t.shown.Store(&standing{})
 	return t
@@ -66,7 +67,7 @@ type terms struct {
 
 func (t *Table) terms(ctx context.Context, worker string) (terms, error) {
 	var now terms
-	err := t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
+	err := t.consult(ctx, func(ledger *ledger.Ledger, state *state.State) {
 		now = terms{
 			rounds: ledger.GetSettings().GetRounds(), position: &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()},
 			timelineCause: ledger.GetTimelineCause(), vacancies: int(ledger.GetVacancies()), member: ledger.GetMembers()[worker],
@@ -81,7 +82,7 @@ func (t *Table) terms(ctx context.Context, worker string) (terms, error) {
 // Status returns the open round, or nil if the session has no workers.
 func (t *Table) Status(ctx context.Context) (round *pb.Round, err error) {
 	shown := t.shown.Load()
-	err = t.run.Consult(ctx, func(ledger *storagev1.Ledger, state *state.State) {
+	err = t.consult(ctx, func(ledger *ledger.Ledger, state *state.State) {
 		rounds := ledger.GetSettings().GetRounds()
 		if rounds == nil {
 			return
@@ -119,7 +120,7 @@ func (t *Table) advance() {
 	}
 	now, err := t.terms(context.Background(), "")
 	if err == nil {
-		err = history.CheckPosition(t.name, t.from, now.position, now.timelineCause)
+		err = ledger.CheckPosition(t.name, t.from, now.position, now.timelineCause)
 	}
 	if err != nil {
 		t.end(nil, err)
@@ -160,4 +161,13 @@ func (t *Table) Close(cause error) {
 	defer t.mu.Unlock()
 	t.end(nil, cause)
 	t.advance()
+}
+
+// consult shows read the latest ledger and state.
+func (t *Table) consult(ctx context.Context, read func(*ledger.Ledger, *state.State)) error {
+	view, err := t.run.View(ctx)
+	if err == nil {
+		read(view.Ledger, view.State)
+	}
+	return err
 }

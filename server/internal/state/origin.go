@@ -1,6 +1,8 @@
 package state
 
 import (
+	"slices"
+
 	"google.golang.org/protobuf/proto"
 
 	"github.com/optstate/optstate/internal/storagev1"
@@ -15,17 +17,26 @@ func (s *State) Origin() *storagev1.Origin {
 	return origin
 }
 
-// OriginAfter returns the origin of a state that was derived from another, so that the program that made the
-// first resumes the second with only the derivation's changes, wherever its schedule had got to.
+// maxEarlierOrigins bounds what a long chain of forks remembers. The first of them always stays.
+const maxEarlierOrigins = 16
+
+// OriginAfter returns the origin of a state that was derived from another, so that the program that made the first
+// resumes the second, as it is or with only the derivation's changes, wherever its schedule had got to.
 func OriginAfter(origin *storagev1.Origin, before, after *State) *storagev1.Origin {
 	if before.Rule != after.Rule {
 		return after.Origin()
 	}
-	origin = proto.CloneOf(origin)
+	derived := proto.CloneOf(origin)
 	was, now := before.DescribeGroups(), after.DescribeGroups()
-	for i, group := range origin.GetGroups()[:min(len(origin.GetGroups()), len(now))] {
+	for i, group := range derived.GetGroups()[:min(len(derived.GetGroups()), len(now))] {
 		changed, _ := Difference(was[i], now[i])
 		proto.Merge(group, changed)
 	}
-	return origin
+	if !proto.Equal(derived, origin) {
+		derived.Earlier = append(derived.Earlier, &storagev1.Origin{Groups: origin.GetGroups()})
+	}
+	if len(derived.GetEarlier()) > maxEarlierOrigins {
+		derived.Earlier = slices.Delete(derived.Earlier, 1, 2)
+	}
+	return derived
 }

@@ -77,6 +77,7 @@ func content(h *pb.StepHeader) *pb.StepHeader {
 		Step: h.GetStep(), Timeline: h.GetTimeline(), Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(),
 		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(), Amend: h.GetAmend(),
 		Worker: h.GetWorker(), Weight: h.Weight, RemoveTensors: h.GetRemoveTensors(),
+		Unfinished: h.GetUnfinished(), Noised: h.GetNoised(),
 	}
 }
 

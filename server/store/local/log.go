@@ -138,10 +138,15 @@ func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
 		oversized[s.path] = s.size > 2*(s.end+headroom)
 	}
 	l.mu.Unlock()
+	needed := store.NeededFor(keep, l.Snapshots())
 	var errs []error
 	for _, path := range l.forget(func(_ string, first, last uint64, isSnapshot bool) bool {
 		if isSnapshot {
-			return last < floor && !slices.Contains(keep, last)
+			return last < floor && !slices.ContainsFunc(needed, func(n store.Needed) bool { return n.Snapshot == last })
+		}
+		holdsRecords := func(n store.Needed) bool { return max(first, n.Snapshot+1) <= min(last, n.Entry) }
+		if slices.ContainsFunc(needed, holdsRecords) {
+			return false
 		}
 		return max(first, last) <= floor && last < l.last // An urgent record goes to the segment of the last entry.
 	}) {
@@ -207,7 +212,7 @@ func (l *sessionLog) addSnapshot(snapshot snapshotFile) {
 
 func (l *sessionLog) Close() error {
 	err := l.appender.close()
-	l.dropSpares()
+	l.DropSpares()
 	if l.dir != l.home {
 		return l.store.fs.RemoveAll(l.dir)
 	}

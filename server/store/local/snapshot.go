@@ -57,7 +57,7 @@ func (l *sessionLog) closeTemp(temp string, file vfs.File, outcome error) error 
 // failure classifies an error from writing, and gives up the spares if the disk is full.
 func (l *sessionLog) failure(err error) error {
 	if err = classify(err); errors.Is(err, store.ErrFull) {
-		l.dropSpares()
+		l.DropSpares()
 	}
 	return err
 }

@@ -58,7 +58,7 @@ func (l *sessionLog) syncRemovals() error { return l.store.fs.SyncDir(l.dir) }
 // prolongSpares needs the spares' lock.
 func (l *sessionLog) prolongSpares() {
 	if l.spares.expiry == nil {
-		l.spares.expiry = time.AfterFunc(spareLife, l.dropSpares)
+		l.spares.expiry = time.AfterFunc(spareLife, l.DropSpares)
 	}
 	l.spares.expiry.Reset(spareLife)
 }
@@ -112,7 +112,7 @@ func (l *sessionLog) takeSpare(extension string) string {
 	return spare
 }
 
-func (l *sessionLog) dropSpares() {
+func (l *sessionLog) DropSpares() {
 	s := &l.spares
 	s.mu.Lock()
 	defer s.mu.Unlock()

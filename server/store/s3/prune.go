@@ -11,7 +11,14 @@ import (
 	"github.com/optstate/optstate/server/store"
 )
 
+func (l *sessionLog) DropSpares() {}
+
 func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
+	for _, needed := range store.NeededFor(keep, l.Snapshots()) {
+		if needed.Snapshot < needed.Entry { // No record stays below the floor.
+			floor = min(floor, needed.Snapshot)
+		}
+	}
 	var kept []snapshot
 	if err := l.change(func(h *head) {
 		h.Floor = max(h.Floor, min(floor, h.Last))

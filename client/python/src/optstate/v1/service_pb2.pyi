@@ -129,26 +129,30 @@ class DownloadStateRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., at: _Optional[_Union[_session_pb2.Point, _Mapping]] = ..., slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., omit_values: bool = ..., omit_worker_extra: bool = ...) -> None: ...
 
 class DownloadStateResponse(_message.Message):
-    __slots__ = ("state", "position", "total_bytes")
+    __slots__ = ("state", "position", "total_bytes", "whole_step")
     STATE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_STEP_FIELD_NUMBER: _ClassVar[int]
     state: _state_pb2.State
     position: _session_pb2.Position
     total_bytes: int
-    def __init__(self, state: _Optional[_Union[_state_pb2.State, _Mapping]] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    whole_step: int
+    def __init__(self, state: _Optional[_Union[_state_pb2.State, _Mapping]] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., total_bytes: _Optional[int] = ..., whole_step: _Optional[int] = ...) -> None: ...
 
 class UploadStateRequest(_message.Message):
-    __slots__ = ("session", "state", "id", "if_different")
+    __slots__ = ("session", "state", "id", "if_different", "unfinished")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     IF_DIFFERENT_FIELD_NUMBER: _ClassVar[int]
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     session: str
     state: _state_pb2.State
     id: _session_pb2.RequestId
     if_different: bool
-    def __init__(self, session: _Optional[str] = ..., state: _Optional[_Union[_state_pb2.State, _Mapping]] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., if_different: bool = ...) -> None: ...
+    unfinished: bool
+    def __init__(self, session: _Optional[str] = ..., state: _Optional[_Union[_state_pb2.State, _Mapping]] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., if_different: bool = ..., unfinished: bool = ...) -> None: ...
 
 class UploadStateResponse(_message.Message):
     __slots__ = ("session",)

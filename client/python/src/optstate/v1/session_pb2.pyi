@@ -62,7 +62,7 @@ OUTCOME_REFUSED: Outcome
 OUTCOME_WITHDRAWN: Outcome
 
 class Session(_message.Message):
-    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round", "whole_step")
+    __slots__ = ("name", "id", "rule", "position", "tensor_count", "parameter_count", "state_bytes", "create_time", "update_time", "settings", "parent", "node", "damage", "groups", "tensors", "timeline_cause", "kept", "checkpoints", "stored_bytes", "round", "whole_step", "last_replacement", "noised_steps")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,8 @@ class Session(_message.Message):
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WHOLE_STEP_FIELD_NUMBER: _ClassVar[int]
+    LAST_REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    NOISED_STEPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     rule: str
@@ -105,7 +107,9 @@ class Session(_message.Message):
     stored_bytes: int
     round: Round
     whole_step: int
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., node: _Optional[str] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., whole_step: _Optional[int] = ...) -> None: ...
+    last_replacement: Replacement
+    noised_steps: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., rule: _Optional[str] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., tensor_count: _Optional[int] = ..., parameter_count: _Optional[int] = ..., state_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., node: _Optional[str] = ..., damage: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., timeline_cause: _Optional[str] = ..., kept: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stored_bytes: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., whole_step: _Optional[int] = ..., last_replacement: _Optional[_Union[Replacement, _Mapping]] = ..., noised_steps: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("step", "timeline")
@@ -224,12 +228,26 @@ class Worker(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., heard_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., counted: _Optional[int] = ..., left_out: _Optional[int] = ..., inner_steps: _Optional[int] = ..., last: _Optional[_Union[Contributor, _Mapping]] = ...) -> None: ...
 
 class Parent(_message.Message):
-    __slots__ = ("session", "step")
+    __slots__ = ("session", "step", "id")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     session: str
     step: int
-    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+    id: str
+    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
+
+class Replacement(_message.Message):
+    __slots__ = ("cause", "time", "from_step", "to_step")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    FROM_STEP_FIELD_NUMBER: _ClassVar[int]
+    TO_STEP_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    time: _timestamp_pb2.Timestamp
+    from_step: int
+    to_step: int
+    def __init__(self, cause: _Optional[str] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., from_step: _Optional[int] = ..., to_step: _Optional[int] = ...) -> None: ...
 
 class StepRange(_message.Message):
     __slots__ = ("first", "last")

@@ -29,7 +29,7 @@ class SharedOffer(_message.Message):
     def __init__(self, socket: _Optional[str] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "remove_tensors", "restart", "extra", "metrics", "amend", "unfinished", "reply_slots", "reply_format", "worker", "weight", "inner_steps", "wait_for", "pipelined", "norm", "follow_rewinds")
+    __slots__ = ("session", "step", "timeline", "id", "hyperparameters", "groups", "add_tensors", "remove_tensors", "restart", "extra", "metrics", "amend", "unfinished", "noised", "reply_slots", "reply_format", "worker", "weight", "inner_steps", "wait_for", "pipelined", "norm", "follow_rewinds")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class StepHeader(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     AMEND_FIELD_NUMBER: _ClassVar[int]
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    NOISED_FIELD_NUMBER: _ClassVar[int]
     REPLY_SLOTS_FIELD_NUMBER: _ClassVar[int]
     REPLY_FORMAT_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +73,7 @@ class StepHeader(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     amend: bool
     unfinished: bool
+    noised: bool
     reply_slots: _containers.RepeatedScalarFieldContainer[_state_pb2.Slot]
     reply_format: _state_pb2.Format
     worker: str
@@ -81,7 +83,7 @@ class StepHeader(_message.Message):
     pipelined: bool
     norm: float
     follow_rewinds: bool
-    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., remove_tensors: _Optional[_Iterable[str]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ..., inner_steps: _Optional[int] = ..., wait_for: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., pipelined: bool = ..., norm: _Optional[float] = ..., follow_rewinds: bool = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., step: _Optional[int] = ..., timeline: _Optional[str] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ..., hyperparameters: _Optional[_Union[_state_pb2.Hyperparameters, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[_state_pb2.Hyperparameters, _Mapping]]] = ..., add_tensors: _Optional[_Iterable[_Union[_state_pb2.Tensor, _Mapping]]] = ..., remove_tensors: _Optional[_Iterable[str]] = ..., restart: bool = ..., extra: _Optional[bytes] = ..., metrics: _Optional[_Mapping[str, float]] = ..., amend: bool = ..., unfinished: bool = ..., noised: bool = ..., reply_slots: _Optional[_Iterable[_Union[_state_pb2.Slot, str]]] = ..., reply_format: _Optional[_Union[_state_pb2.Format, _Mapping]] = ..., worker: _Optional[str] = ..., weight: _Optional[float] = ..., inner_steps: _Optional[int] = ..., wait_for: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., pipelined: bool = ..., norm: _Optional[float] = ..., follow_rewinds: bool = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("chunks", "commit", "waiting", "offer", "returned", "wants_more", "discard")

@@ -1,4 +1,4 @@
-package history
+package archive
 
 import (
 	"io"
@@ -14,17 +14,11 @@ const (
 )
 
 // paced slows the writing of a snapshot, so that no one step bears its whole cost.
-func (r *Run) paced(w io.Writer, held *state.State, size int64) io.Writer {
-	if _, bytes := held.Size(); state.IsCheap(bytes) {
-		return newTricklingWriter(w, size)
+func paced(w io.Writer, stateBytes, fileBytes int64, stepping func() bool) io.Writer {
+	if state.IsCheap(stateBytes) {
+		return newTricklingWriter(w, fileBytes)
 	}
-	return &pausingWriter{Writer: w, busy: func() bool { return r.steppingFrom(held) }, began: time.Now(), untilPause: size / 2}
-}
-
-func (r *Run) steppingFrom(state *state.State) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.state == state && r.attempt != nil
+	return &pausingWriter{Writer: w, busy: stepping, began: time.Now(), untilPause: fileBytes / 2}
 }
 
 // tricklingWriter spreads a snapshot over many steps, which go on in a third copy of the state.

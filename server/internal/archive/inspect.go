@@ -1,4 +1,4 @@
-package history
+package archive
 
 import (
 	"cmp"
@@ -16,7 +16,7 @@ const (
 )
 
 // Inspect replays up to a step, and watches what that step does to a slice of one tensor.
-func (r *Run) Inspect(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
+func (a *Archive) Inspect(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
 	step := request.GetStep()
 	if step == 0 {
 		return nil, fault.Invalid("step 0 is where the session began; the first step to inspect is 1")
@@ -24,35 +24,28 @@ func (r *Run) Inspect(ctx context.Context, request *pb.InspectStepRequest) (*pb.
 	if request.GetCount() > maxInspected {
 		return nil, fault.Limit("%d elements were asked for, and the limit is %d", request.GetCount(), maxInspected)
 	}
-	if err := r.ready(ctx); err != nil {
-		return nil, err
-	}
 	var response *pb.InspectStepResponse
-	err := r.reading(ctx, func() error {
-		s, err := r.stretchInto(step)
+	err := a.withFiles(ctx, func() error {
+		s, err := a.stretchInto(step)
 		if err != nil {
 			return err
 		}
-		found, err := r.replayFrom(ctx, s.seq, s.lastSeq, &watcher{stop: stopAfter(step - 1)})
+		found, err := a.replayFrom(ctx, s.seq, s.lastSeq, stopAfter(step-1))
 		if err != nil {
 			return err
 		}
-		defer func() { found.state.Release() }()
-		response, err = r.inspectNext(ctx, found, request)
+		defer func() { found.State.Release() }()
+		response, err = a.inspectNext(ctx, found, request)
 		return err
 	})
 	return response, err
 }
 
 // stretchInto finds the stretch that holds the record of a step.
-func (r *Run) stretchInto(step uint64) (stretch, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.unusable != nil {
-		return stretch{}, r.unusable
-	}
+func (a *Archive) stretchInto(step uint64) (stretch, error) {
+	latest := a.latest()
 	nearest := uint64(0)
-	for _, s := range r.stretches() {
+	for _, s := range a.stretches(latest) {
 		if s.step < step && step <= s.lastStep {
 			return s, nil
 		}
@@ -61,33 +54,38 @@ func (r *Run) stretchInto(step uint64) (stretch, error) {
 		}
 	}
 	if nearest == 0 {
-		return stretch{}, fault.New(pb.Reason_REASON_STEP_NOT_KEPT, "the log of session %q holds no step to inspect", r.name).With("nearest", r.state.Step)
+		return stretch{}, notKept(latest.State.Step, "the log of session %q holds no step to inspect", a.name)
 	}
-	return stretch{}, fault.New(pb.Reason_REASON_STEP_NOT_KEPT, "the log of session %q does not hold step %d; the nearest that it holds is %d",
-		r.name, step, nearest).With("nearest", nearest)
+	return stretch{}, notKept(nearest, "the log of session %q does not hold step %d; the nearest that it holds is %d",
+		a.name, step, nearest)
 }
 
 // inspectNext replays one record. A window of the state before it is copied first, since replay is in place.
-func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
+func (a *Archive) inspectNext(
+	ctx context.Context, found *replica, request *pb.InspectStepRequest,
+) (*pb.InspectStepResponse, error) {
 	name := request.GetTensor()
-	if name == "" && len(found.state.Tensors) == 1 {
-		name = found.state.Tensors[0].Name
+	if name == "" && len(found.State.Tensors) == 1 {
+		name = found.State.Tensors[0].Name
 	}
-	w := window{name: name, offset: int64(min(request.GetOffset(), 1<<62)), count: int64(cmp.Or(request.GetCount(), defaultInspected))}
-	before, err := w.read(found.state)
+	w := window{
+		name: name, offset: int64(min(request.GetOffset(), 1<<62)),
+		count: int64(cmp.Or(request.GetCount(), defaultInspected)),
+	}
+	before, err := w.read(found.State)
 	if err != nil {
 		return nil, err
 	}
 	var probeMomentum *float64
 	var declared *state.Spec
-	if index, existed := found.state.Find(name); existed {
-		t := &found.state.Tensors[index]
+	if index, existed := found.State.Find(name); existed {
+		t := &found.State.Tensors[index]
 		declared = t.Spec
-		if found.state.Has(t, state.Probe) {
+		if found.State.Has(t, state.Probe) {
 			probeMomentum = new(t.ProbeMomentum)
 		}
 	}
-	if err := r.replay(ctx, found, found.seq+1, &watcher{piece: func(next *state.State, p state.Piece) error {
+	overlay := func(next *state.State, p state.Piece) {
 		if index, known := next.Find(name); known && index == p.Tensor {
 			if declared != next.Tensors[index].Spec { // The step declares it anew.
 				declared, probeMomentum = next.Tensors[index].Spec, nil
@@ -95,33 +93,36 @@ func (r *Run) inspectNext(ctx context.Context, found *replica, request *pb.Inspe
 			}
 			before[p.Slot] = w.overlay(before[p.Slot], next.Tensors[index].Spec, p)
 		}
-		return nil
-	}}); err != nil {
+	}
+	if err := a.replay(ctx, found, found.Seq+1, watcher{piece: overlay}); err != nil {
 		return nil, err
 	}
-	index, known := found.state.Find(name)
+	index, known := found.State.Find(name)
 	if !known && name == "" {
-		return nil, fault.Invalid("the session has %d tensors, such as %q; name one", len(found.state.Tensors), found.state.Tensors[0].Name)
+		return nil, fault.Invalid("the session has %d tensors, such as %q; name one",
+			len(found.State.Tensors), found.State.Tensors[0].Name)
 	} else if !known {
 		return nil, fault.Invalid("the session has no tensor %.600q at step %d", name, request.GetStep())
 	}
-	t := &found.state.Tensors[index]
+	t := &found.State.Tensors[index]
 	if w.offset >= max(t.Count, 1) {
-		return nil, fault.Invalid("tensor %q has %d elements, so there is none at offset %d", name, t.Count, request.GetOffset())
+		return nil, fault.Invalid("tensor %q has %d elements, so there is none at offset %d",
+			name, t.Count, request.GetOffset())
 	}
 	if tensor.IsOpaque(t.DType) {
 		return nil, fault.Invalid("tensor %q is %s, whose values are stored but not shown", name, tensor.TypeName(t.DType))
 	}
-	after, err := w.read(found.state)
+	after, err := w.read(found.State)
 	if err != nil {
 		return nil, err
 	}
-	group := found.state.Groups[t.Group]
+	group := found.State.Groups[t.Group]
 	response := &pb.InspectStepResponse{
-		Rule: string(found.state.Rule), Tensor: name, Offset: request.GetOffset(), Summary: found.recent[len(found.recent)-1],
-		Hyperparameters: found.state.DescribeGroups()[t.Group], Momentum: cmp.Or(group.Momentum, group.Beta1),
-		PreviousParameters: before[state.Parameters], PreviousVelocity: before[state.Velocity], Gradient: before[state.Gradient],
-		Parameters: after[state.Parameters], Velocity: after[state.Velocity],
+		Rule: string(found.State.Rule), Tensor: name, Offset: request.GetOffset(),
+		Summary:         found.note.GetSummary(),
+		Hyperparameters: found.State.DescribeGroups()[t.Group], Momentum: cmp.Or(group.Momentum, group.Beta1),
+		PreviousParameters: before[state.Parameters], PreviousVelocity: before[state.Velocity],
+		Gradient: before[state.Gradient], Parameters: after[state.Parameters], Velocity: after[state.Velocity],
 	}
 	if probeMomentum != nil {
 		response.Momentum = *probeMomentum

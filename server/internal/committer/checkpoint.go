@@ -1,0 +1,102 @@
+package committer
+
+import (
+	"context"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/ledger"
+)
+
+const maxCheckpoints = 4096
+
+// Checkpoint names the last whole state. Where steps are logged that takes one small record.
+func (s *Session) Checkpoint(
+	ctx context.Context, request *ledger.Request, name string, replace bool,
+) (*pb.Checkpoint, error) {
+	if err := fault.CheckName("checkpoint", name); err != nil {
+		return nil, err
+	}
+	var made *pb.Checkpoint
+	receipt, err := s.change(ctx, request, func(c *change) (err error) {
+		made, err = c.checkpoint(name, replace)
+		return err
+	})
+	if first := receipt.GetSummary(); first != nil {
+		made = &pb.Checkpoint{Name: name, Step: first.GetPosition().GetStep(), CreateTime: first.GetTime()}
+	}
+	return made, err
+}
+
+func (c *change) checkpoint(name string, replace bool) (*pb.Checkpoint, error) {
+	view, note, err := c.takeTurn()
+	if err != nil {
+		return nil, err
+	}
+	existing, count := view.Ledger.Checkpoint(name), len(view.Ledger.GetCheckpoints())
+	switch {
+	case existing != nil && !replace:
+		return nil, fault.New(pb.Reason_REASON_CHECKPOINT_EXISTS,
+			"session %q already has a checkpoint %q, at step %d; ask to replace it, or choose another name",
+			c.name, name, existing.GetCheckpoint().GetStep())
+	case existing != nil:
+		note.DeleteCheckpoints = []string{name}
+	case count >= maxCheckpoints:
+		return nil, fault.Limit("session %q has %d checkpoints, which is the limit; delete some", c.name, count)
+	}
+	whole := view.LastWhole()
+	note.Summary.Position.Step = whole.GetStep() // A repeat is answered from the receipt.
+	if whole.GetSeq() == 0 {
+		base := &ledger.Mark{Seq: c.archive.Log().Last() + 1, Step: whole.GetStep()}
+		return ledger.AddCheckpoint(note, name, base), c.saveWholeWhileStepping(view, note)
+	}
+	made := ledger.AddCheckpoint(note, name, whole)
+	c.splitLogAtCheckpoint(view)
+	if err := c.appendNote(note, false); err != nil {
+		return nil, err
+	}
+	if existing != nil {
+		c.pruneInBackground()
+	}
+	return made, nil
+}
+
+// saveWholeWhileStepping commits the last whole state as a base while steps, which do not use the log, go on.
+func (c *change) saveWholeWhileStepping(view *View, note *ledger.Note) error {
+	whole := view.wholeToSave()
+	whole.State.Retain()
+	c.releaseTurn()
+	base, err := c.writeBase(whole, note)
+	whole.State.Release()
+	if err != nil {
+		return err
+	}
+	_ = c.awaitTurn(context.Background()) // It cannot fail, and the base has to be entered.
+	c.hasTurn = true
+	c.publishSaved(base, note)
+	c.pruneInBackground()
+	if c.view.Load().State == base.State && c.Err() == nil {
+		_ = c.appendNote(&ledger.Note{Unsaved: new(false)}, false) // Without it, a crash only starts a needless timeline.
+	}
+	return nil
+}
+
+// DeleteCheckpoint lets a checkpoint's state be pruned.
+func (s *Session) DeleteCheckpoint(ctx context.Context, request *ledger.Request, name string) error {
+	_, err := s.change(ctx, request, func(c *change) error {
+		view, note, err := c.takeTurn()
+		if err != nil {
+			return err
+		}
+		if _, err := c.archive.FindCheckpoint(view.Ledger, name); err != nil {
+			return err
+		}
+		note.DeleteCheckpoints = []string{name}
+		if err := c.appendNote(note, true); err != nil {
+			return err
+		}
+		c.pruneInBackground()
+		return nil
+	})
+	return err
+}

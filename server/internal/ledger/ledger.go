@@ -1,0 +1,184 @@
+// Package ledger is what a session knows beside its state: its timeline, settings, checkpoints, workers and receipts.
+//
+// It is pure data. A Ledger never changes: After returns the one that follows a note, and shares with it all that the
+// note left alone. Live commits and replay both go that way.
+package ledger
+
+import (
+	"cmp"
+	"crypto/rand"
+	"maps"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
+)
+
+const recentSteps = 256
+
+// Note is what an entry changes in the ledger.
+type Note = storagev1.Note
+
+type fields = storagev1.Ledger
+
+// Ledger has the getters of the stored message, but for the receipts, which Receipt looks up.
+type Ledger struct {
+	*fields
+	receipts receipts
+	// Recent holds the summaries of the latest steps, and is not stored.
+	Recent []*pb.StepSummary
+}
+
+// NewID returns a random id for a session or a timeline.
+func NewID() string { return strings.ToLower(rand.Text()[:16]) }
+
+// New returns the ledger of a session that is being created. The parent may be nil.
+func New(parent *pb.Parent) *Ledger {
+	return &Ledger{fields: &fields{Id: NewID(), CreateTime: timestamppb.Now(), Parent: parent}}
+}
+
+// FromStored takes over a message that was read from a snapshot.
+func FromStored(stored *storagev1.Ledger) *Ledger {
+	l := &Ledger{fields: stored, receipts: receipts{older: stored.GetReceipts()}}
+	stored.Receipts = nil
+	return l
+}
+
+// Stored returns the message for a snapshot, which must not be altered.
+func (l *Ledger) Stored() *storagev1.Ledger {
+	stored := l.shallowCopy().fields
+	stored.Receipts = l.receipts.all()
+	return stored
+}
+
+// shallowCopy returns a ledger whose fields may be replaced, but not altered in place.
+func (l *Ledger) shallowCopy() *Ledger {
+	next := *l
+	next.fields = &fields{}
+	target := next.ProtoReflect()
+	l.ProtoReflect().Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
+		target.Set(field, value)
+		return true
+	})
+	return &next
+}
+
+// NewNote returns a note that so far only says where and when.
+func (l *Ledger) NewNote(step uint64) *Note {
+	position := &pb.Position{Step: step, Timeline: l.GetTimeline()}
+	return &Note{Summary: &pb.StepSummary{Position: position, Time: timestamppb.Now()}}
+}
+
+// StartTimeline makes a note begin a timeline, for a cause that users will read.
+func StartTimeline(note *Note, cause string) {
+	note.Summary.Position.Timeline = NewID()
+	note.TimelineCause = cause
+}
+
+// ReplaceState is StartTimeline for a note that comes with another state. The step that is left may be unknown.
+func ReplaceState(note *Note, cause string, fromStep *uint64) {
+	StartTimeline(note, cause)
+	note.Replacement = &pb.Replacement{
+		Cause: cause, Time: note.GetSummary().GetTime(), FromStep: fromStep,
+		ToStep: note.GetSummary().GetPosition().GetStep(),
+	}
+}
+
+// After returns the ledger that follows a note, which must not be altered from then on.
+//
+// The note of a checkpoint that was written beside steps comes after theirs, though it is older. So neither the time
+// nor a writer's receipt ever goes back.
+func (l *Ledger) After(note *Note) *Ledger {
+	next := l.shallowCopy()
+	if at := note.GetSummary().GetTime(); at.AsTime().After(l.GetUpdateTime().AsTime()) {
+		next.UpdateTime = at
+	}
+	if note.GetTimelineCause() != "" {
+		next.startTimeline(note.GetSummary().GetPosition(), note.GetTimelineCause())
+	}
+	next.Settings = cmp.Or(note.GetSettings(), l.GetSettings())
+	next.Origin = cmp.Or(note.GetOrigin(), l.GetOrigin())
+	next.LastReplacement = cmp.Or(note.GetReplacement(), l.GetLastReplacement())
+	next.NoisedSteps += note.GetNoisedSteps()
+	next.LastWhole = cmp.Or(note.GetLastWhole(), l.GetLastWhole())
+	if note.GetFinishes() {
+		next.LastWhole = nil
+	}
+	if note.Unsaved != nil {
+		next.Unsaved = note.GetUnsaved()
+	}
+	if note.Vacancies != nil {
+		next.Vacancies = note.GetVacancies()
+	}
+	if len(note.GetMembers()) > 0 {
+		next.Members = merged(next.GetMembers(), note.GetMembers())
+	}
+	if len(note.GetAddCheckpoints())+len(note.GetDeleteCheckpoints()) > 0 {
+		next.Checkpoints = checkpointsAfter(l.GetCheckpoints(), note)
+	}
+	if note.GetStepped() {
+		next.Recent = append(next.Recent[max(0, len(next.Recent)+1-recentSteps):], note.GetSummary())
+	}
+	next.receipts = l.receipts.after(note)
+	return next
+}
+
+func (l *Ledger) startTimeline(at *pb.Position, cause string) {
+	l.Timeline = at.GetTimeline()
+	l.TimelineCause = cause
+	l.Recent = slices.DeleteFunc(slices.Clone(l.Recent), func(step *pb.StepSummary) bool {
+		return step.GetPosition().GetStep() > at.GetStep()
+	})
+	// A worker that counted in a step which is now undone would otherwise be late for every round before it.
+	l.Members = maps.Clone(l.GetMembers())
+	for worker, member := range l.GetMembers() {
+		if member.GetCountedStep() > at.GetStep() {
+			l.Members[worker] = proto.CloneOf(member)
+			l.Members[worker].CountedStep = 0
+		}
+	}
+}
+
+// merged returns a new map, in which the entries of the second win.
+func merged[V any](first, second map[string]V) map[string]V {
+	both := make(map[string]V, max(len(first), len(second)))
+	maps.Copy(both, first)
+	maps.Copy(both, second)
+	return both
+}
+
+// WithLineage returns the ledger with another lineage.
+func (l *Ledger) WithLineage(lineage []*storagev1.Span) *Ledger {
+	next := l.shallowCopy()
+	next.Lineage = lineage
+	return next
+}
+
+// WithPastOf returns the ledger of a session that goes back to an earlier state, whose ledger is given.
+func (l *Ledger) WithPastOf(earlier *Ledger) *Ledger {
+	next := l.WithLineage(earlier.GetLineage())
+	next.Origin = earlier.GetOrigin()
+	next.Recent = earlier.Recent
+	return next
+}
+
+// LogsSteps reports whether each step is stored before it is acknowledged.
+func (l *Ledger) LogsSteps() bool {
+	return l.GetSettings().GetDurability() != pb.Durability_DURABILITY_CHECKPOINT
+}
+
+// Unfinished reports whether the state is in the middle of an iteration.
+func (l *Ledger) Unfinished() bool { return l.GetLastWhole() != nil }
+
+// WholeStep returns the step of the last whole state while the state is unfinished, and otherwise nil.
+func (l *Ledger) WholeStep() *uint64 {
+	if !l.Unfinished() {
+		return nil
+	}
+	return new(l.GetLastWhole().GetStep())
+}
