@@ -75,9 +75,9 @@ check-generated: generate
 	git diff --exit-code -- $(GENERATED)
 	test -z "$$(git ls-files --others --exclude-standard -- $(GENERATED))"
 
-# Needs Linux, iproute2 and util-linux. Rewrites the tables in docs/performance.md.
+# Needs Linux, iproute2 and util-linux. Rewrites the tables of SUITES, or of all, in docs/.
 bench:
-	$(PYTHON_TASK) bench
+	$(PYTHON_TASK) bench $(SUITES)
 
 # Needs what test-cluster and bench need.
 bench-cluster:

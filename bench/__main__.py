@@ -1,4 +1,4 @@
-"""Measures optstate beside its peers, checks every result, and writes the figures into docs/performance.md.
+"""Measures optstate beside its peers, checks every result, and rewrites each suite's table in docs/.
 
 It needs Linux with user namespaces, iproute2 and util-linux, 16 GiB of free memory and 20 GiB of disk. The data
 goes under bench/out, or under $OPTSTATE_BENCH_DISK. A run with --quick, --client or --model only prints its rows.
@@ -12,16 +12,15 @@ import subprocess
 import sys
 import time
 import traceback
-from pathlib import Path
 
-from bench import models, report, results
+from bench import machine, models, report
 from bench.arena import CLIENTS, Arena
-from bench.paths import CHART, OUT, PAGE, RESULTS, ROOT, SCRATCH
+from bench.paths import OUT, ROOT, SCRATCH
 from bench.suites import SUITES
 
 # Nothing in these namespaces has a route out, which Ray would try, and nothing in them outlives the run.
 _ISOLATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-_LINE = "  {:44} {:14} {:>18} | {:16} {:>18} {:>7} {:7} {:10} {:7} {} {}"
+_LINE = "  {:44} {:14} {:>18} | {:16} {:>18} {:>7} {:7} {}"
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # A peer's server warns when its caller exits.
@@ -42,7 +41,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="check that it works, on sizes too small to mean anything")
     parser.add_argument("--client", action="append", default=[], choices=CLIENTS, help="leave out the other clients")
     parser.add_argument("--model", action="append", default=[], choices=names, help="leave out the other models")
-    parser.add_argument("--render", action="store_true", help="only rewrite the page from the stored results")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for name in sorted(set(options.suites) - SUITES.keys()):
@@ -50,31 +48,19 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def render(stored: Path, page: Path, chart: Path) -> None:
-    found = results.load(stored)
-    if not found:
-        raise SystemExit(f"{stored} holds no results; run a suite first")
-    report.render({name: found[name] for name in SUITES if name in found}, page, chart)
-    print(f"Wrote {page}")
-
-
 def run(options: argparse.Namespace) -> int:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # For all contestants. A host's BBR would spend a tenth of a loopback transfer on pacing it.
     route = ["local", "127.0.0.1", "dev", "lo", "table", "local", "congctl", "reno"]
     subprocess.run(["ip", "route", "replace", *route], check=True)
-    if results.file_system() in ("tmpfs", "ramfs"):
+    if machine.file_system() in ("tmpfs", "ramfs"):
         raise SystemExit(f"{SCRATCH} is in memory, where a sync costs nothing; set OPTSTATE_BENCH_DISK to a disk")
-    arena, machine = Arena(options.quick, options.client, options.model), results.describe_machine()
-    stored, page, chart = RESULTS, PAGE, CHART
-    if options.quick or options.client or options.model:
-        # These figures must not reach the real page, but the rendering needs its check too.
-        stored, page, chart = (OUT / f"trial-{path.name}" for path in (RESULTS, PAGE, CHART))
-        stored.unlink(missing_ok=True)
-        shutil.copyfile(PAGE, page)
+    arena = Arena(options.quick, options.client, options.model)
+    is_partial = options.quick or options.client or options.model
     failed = []
     for name in options.suites or SUITES:
         print(f"{name}: {SUITES[name].__doc__}", flush=True)
+        page = report.page_of(name)
         start, rows = time.monotonic(), []
         try:
             for row in SUITES[name](arena):
@@ -84,11 +70,11 @@ def run(options: argparse.Namespace) -> int:
             traceback.print_exc()
             failed.append(name)
             continue
-        results.merge(stored, name, results.Measured(rows, machine))
-        print(f"  {time.monotonic() - start:.0f} s", flush=True)
+        if not is_partial:
+            report.publish(name, rows, machine.describe())
+        print(f"  {time.monotonic() - start:.0f} s" + ("" if is_partial else f"; wrote {page}"), flush=True)
     if failed:
-        raise SystemExit(f"These suites failed, so the page is as it was: {', '.join(failed)}")
-    render(stored, page, chart)
+        raise SystemExit(f"These suites failed, so their tables are as they were: {', '.join(failed)}")
     return 0
 
 
@@ -96,9 +82,6 @@ def main() -> int:
     options = parse()
     # The first process of a PID namespace would ignore the signal, and the outer one must clean up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    if options.render:
-        render(RESULTS, PAGE, CHART)
-        return 0
     if options.isolated:
         return run(options)
     build = ["go", "build", "-o", f"{OUT}/", "./cmd/optstate", "./bench/driver"]

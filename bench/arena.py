@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bench.contestants import floors, go, python, ray_actor, rpc, tuning
+from bench.contestants import go, python, ray_actor, rpc, tuning
 from bench.models import Model
 from bench.processes import Route, fresh_server, isolated
-from bench.rows import Figure, Row
+from bench.rows import Figure
 from bench.timing import Outcome
 from bench.workload import Job, compare, expected, patterns
 
@@ -31,11 +31,6 @@ def _fastest(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
     for outcome in outcomes:
         compare(outcome.parameters, expected(job), exact=False)
     return min(outcomes, key=lambda outcome: outcome.elapsed)
-
-
-def _best(label: str, outcomes: Sequence[Outcome]) -> Figure:
-    """Takes the fastest of a few runs, so that noise cannot pass for a limit."""
-    return Figure.of_steps(label, min(outcomes, key=lambda outcome: outcome.elapsed))
 
 
 def _figure(label: str, job: Job, outcome: Outcome) -> Figure:
@@ -87,17 +82,10 @@ class Arena:
         with fresh_server(route) as server:
             return _figure(CLIENTS[client], job, self.run(client, job, server.address))
 
-    def rpc(self, job: Job, route: Route, *, untuned_too: bool = True) -> Figure:
-        def best(tunings: Sequence[tuning.Tuning]) -> Figure:
-            outcome = _fastest(job, [rpc.pytorch_rpc(job, route, each) for each in tunings])
-            return _figure("RPC, saving" if job.durable else "RPC, not saving", job, outcome)
-
-        tuned = best(tuning.candidates(job, route)[: 1 if self.quick else None])
-        if not untuned_too:
-            return tuned
-        default = best([tuning.untuned(route)])
-        pick = max if default.unit == "steps/s" else min
-        return replace(pick(tuned, default, key=lambda figure: figure.value), untuned=default.value)
+    def rpc(self, job: Job, route: Route) -> Figure:
+        tunings = tuning.candidates(job, route)[: 1 if self.quick else None]
+        outcome = _fastest(job, [rpc.pytorch_rpc(job, route, each) for each in tunings])
+        return _figure("RPC, saving" if job.durable else "RPC, not saving", job, outcome)
 
     def ray(self, jobs: list[Job]) -> list[Figure]:
         outcomes = zip(jobs, isolated(ray_actor.ray_actor, jobs), strict=True)
@@ -106,47 +94,9 @@ class Arena:
     def raw_tcp(self, job: Job, route: Route) -> Figure:
         return Figure.of_steps("raw TCP echo", _check_echo(job, go.raw_tcp(job, route)))
 
-    def grpc_echo(self, client: str, job: Job, route: Route) -> Figure:
-        def run() -> Outcome:
-            if client == "go":
-                return _check_echo(job, go.drive(job, address, "grpc"))
-            return _check_echo(job, isolated(floors.grpcio_echo, job, address))
-
-        with floors.server(route, "grpc-echo") as address:
-            return self._floor("gRPC echo", run)
-
-    def passes(self, client: str, job: Job) -> Figure:
-        mode = "model-passes" if client == "torch" else "passes"
-        return self._floor("memory passes", lambda: check_ours(job, go.drive(job, mode=mode)))
-
-    def bare(self, client: str, job: Job, route: Route) -> Figure:
-        """Returns the bare pipeline at its best size of chunk."""
-
-        def run(job: Job) -> Outcome:
-            with floors.bare_server(job, route) as address:
-                if client == "go":
-                    return check_ours(job, go.drive(job, address, "bare"))
-                return check_ours(job, isolated(floors.grpcio_bare, job, address, client == "torch"))
-
-        sizes = (512, 1024, 2048, 4096) if route.same_host else (256, 512, 1024)
-        return _best("bare pipeline", [run(replace(job, chunk_bytes=size << 10)) for size in sizes[: self._tries(4)]])
-
-    def with_floor(self, row: Row, *candidates: Callable[[], Figure]) -> Row:
-        """Gives a missed row the first floor that misses too, or else the last. A quick run tries them all."""
-        for floor in candidates:
-            if self.quick or (row.verdict == "missed" and not row.is_beyond_floor):
-                row = replace(row, floor=floor())
-        return row
-
-    def _tries(self, full: int) -> int:
-        return 1 if self.quick else full
-
-    def _floor(self, label: str, run: Callable[[], Outcome]) -> Figure:
-        return _best(label, [run() for _ in range(self._tries(3))])
-
     def in_turn(self, first: Callable[[], Figure], second: Callable[[], Figure]) -> tuple[Figure, Figure]:
         """Returns the pair with the median ratio, for sides so close that the machine's drift would decide."""
-        pairs = [(first(), second()) for _ in range(self._tries(5))]
+        pairs = [(first(), second()) for _ in range(1 if self.quick else 5)]
         return sorted(pairs, key=lambda pair: pair[0].value / pair[1].value)[len(pairs) // 2]
 
     def package(self, job: Job) -> Figure:

@@ -1,31 +1,17 @@
-"""Writes the results into the marked sections of a Markdown page.
+"""Writes a suite's rows into the docs, which are the only place where results are kept.
 
-A section lies between `<!-- bench:NAME -->` and `<!-- /bench -->`. NAME is a suite, `machine`, `chart` or `missed`.
+A suite's table lies between `<!-- bench:SUITE -->` and `<!-- /bench -->`, in any page.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
-from bench import chart
-from bench.results import Measured
+from bench.paths import DOCS
 from bench.rows import Figure, Row
 
-_SECTION = re.compile(r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
-_HEADINGS = (
-    "Case",
-    "Ours",
-    "Value (p99)",
-    "Against",
-    "Value (p99)",
-    "Ratio",
-    "Target",
-    "Result",
-    "Ratio, peer untuned",
-    "Floor",
-    "Ratio at the floor",
-)
+_HEADINGS = ("Case", "Ours", "Value (p99)", "Against", "Value (p99)", "Ratio", "Target", "Result")
 
 
 def _number(value: float) -> str:
@@ -46,16 +32,7 @@ def cells(row: Row) -> list[str]:
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}" + ("" if row.bound else "×")
     target = "" if row.target is None else f"≤ {row.target:.3g}" if row.bound else f"≥ {row.target:.3g}×"
     verdict = "**missed**" if row.verdict == "missed" else row.verdict
-    untuned = ""
-    if row.other and row.other.untuned:
-        untuned = f"{replace(row, other=replace(row.other, value=row.other.untuned)).ratio:.2f}×"
-    floor = ["", ""]
-    if row.floor:
-        floor = [
-            f"{row.floor.label}, {_number(1e3 * row.floor.value)} ms",
-            f"{replace(row, ours=row.floor).ratio:.2f}×",
-        ]
-    return [row.case, row.ours.label, _amount(row.ours), *other, ratio, target, verdict, untuned, *floor]
+    return [row.case, row.ours.label, _amount(row.ours), *other, ratio, target, verdict]
 
 
 def _table(rows: Iterable[Row]) -> str:
@@ -65,39 +42,14 @@ def _table(rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _machine(results: Mapping[str, Measured]) -> str:
-    """Says which suites a fact holds for, if it does not hold for all."""
-    facts: dict[tuple[str, str], list[str]] = {}
-    for suite, measured in results.items():
-        for fact in measured.machine.items():
-            facts.setdefault(fact, []).append(suite)
-    return "\n".join(
-        f"- {name}: {value}" + ("" if len(suites) == len(results) else f" ({', '.join(suites)})")
-        for (name, value), suites in facts.items()
-    )
+def page_of(suite: str) -> Path:
+    for page in sorted(DOCS.glob("*.md")):
+        if f"<!-- bench:{suite} -->" in page.read_text():
+            return page
+    raise SystemExit(f"No page in {DOCS} has the section <!-- bench:{suite} --> ... <!-- /bench -->")
 
 
-def _missed(rows: Sequence[Row]) -> str:
-    missed = [row for row in rows if row.verdict == "missed"]
-    targets = sum(row.target is not None for row in rows)
-    if not missed:
-        return f"All {targets} targets are met."
-    beyond = sum(row.is_beyond_floor for row in missed)
-    return (
-        f"Of {targets} targets, {targets - len(missed)} are met. These are not, and for {beyond} of them "
-        f"even the floor is too slow:\n\n{_table(missed)}"
-    )
-
-
-def render(results: Mapping[str, Measured], page: Path, picture: Path) -> None:
-    """A suite that has no results keeps its section. The sections that sum up come from `results` alone."""
-    rows = [row for measured in results.values() for row in measured.rows]
-    sections = {suite: _table(measured.rows) for suite, measured in results.items()}
-    sections |= {"machine": _machine(results), "missed": _missed(rows)}
-    if headlines := [row for row in rows if row.headline]:
-        chart.draw(headlines, picture)
-        sections["chart"] = f"![How many times as fast as PyTorch each client is, case by case]({picture.name})"
-    text = page.read_text()
-    if unmarked := results.keys() - {match[2] for match in _SECTION.finditer(text)}:
-        raise SystemExit(f"{page} lacks the section <!-- bench:{min(unmarked)} --> ... <!-- /bench -->")
-    page.write_text(_SECTION.sub(lambda m: f"{m[1]}\n{sections[m[2]]}\n\n{m[3]}" if m[2] in sections else m[0], text))
+def publish(suite: str, rows: Iterable[Row], machine: str) -> None:
+    page = page_of(suite)
+    section = re.compile(rf"(?<=<!-- bench:{suite} -->\n).*?(?=<!-- /bench -->)", re.DOTALL)
+    page.write_text(section.sub(lambda _: f"\n{_table(rows)}\n\n{textwrap.fill(machine, 120)}\n\n", page.read_text()))

@@ -1,7 +1,7 @@
 """What a suite reports."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
 
@@ -17,8 +17,6 @@ class Figure:
     unit: Unit = "seconds"
     p99: float | None = None
     median: float | None = None
-    untuned: float | None = None
-    """A peer's value under PyTorch's default settings."""
 
     @classmethod
     def of_steps(cls, label: str, outcome: Outcome) -> Self:
@@ -40,10 +38,6 @@ class Row:
     bound: bool = False
     """`other` is a baseline or a limit, and the ratio is ours ÷ other. Otherwise it is a peer, and the ratio says
     how many times as fast we are."""
-    headline: bool = False
-    """The row belongs in the chart."""
-    floor: Figure | None = None
-    """The time of a program that does only a part of the step."""
 
     @property
     def ratio(self) -> float | None:
@@ -59,13 +53,3 @@ class Row:
         if self.target is None:
             return "slower" if self.ratio < 1 and not self.bound else ""
         return "met" if (self.ratio <= self.target if self.bound else self.ratio >= self.target) else "missed"
-
-    @property
-    def is_beyond_floor(self) -> bool:
-        """Even the floor misses the target."""
-        return self.floor is not None and replace(self, ours=self.floor).verdict == "missed"
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        figures: dict[str, Any] = {side: stored[side] and Figure(**stored[side]) for side in ("ours", "other", "floor")}
-        return cls(**stored | figures)

@@ -39,7 +39,8 @@ class Job:
     """Durability `step` for us, and torch.save with fsync for a peer."""
     sessions: int = 1
     workers: int = 0
-    bfloat16: bool = False
+    wire: Literal["bfloat16", "float16"] | None = None
+    channels_last: bool = False
     chunk_bytes: int = 0
     momentum: bool = True
 
@@ -121,7 +122,7 @@ def expected(job: Job) -> Floats:
     """Returns one period of the parameters that PyTorch's default optimizer ends with."""
 
     def on_the_wire(values: torch.Tensor) -> torch.Tensor:
-        return values.bfloat16().float() if job.bfloat16 else values
+        return values.to(getattr(torch, job.wire)).float() if job.wire else values
 
     parameters, *sent = map(torch.tensor, patterns(job.model))
     sent = [on_the_wire(gradient) for gradient in sent]

@@ -12,7 +12,7 @@ from bench.timing import Outcome
 from bench.workload import Job, patterns
 
 
-def encode(job: Job, address: str) -> bytes:
+def _encode(job: Job, address: str) -> bytes:
     request = vars(job) | {
         "address": address,
         "shapes": job.model.shapes,
@@ -24,7 +24,7 @@ def encode(job: Job, address: str) -> bytes:
 
 
 def drive(job: Job, address: str = "", mode: str = "client") -> Outcome:
-    output = subprocess.run([DRIVER, mode], input=encode(job, address), stdout=subprocess.PIPE, check=True)
+    output = subprocess.run([DRIVER, mode], input=_encode(job, address), stdout=subprocess.PIPE, check=True)
     reply = json.loads(output.stdout)
     return Outcome(reply["Seconds"], reply["Elapsed"], np.frombuffer(base64.b64decode(reply["Parameters"]), np.float32))
 

@@ -16,14 +16,13 @@ def _settings(job: Job) -> dict[str, Any]:
 
 def numpy_client(job: Job, address: str) -> Outcome:
     initial, gradients = inputs(job.model)
-    wire = "bfloat16" if job.bfloat16 else None
 
     def lane(index: int) -> Lane:
         client = optstate.connect(address)
         if job.workers:
-            session, weight = client.open("s0", worker=f"w{index:04}", wire=wire), index + 1
+            session, weight = client.open("s0", worker=f"w{index:04}", wire=job.wire), index + 1
         else:
-            session, weight = client.create(f"s{index}", initial, rule=job.rule, wire=wire, **_settings(job)), None
+            session, weight = client.create(f"s{index}", initial, rule=job.rule, wire=job.wire, **_settings(job)), None
         return Lane(lambda turn: session.step(gradients[turn], weight=weight), lambda: session.parameters.values())
 
     if job.workers:
@@ -34,11 +33,17 @@ def numpy_client(job: Job, address: str) -> Outcome:
 
 def torch_client(job: Job, address: str) -> Outcome:
     initial, gradients = torch_inputs(job.model)
+    if job.channels_last:
+        initial, *gradients = ([_channels_last(tensor) for tensor in tensors] for tensors in (initial, *gradients))
     parameters: list[torch.Tensor] = [torch.nn.Parameter(tensor) for tensor in initial]
     kind = {"sgd": optstate.torch.SGD, "adamw": optstate.torch.AdamW}[job.rule]
     with optstate.connect(address) as client:
         optimizer = kind(by_name(parameters).items(), client=client, session="s0", **_settings(job))
         return race(job, [_optimizer_lane(optimizer, parameters, gradients)])
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 def torch_in_process(job: Job, fused: bool, threads: int) -> Outcome:

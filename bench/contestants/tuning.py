@@ -40,10 +40,6 @@ class Tuning:
 TUNED = Tuning(rpc_threads=4, huge_pages=True, keep_heap=True, checksum=False)
 
 
-def untuned(route: Route) -> Tuning:
-    return Tuning() if route.same_host else Tuning(("uv",), ("mpt_uv", "basic"))
-
-
 def candidates(job: Job, route: Route) -> list[Tuning]:
     """Returns the settings that may be the fastest. The benchmark runs each, and takes the best."""
     large = job.model.size > 1_000_000

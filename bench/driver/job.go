@@ -20,7 +20,8 @@ type job struct {
 	Warmup, Steps     int
 	Rule              optimizer.Rule
 	Hyperparameters   *client.Hyperparameters
-	Durable, BFloat16 bool
+	Durable           bool
+	Wire              string
 	Sessions, Workers int
 	ChunkBytes        int `json:"chunk_bytes"`
 	// Patterns holds one period of the initial parameters and of each gradient.

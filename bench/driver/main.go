@@ -3,9 +3,8 @@
 // Command driver runs the benchmark's Go contestants. It reads a job as JSON from standard input, and writes the
 // times and the final parameters to standard output. The benchmark, which starts it, checks them.
 //
-//	driver client | crowd | in-process | raw | grpc | bare | passes | model-passes
-//	driver echo | grpc-echo ADDRESS
-//	driver bare ADDRESS DIRECTORY
+//	driver client | crowd | in-process | raw
+//	driver echo ADDRESS
 package main
 
 import (
@@ -17,14 +16,10 @@ import (
 )
 
 var contestants = map[string]func(context.Context, *job) (*outcome, error){
-	"client":       stepSessions,
-	"crowd":        visitSessions,
-	"in-process":   stepInProcess,
-	"raw":          echoGradients,
-	"grpc":         echoOverGRPC,
-	"bare":         stepBare,
-	"passes":       func(ctx context.Context, j *job) (*outcome, error) { return stepPasses(ctx, j, false) },
-	"model-passes": func(ctx context.Context, j *job) (*outcome, error) { return stepPasses(ctx, j, true) },
+	"client":     stepSessions,
+	"crowd":      visitSessions,
+	"in-process": stepInProcess,
+	"raw":        echoGradients,
 }
 
 func main() {
@@ -37,12 +32,8 @@ func run(args []string) error {
 	switch {
 	case len(args) == 2 && args[0] == "echo":
 		return serveEcho(args[1])
-	case len(args) == 2 && args[0] == "grpc-echo":
-		return serveAsIs(args[1], echoMessages)
-	case len(args) == 3 && args[0] == "bare":
-		return serveBare(args[1], args[2])
 	case len(args) != 1 || contestants[args[0]] == nil:
-		return errors.New("usage: driver CONTESTANT, or driver SERVER ADDRESS [DIRECTORY]")
+		return errors.New("usage: driver CONTESTANT, or driver echo ADDRESS")
 	}
 	var j job
 	if err := json.NewDecoder(os.Stdin).Decode(&j); err != nil {

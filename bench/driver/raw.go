@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 
@@ -16,10 +17,11 @@ const echoBufferBytes = 256 << 10
 
 // serveEcho returns one connection's bytes as they arrive.
 func serveEcho(address string) error {
-	listener, err := listen(address)
+	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return err
 	}
+	fmt.Println("listening on", listener.Addr())
 	conn, err := listener.Accept()
 	if err != nil {
 		return err

@@ -22,8 +22,9 @@ func (j *job) connect(ctx context.Context) (*client.Client, error) {
 
 func (j *job) options() []client.SessionOption {
 	options := []client.SessionOption{client.WithChunkBytes(j.ChunkBytes)}
-	if j.BFloat16 {
-		options = append(options, client.SendAs(client.BFloat16), client.ReceiveAs(client.BFloat16))
+	if j.Wire != "" {
+		half := map[string]client.DType{"bfloat16": client.BFloat16, "float16": client.Float16}[j.Wire]
+		options = append(options, client.SendAs(half), client.ReceiveAs(half))
 	}
 	return options
 }

@@ -1,4 +1,4 @@
-"""The suites, in the order in which they run and are shown. Each yields its rows as it measures them."""
+"""The suites, in the order in which they run. Each yields its rows as it measures them."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,13 +7,13 @@ from bench.rows import Row
 from bench.suites import operations, rounds, scale, steps
 
 SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
-    "tcp": steps.tcp,
-    "host": steps.host,
+    "steps": steps.steps,
+    "baselines": steps.baselines,
+    "unsaved": steps.unsaved,
     "link": steps.link,
     "adamw": steps.adamw,
     "models": steps.real_models,
     "tensors": steps.many_tensors,
-    "sessions": steps.many_sessions,
     "in-process": steps.in_process,
     "rounds": rounds.rounds,
     "workers": rounds.within_the_budget,

@@ -82,7 +82,7 @@ def _checkpoint(model: Model, repeats: int) -> Row:
             kept = session.state(checkpoint=f"at{steps}")
             compare(fold(kept.parameters.values()), expected(replace(job, steps=steps)))
     large = model.name == "25M"
-    return Row(f"{model.name}, named checkpoint", ours, peer, 20 if large else None, headline=large)
+    return Row(f"{model.name}, named checkpoint", ours, peer, 20 if large else None)
 
 
 def _on_a_session(job: Job, repeats: int, directory: Path) -> Iterator[tuple[str, Figure]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from bench.arena import Arena
 from bench.models import M1, M10, M25
@@ -29,9 +28,7 @@ def _beside_the_peer(arena: Arena) -> Iterator[Row]:
             peer = arena.rpc(replace(job, steps=peer_steps), route)
             for client in arena.clients(*clients):
                 case = f"8 workers at {model.name}, {route.name}"
-                row = Row(case, arena.ours(client, job, route), peer, 2, headline=route is TCP)
-                floor = arena.grpc_echo if route is TCP else arena.bare
-                yield arena.with_floor(row, partial(floor, client, replace(job, steps=peer_steps), route))
+                yield Row(case, arena.ours(client, job, route), peer)
 
 
 def _against_the_count(arena: Arena) -> Iterator[Row]:
