@@ -111,7 +111,7 @@ func TestPlainWeightsStartASessionOnlyWhenAsked(t *testing.T) {
 		"torch.save": []byte("PK\x03\x04 and so on"),
 		"git lfs":    []byte("version https://git-lfs.github.com/spec/v1"),
 		"empty":      nil,
-		"F8_E4M3":    safetensorsFile(`{"w":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}`, 0),
+		"F8_E3M4":    safetensorsFile(`{"w":{"dtype":"F8_E3M4","shape":[1],"data_offsets":[0,1]}}`, 0),
 		"twice":      safetensorsFile(`{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}`, 0),
 		"should lie": safetensorsFile(`{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}}`, 0, 0, 0, 0),
 	} {
