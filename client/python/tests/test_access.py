@@ -5,6 +5,7 @@ import time
 import grpc
 import numpy as np
 import pytest
+from servers import wait_until
 
 import optstate
 from optstate import _binary
@@ -132,3 +133,18 @@ def test_a_busy_server_is_waited_for(serve):
     with optstate.connect(serve("--max-request-rate", "4"), retry_for=5) as client:
         train(client)
         assert [len(client.sessions()) for _ in range(4)] == [1] * 4
+
+
+def test_a_token_file_is_rotated_in_mid_run(serve, tmp_path, tokens, token):
+    address, file = serve("--tokens", tokens), tmp_path / "token.txt"
+    file.write_text(token)
+    with optstate.connect(address, token_file=file) as client, optstate.connect(address, token=token) as with_old:
+        s = train(client)
+        file.write_text("")
+        assert s.info().step == 2
+        file.write_text(command("token", "create", "heir", "--role", "worker", "--tokens", tokens))
+        command("token", "revoke", "trainer", "--tokens", tokens)
+        with pytest.raises(optstate.Unauthenticated):
+            wait_until(lambda: not with_old.sessions())
+        s.step({"w": np.zeros(1)})
+        assert (s.step_count, s.parameters["w"][0]) == (3, -1)

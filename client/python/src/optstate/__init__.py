@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from optstate.errors import (
+    BelowQuorum,
     CheckpointExists,
     CheckpointNotFound,
     Damaged,
@@ -37,7 +38,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 if TYPE_CHECKING:
     from optstate._client import Client, connect, local
-    from optstate._records import Checkpoint, Round, SessionInfo, StepDetail, StepResult, StepSummary, Takeover, Verdict
+    from optstate._records import Checkpoint, SessionInfo, StepDetail, StepResult, StepSummary, Takeover, Verdict
+    from optstate._round_records import Contribution, Round, WorkerInfo
     from optstate._session import Session
     from optstate._state import State
 else:
@@ -45,7 +47,7 @@ else:
     def __getattr__(name: str) -> object:
         # NumPy and gRPC load on first use, so that the `optstate` command starts at once.
         if name in __all__:
-            for module in ("_records", "_state", "_session", "_client"):
+            for module in ("_records", "_round_records", "_state", "_session", "_client"):
                 if found := getattr(import_module(f"optstate.{module}"), name, None):
                     globals()[name] = found
                     return found
@@ -56,10 +58,12 @@ else:
 
 
 __all__ = [
+    "BelowQuorum",
     "Checkpoint",
     "CheckpointExists",
     "CheckpointNotFound",
     "Client",
+    "Contribution",
     "Damaged",
     "DiskFull",
     "Displaced",
@@ -89,6 +93,7 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "Verdict",
+    "WorkerInfo",
     "connect",
     "local",
 ]

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +19,46 @@ File = str | os.PathLike[str] | None
 class Access:
     """How to prove oneself to a server, and how to check it."""
 
-    def __init__(self, token: str = "", tls: Any = None) -> None:
+    def __init__(self, token: str = "", tls: Any = None, token_file: Path | None = None) -> None:
         self._token = token
         self._tls = tls
+        self._token_file = token_file
+        self.was_accepted = False
+
+    @property
+    def may_be_rotating(self) -> bool:
+        """Whether a token that is refused could be one that is just being replaced."""
+        return self.was_accepted and self._token_file is not None
+
+    def current_token(self) -> str:
+        # A pipe can be read only once, and a file is missing or empty for a moment while it is rewritten.
+        if self._token_file and self._token_file.is_file():
+            with suppress(InvalidArgument):
+                self._token = _token_in(self._token_file)
+        return self._token
 
     @classmethod
-    def read(cls, token: str | None, tls: bool | None, ca: File, cert: File, key: File) -> "Access":
+    def read(
+        cls, token: str | None, tls: bool | None, ca: File, cert: File, key: File, token_file: File = None
+    ) -> "Access":
         """Takes what the arguments leave open from the variables that the optstate command reads."""
-        if token is None:
-            token = _token_from_environment()
-        if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
-            raise InvalidArgument("that is not a token; give the one line that `optstate token create` printed")
+        if token is None and token_file is None:
+            token, token_file = _variable("TOKEN"), _variable("TOKEN_FILE")
+            if token and token_file:
+                raise InvalidArgument("both OPTSTATE_TOKEN and OPTSTATE_TOKEN_FILE are set; unset one")
+        elif token and token_file:
+            raise InvalidArgument("give token or token_file, not both")
+        with blame("token_file"):
+            path = Path(token_file).expanduser().absolute() if token_file else None
+        token = _token_in(path) if path else _checked(token or "")
         if tls is False:
             if ca or cert or key:
                 raise InvalidArgument("ca, cert and key need TLS, but tls is False")
-            return cls(token)
+            return cls(token, None, path)
         ca, cert, key = ca or _variable("CA"), cert or _variable("CERT"), key or _variable("KEY")
         if tls or ca or cert or key or _switch("TLS"):
-            return cls(token, _credentials(ca, cert, key))
-        return cls(token)
+            return cls(token, _credentials(ca, cert, key), path)
+        return cls(token, None, path)
 
     def channel(self, address: str, options: Sequence[tuple[str, int]]) -> Any:
         is_unix = address.startswith("unix:")
@@ -48,7 +70,7 @@ class Access:
             raise InvalidArgument(f"refusing to send a token to {address} in clear text; pass tls=True or ca=...")
         else:
             channel = grpc.insecure_channel(address, options)
-        return grpc.intercept_channel(channel, _Bearer(self._token)) if self._token else channel
+        return grpc.intercept_channel(channel, _Bearer(self.current_token)) if self._token else channel
 
 
 def _variable(name: str) -> str:
@@ -62,11 +84,15 @@ def _switch(name: str) -> bool:
     return value in ("1", "t", "true")
 
 
-def _token_from_environment() -> str:
-    token, path = _variable("TOKEN"), _variable("TOKEN_FILE")
-    if token and path:
-        raise InvalidArgument("both OPTSTATE_TOKEN and OPTSTATE_TOKEN_FILE are set; unset one")
-    if path and not (token := _read(path).strip()):
+def _checked(token: Any) -> str:
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token.strip()):
+        raise InvalidArgument("that is not a token; give the one line that `optstate token create` printed")
+    return token.strip()
+
+
+def _token_in(path: Path) -> str:
+    token = _checked(_read(path))
+    if not token:
         raise InvalidArgument(f"{path} is empty, and should hold a token")
     return token
 
@@ -113,11 +139,12 @@ class _Bearer(
 ):
     """Adds the token to each call. gRPC's call credentials would need TLS even on loopback."""
 
-    def __init__(self, token: str) -> None:
-        self._header = ("authorization", f"Bearer {token}")
+    def __init__(self, token: Callable[[], str]) -> None:
+        self._token = token
 
     def _intercept(self, proceed: Callable[[Any, Any], Any], details: Any, request: Any) -> Any:
-        return proceed(details._replace(metadata=[*(details.metadata or ()), self._header]), request)
+        header = ("authorization", f"Bearer {self._token()}")
+        return proceed(details._replace(metadata=[*(details.metadata or ()), header]), request)
 
     intercept_unary_unary = intercept_unary_stream = _intercept  # type: ignore[assignment]
     intercept_stream_unary = intercept_stream_stream = _intercept  # type: ignore[assignment]

@@ -9,22 +9,26 @@ from pathlib import Path
 from typing import Any, Self
 
 from optstate._access import Access, File
+from optstate._blocks import ENCODINGS
 from optstate._connection import Connection, Writer
 from optstate._local import LocalServer
-from optstate._options import Wire, read_wire, take_settings, write_changes
+from optstate._options import Wire, read_wire, take_settings, take_settings_and_wire, write_changes
 from optstate._records import SessionInfo, Verdict
 from optstate._saves import NO_RULE
 from optstate._session import Session
 from optstate._state import Hyperparameters, State, Tensors, named, write_state
 from optstate._wire import MESSAGE_BYTES, import_message, state_messages
-from optstate.errors import InvalidArgument, SessionNotFound, after_change, blame
+from optstate._worker import Membership, Worker
+from optstate.errors import Damaged, InvalidArgument, LimitExceeded, SessionNotFound, after_change, blame
 from optstate.v1 import service_pb2 as pb
+from optstate.v1 import session_pb2
 
 
 def connect(
     address: str | None = None,
     *,
     token: str | None = None,
+    token_file: File = None,
     tls: bool | None = None,
     ca: File = None,
     cert: File = None,
@@ -39,6 +43,7 @@ def connect(
 
     Args:
         token: A bearer token. Beyond loopback it needs TLS.
+        token_file: A file that holds one. It is read for each call, so the token can be replaced in mid-run.
         tls: Use TLS, and trust the system's authorities. Each of the next three implies it.
         ca: A PEM file with the certificates to trust instead.
         cert: A PEM file with a client certificate, for mutual TLS.
@@ -50,7 +55,7 @@ def connect(
         address = os.environ.get("OPTSTATE_SERVER") or "127.0.0.1:7420"
     if not isinstance(address, str) or not address.strip() or address.strip().startswith(("http://", "https://")):
         raise InvalidArgument(f"the address is {address!r}; give HOST:PORT or unix:PATH")
-    connection = Connection(address.strip(), retry_for, Access.read(token, tls, ca, cert, key))
+    connection = Connection(address.strip(), retry_for, Access.read(token, tls, ca, cert, key, token_file))
     try:
         connection.call("ListSessions", within=timeout, page_size=1)
     except BaseException:
@@ -96,6 +101,8 @@ class Client:
         override: bool = False,
         worker: str | None = None,
         wire: Wire = None,
+        wait_for: float | None = None,
+        follow_rewinds: bool = False,
         **options: Any,
     ) -> Session:
         """Starts a session from arrays by name, or from a whole State.
@@ -110,15 +117,18 @@ class Client:
             extra: Harness state.
             resume: Open the session if it exists. It must have been created with these arguments.
             override: With `resume`, adopt a rule, tensors or hyperparameters that differ.
-            worker: As in `open`.
-            wire: As in `open`.
+            worker: As in `open`, like `wire`, `wait_for` and `follow_rewinds`.
             options: Hyperparameters, such as lr and momentum, and the settings durability, keep_bytes,
-                keep_snapshots, workers, quorum, deadline and max_staleness.
+                keep_snapshots, and for rounds workers, quorum, deadline, max_staleness, worker_timeout, aggregate,
+                trim, clip, max_weight, outlier and fragments.
         """
-        if resume not in (False, True):
-            raise InvalidArgument(f"resume is {resume!r}; here it must be True or False")
-        read_wire(wire)
-        settings = take_settings(options)
+        settings = take_settings_and_wire(options, wire)
+        rounds = (settings or session_pb2.Settings()).rounds
+        if rounds.wire and not (rounds.workers or rounds.quorum):
+            raise InvalidArgument(f"wire is {wire!r}, which only rounds can use; give workers= or quorum= too")
+        if rounds.wire and worker is None:
+            wire = None  # It is the session's setting, and this handle is not among those that it concerns.
+        membership = _membership(worker, wire, wait_for, follow_rewinds, rounds, override)
         state = parameters if isinstance(parameters, State) else State(named("parameters", parameters))
         if rule and state.rule and rule != state.rule:
             raise InvalidArgument(f"the state is of rule {state.rule}, not {rule}; fork its session to convert it")
@@ -132,26 +142,35 @@ class Client:
             or [{**group, **options} for group in state.groups or [{}]],
             extra=state.extra if extra is None else extra,
         )
-        message, runs = write_state(state)
         writer = Writer()
-        with blame("the session's name"):
-            first = pb.CreateSessionRequest(
-                session=name, state=message, settings=settings, id=writer.next_id(), resume=resume, override=override
-            ).SerializeToString()
-        reply = self._connection.upload("CreateSession", name, lambda: state_messages(first, runs))
-        unchanged = reply.resumed and not override
+        resumed = self._create(name, state, settings, writer, resume=resume, override=override)
+        unchanged = resumed and not override
         with nullcontext() if unchanged else after_change(f"session {name!r} was made, which `resume=True` opens"):
-            return self._open(name, writer, worker, wire, resumed=reply.resumed)
+            return self._open(name, writer, wire, membership, resumed=resumed)
 
-    def open(self, name: str, *, worker: str | None = None, wire: Wire = None) -> Session:
+    def open(
+        self,
+        name: str,
+        *,
+        worker: str | None = None,
+        wire: Wire = None,
+        wait_for: float | None = None,
+        follow_rewinds: bool = False,
+    ) -> Session:
         """Opens a session at its current step. That displaces nobody, unless it takes a worker's name.
 
         Args:
             worker: The name under which to contribute to rounds.
-            wire: "bfloat16" or "float16" to halve the traffic, or a pair (gradients, replies).
-                The server's state keeps its precision.
+            wire: "bfloat16" or "float16" to halve the traffic, or a pair (gradients, replies). The server's state
+                keeps its precision. A worker takes "int8" or "int4" from a session that was created with it.
+            wait_for: Seconds after which a round in which the worker waits closes, or raises BelowQuorum if it lacks
+                its quorum. By default 1800 in an elastic session, and no limit in any other.
+            follow_rewinds: After a rewind, the worker's step returns as a late one does, with the current
+                parameters, and does not raise TimelineChanged.
         """
-        return self._open(name, Writer(), worker, wire, resumed=True)
+        rounds = (take_settings_and_wire({}, wire) or session_pb2.Settings()).rounds
+        membership = _membership(worker, wire, wait_for, follow_rewinds, rounds, override=False)
+        return self._open(name, Writer(), wire, membership, resumed=True)
 
     def import_file(
         self,
@@ -205,9 +224,11 @@ class Client:
 
     def delete(self, name: str) -> None:
         """Removes a session with its history and checkpoints."""
-        session = self._connection.call("GetSession", session=name).session
+        identity = ""  # It keeps a retry from deleting a newer session of the same name.
+        with suppress(Damaged, LimitExceeded):  # One that cannot be loaded can still be deleted.
+            identity = self._connection.call("GetSession", session=name).session.id
         with suppress(SessionNotFound):  # A try whose reply was lost has deleted it.
-            self._connection.call("DeleteSession", session=name, session_id=session.id)
+            self._connection.call("DeleteSession", session=name, session_id=identity)
 
     def verify(self, name: str) -> Verdict:
         """Checks a session's files, and changes nothing."""
@@ -235,8 +256,47 @@ class Client:
     def __repr__(self) -> str:
         return f"<optstate.Client of {self.address}>"
 
-    def _open(self, name: str, writer: Writer, worker: str | None, wire: Wire, *, resumed: bool) -> Session:
-        session = Session(self._connection, name, writer, worker, wire)
+    def _create(
+        self,
+        name: str,
+        state: State,
+        settings: session_pb2.Settings | None,
+        writer: Writer,
+        *,
+        resume: bool,
+        override: bool,
+    ) -> bool:
+        """Returns whether the session existed."""
+        if resume not in (False, True):
+            raise InvalidArgument(f"resume is {resume!r}; here it must be True or False")
+        message, runs = write_state(state)
+        with blame("the session's name"):
+            first = pb.CreateSessionRequest(
+                session=name, state=message, settings=settings, id=writer.next_id(), resume=resume, override=override
+            ).SerializeToString()
+        resumed: bool = self._connection.upload("CreateSession", name, lambda: state_messages(first, runs)).resumed
+        return resumed
+
+    def _open(self, name: str, writer: Writer, wire: Wire, membership: Membership | None, *, resumed: bool) -> Session:
+        if membership:
+            session: Session = Worker(self._connection, name, writer, wire, membership)
+        else:
+            session = Session(self._connection, name, writer, wire)
         session.resumed = resumed
         self._sessions.add(session)
         return session
+
+
+def _membership(
+    worker: str | None,
+    wire: Wire,
+    wait_for: float | None,
+    follow_rewinds: bool,
+    rounds: session_pb2.Rounds,
+    override: bool,
+) -> Membership | None:
+    if worker is not None:
+        return Membership(worker, wait_for, follow_rewinds, rounds, override)
+    if wait_for is not None or follow_rewinds or ENCODINGS.keys() & read_wire(wire):
+        raise InvalidArgument("wait_for, follow_rewinds and an int8 or int4 wire are a worker's; give worker=NAME too")
+    return None

@@ -1,6 +1,7 @@
 """The channel to a server: calls, their retries and their errors."""
 
 import ctypes
+import logging
 import os
 import time
 import uuid
@@ -20,6 +21,8 @@ from optstate.v1 import service_pb2, session_pb2
 
 T = TypeVar("T")
 
+_log = logging.getLogger("optstate")
+
 _SERVICE = "/optstate.v1.OptimizerService/"
 _OPTIONS = [
     ("grpc.enable_retries", 0),  # Ours carry request ids, and need no copy of the stream.
@@ -32,6 +35,8 @@ _OPTIONS = [
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
     ("grpc.max_receive_message_length", 64 << 20),  # A session's description grows with its tensors.
 ]
+_ROTATION_SECONDS = 5.0  # How long a token file and the server may disagree. They never change at once.
+_QUIET_SECONDS = 5.0  # A longer outage is logged.
 _MAX_HOPS = 4  # How often a try is sent on to another node before that counts as an outage.
 # How a dying server or a proxy ends a stream.
 _BROKEN = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED}
@@ -99,6 +104,7 @@ class _Tries:
     away_since: float | None = None
     pause: float = 0.0
     hops: int = 0
+    logged: bool = False
 
 
 class Connection:
@@ -108,6 +114,7 @@ class Connection:
         self.waited_at = 0.0
         """When a server last had a worker wait for its round. An outage after that is a new one."""
         self._retry_for = retry_for
+        self._access = access
         self._pid = os.getpid()
         self._closed = False
         self._fleet = Fleet(address, lambda node: parents_only(access.channel(node, _OPTIONS)), single=bool(server))
@@ -131,7 +138,7 @@ class Connection:
         reply = self.retry(
             lambda: self._fleet.channel(session, within).unary_unary(_SERVICE + method)(data, timeout=within),
             session,
-            mutates=not method.startswith(("Get", "List", "Inspect", "Verify")),
+            mutates=not method.startswith(("Get", "List", "Inspect", "Verify", "Heartbeat")),
             retry_for=within,
         )
         return _parse(method, reply)
@@ -182,11 +189,13 @@ class Connection:
             while True:
                 self._check_usable()
                 try:
-                    return self._fleet.watched(attempt)
+                    result = self._fleet.watched(attempt)
+                    self._access.was_accepted = True
+                    return result
                 except (grpc.RpcError, StreamEnded, NodeLeft) as failure:
                     error, again = _translate(failure)
                 tries.in_doubt |= mutates and error.reason in _LEAVE_DOUBT
-                if not again:
+                if not again and not (isinstance(error, errors.Unauthenticated) and self._access.may_be_rotating):
                     raise error
                 self._prepare_retry(session, error, tries)
         except errors.Error as error:
@@ -210,8 +219,14 @@ class Connection:
         now = time.monotonic()
         if tries.away_since is None or self.waited_at > tries.away_since:
             tries.away_since, tries.pause = now, 0.0
-        if now - tries.away_since >= tries.seconds:
+        away = now - tries.away_since
+        if isinstance(error, errors.Unauthenticated) and away >= min(tries.seconds, _ROTATION_SECONDS):
+            raise error
+        if away >= tries.seconds:
             raise errors.Unavailable(f"no answer from a server at {self.address} for {tries.seconds:g} s ({error})")
+        if away >= _QUIET_SECONDS and not tries.logged:
+            tries.logged = True
+            _log.warning("waiting up to %g s for the server at %s (%s)", tries.seconds, self.address, error)
         if self.server:
             self.server.ensure_running()
         if tries.pause:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from optstate._connection import Connection, StreamEnded, Writer
-from optstate._options import take_settings
+from optstate._options import ROUND_SETTINGS, take_settings
 from optstate._records import Checkpoint, SessionInfo, StepDetail, StepSummary
+from optstate._round_records import WorkerInfo
 from optstate._state import Download, State, write_point
 from optstate._wire import EXPORT_DATA, split
 from optstate.errors import InvalidArgument, blame
@@ -66,15 +67,21 @@ class History:
         """Shows what a kept step did to some elements of a tensor."""
         return StepDetail.read(self._call("InspectStep", step=step, tensor=tensor, offset=offset, count=count))
 
+    def workers(self) -> list[WorkerInfo]:
+        """Describes every worker that has joined, in name order."""
+        return [WorkerInfo.read(worker) for worker in self._call("ListWorkers").workers]
+
     def configure(self, **settings: Any) -> None:
-        """Changes keep_bytes, keep_snapshots, workers, quorum, deadline or max_staleness. The others stay."""
+        """Changes the retention or round settings that are given, such as keep_bytes or quorum. The others stay."""
         if "durability" in settings:
             raise InvalidArgument("a session's durability is fixed; fork it to change that")
+        round_fields = [name for name in ROUND_SETTINGS if settings.get(name) is not None]
         changed = take_settings(settings, self._describe().settings)
         if settings:
             raise InvalidArgument(f"{next(iter(settings))!r} is not a setting; hyperparameters change with a step")
         if changed:
-            self._mutate("UpdateSession", **{f.name: value for f, value in changed.ListFields() if f.message_type})
+            rounds = changed.rounds if round_fields else None
+            self._mutate("UpdateSession", retention=changed.retention, rounds=rounds, round_fields=round_fields)
 
     def export(
         self,

@@ -1,12 +1,14 @@
 """What the server reports, as plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 
 import numpy as np
 
 from optstate._arrays import Array, frozen
+from optstate._options import read_round_settings
+from optstate._round_records import Contribution, Round, outcome_name
 from optstate._state import Hyperparameters, read_group
 from optstate.v1 import service_pb2, session_pb2, step_pb2
 
@@ -24,6 +26,8 @@ class StepSummary:
     metrics: dict[str, float]
     contributors: dict[str, float]
     """The weight of each worker that took part."""
+    contributions: list[Contribution] = field(default_factory=list)
+    """The records of those, and then of the contributions since the step before that did not count."""
 
     @classmethod
     def read(cls, summary: session_pb2.StepSummary) -> Self:
@@ -36,6 +40,7 @@ class StepSummary:
             summary.displacement_norm,
             dict(summary.metrics),
             {contributor.worker: contributor.weight for contributor in summary.contributors},
+            [Contribution.read(record) for record in (*summary.contributors, *summary.left_out)],
         )
 
 
@@ -52,8 +57,18 @@ class StepResult:
 
     @property
     def late(self) -> bool:
-        """The worker's round had closed, so its contribution did not count."""
+        """The worker's contribution did not count, and `outcome` says why."""
         return self._commit.late
+
+    @property
+    def outcome(self) -> str:
+        """What became of a contribution: counted, late, outlier or rewound."""
+        return outcome_name(self._commit.outcome or (session_pb2.OUTCOME_LATE if self.late else 0))
+
+    @property
+    def notice(self) -> str:
+        """Why a contribution did not count, in a sentence."""
+        return self._commit.notice
 
     @property
     def repeated(self) -> bool:
@@ -62,7 +77,7 @@ class StepResult:
 
     @property
     def summary(self) -> StepSummary | None:
-        """The step that applied the request. None if `late`."""
+        """The step that applied the request, or left it out as an outlier. Otherwise None."""
         return StepSummary.read(self._commit.summary) if self._commit.HasField("summary") else None
 
     def __repr__(self) -> str:
@@ -80,24 +95,6 @@ class Checkpoint:
     @classmethod
     def read(cls, checkpoint: session_pb2.Checkpoint) -> Self:
         return cls(checkpoint.name, checkpoint.step, checkpoint.create_time.ToDatetime(UTC), checkpoint.automatic)
-
-
-@dataclass(frozen=True)
-class Round:
-    """The step that workers are contributing to."""
-
-    step: int
-    contributed: list[str]
-    missing: list[str]
-    """The workers that have joined and not yet contributed."""
-    unnamed: int
-    """How many more are expected that have not joined."""
-    deadline: datetime | None
-
-    @classmethod
-    def read(cls, round: session_pb2.Round) -> Self:
-        deadline = round.deadline.ToDatetime(UTC) if round.HasField("deadline") else None
-        return cls(round.step, list(round.contributed), list(round.missing), round.unnamed, deadline)
 
 
 @dataclass(frozen=True)
@@ -138,6 +135,8 @@ class SessionInfo:
     round: Round | None
     whole_step: int | None
     """While the current state is unfinished, the step of the last one that ended an iteration."""
+    rounds: dict[str, Any]
+    """The round settings that are set, such as `quorum`."""
 
     @classmethod
     def read(cls, session: session_pb2.Session) -> Self:
@@ -163,6 +162,7 @@ class SessionInfo:
             session.stored_bytes,
             Round.read(session.round) if session.HasField("round") else None,
             session.whole_step if session.HasField("whole_step") else None,
+            read_round_settings(session.settings.rounds),
         )
 
 

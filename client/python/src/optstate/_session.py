@@ -1,20 +1,22 @@
 """A handle on one run: its current parameters, and the calls that move them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from optstate import _extra, errors
-from optstate._arrays import Array, code_of, fit, frozen
+from optstate._arrays import HALF, Array, code_of, dtype_named, fit, frozen
 from optstate._connection import Connection, Writer
 from optstate._half import as_received
 from optstate._history import History
-from optstate._options import Wire, read_wire, take_settings, write_changes
-from optstate._records import Round, StepResult, Takeover
+from optstate._options import Wire, read_wire, take_settings, write_changes, write_wait
+from optstate._records import StepResult, Takeover
+from optstate._round_records import Round
 from optstate._saves import NO_RULE
 from optstate._saves.arrays import ArraySaves
 from optstate._state import (
+    Download,
     Hyperparameters,
     State,
     Tensors,
@@ -32,10 +34,9 @@ from optstate.v1.state_pb2 import SLOT_GRADIENT, SLOT_PARAMETERS, SLOT_PROBE
 
 _UNCHANGED: Any = object()
 _NOT_LOADED: dict[str, Array] = {}
-_LEAVE_SECONDS = 1.0
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     """The session as this handle knows it. Replaced whole, so that Ctrl-C cannot leave half of a step."""
 
     rule: str
@@ -48,6 +49,20 @@ class _View(NamedTuple):
     extra: bytes
     in_doubt: step_pb2.StepHeader | None = None
     """A request that was broken off, and may have been applied."""
+
+    @classmethod
+    def of(cls, download: Download, extra: bytes) -> "View":
+        head, values = download.head, download.values.slot(SLOT_PARAMETERS)
+        return cls(
+            head.rule,
+            download.position.step,
+            download.position.timeline,
+            head.groups,
+            {tensor.name: values[tensor.name] for tensor in head.tensors if not tensor.buffer},
+            download.values.slot(SLOT_PROBE),
+            {tensor.name: values[tensor.name] for tensor in head.tensors if tensor.buffer},
+            extra,
+        )
 
 
 def _write_removals(header: step_pb2.StepHeader, names: Iterable[str]) -> None:
@@ -63,6 +78,8 @@ class Session(History):
 
     resumed = True
     """False if this handle created the session."""
+    worker: str | None = None
+    """The name under which this handle contributes to rounds."""
     takeover: Takeover | None = None
     """For a worker, what became of the work of its name's previous holder."""
 
@@ -71,22 +88,18 @@ class Session(History):
         connection: Connection,
         name: str,
         writer: Writer,
-        worker: str | None = None,
         wire: Wire = None,
         *,
         lazy: bool = False,
     ) -> None:
         super().__init__(connection, name, writer)
-        self.worker = worker
-        self._send_as, self._receive_as = read_wire(wire)
+        self._send_as, self._receive_as = (dtype_named(kind) if kind in HALF else None for kind in read_wire(wire))
         self._format = None if self._receive_as is None else state_pb2.Format(encoding=code_of(self._receive_as))
         self._stream = StepStream(connection)
         self._saves = ArraySaves(connection, name, writer)
         self._lazy = lazy  # A saved state may be large, and is then downloaded only if it is looked at.
         self._closed = False
-        extra = self._join()
-        with errors.after_change(f"the name {worker!r} was taken") if worker else nullcontext():
-            self._load(extra)
+        self._begin()
 
     @property
     def parameters(self) -> Mapping[str, Array]:
@@ -124,6 +137,20 @@ class Session(History):
         """A copy of the harness state, which for a worker is its own. None if there is none."""
         return _extra.decode(self._current().extra)
 
+    @property
+    def fragments(self) -> list[list[str]]:
+        """For a worker, the names of the tensors in each fragment. Step s takes fragment s mod their number."""
+        raise self._no_worker()
+
+    @property
+    def residuals(self) -> Mapping[str, Array]:
+        """For a worker with a quantized wire, what rounding has left out so far. Its next contribution adds them."""
+        raise self._no_worker()
+
+    @residuals.setter
+    def residuals(self, values: Mapping[str, Any]) -> None:
+        raise self._no_worker()
+
     def step(
         self,
         gradients: Tensors,
@@ -138,6 +165,8 @@ class Session(History):
         restart: bool = False,
         unfinished: bool = False,
         weight: float | None = None,
+        inner_steps: int = 0,
+        wait_for: float | None = None,
         on_wait: Callable[[Round], object] | None = None,
         **hyperparameters: Any,
     ) -> StepResult:
@@ -155,14 +184,18 @@ class Session(History):
             unfinished: A later step or amendment ends this iteration. No checkpoint, export, fork or rewind
                 names the state in between.
             weight: A worker's weight in its round's mean.
-            on_wait: Called with the round whenever it changes while a worker waits.
+            inner_steps: How many steps of its own a worker took for this contribution. It is only recorded.
+            wait_for: Seconds after which the round closes, or raises BelowQuorum if it lacks its quorum.
+            on_wait: Called with the round while a worker waits, in place of the log.
             hyperparameters: Changes to every group, such as `lr`. Like those in `groups`, they persist.
         """
         header = step_pb2.StepHeader()
-        if metrics or restart or weight is not None:
-            with errors.blame("metrics, restart or weight"):
+        if metrics or restart or inner_steps or weight is not None:
+            with errors.blame("metrics, restart, weight or inner_steps"):
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
-                header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight)
+                header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight, inner_steps=inner_steps)
+        if wait_for is not None:
+            header.MergeFrom(step_pb2.StepHeader(wait_for=write_wait(wait_for)))
         if unfinished:
             header.unfinished = True
         if remove:
@@ -217,7 +250,7 @@ class Session(History):
             send = self._saves.stage(arrays, before.step + 1 if step is None else step, encoded, metrics or {})
             with self._doubting():
                 position = send(before.step, before.timeline)
-            self._view = _View(NO_RULE, position.step, position.timeline, [], _NOT_LOADED, {}, {}, encoded)
+            self._view = View(NO_RULE, position.step, position.timeline, [], _NOT_LOADED, {}, {}, encoded)
 
     def refresh(self) -> None:
         """Catches up with what other writers have done, as is needed after StaleStep or TimelineChanged."""
@@ -273,15 +306,14 @@ class Session(History):
 
     def leave(self, worker: str | None = None) -> None:
         """Gives up this worker's name, or frees that of another, so that a quorum no longer waits for it."""
-        self._mutate("Leave", worker=worker or self.worker, force=worker is not None)
+        if worker is None:
+            raise self._no_worker()
+        self._mutate("Leave", worker=worker, force=True)
 
     def close(self) -> None:
         """Ends the stream, and a worker leaves. The session stays on the server."""
         self._stream.close()
         self._saves.close()
-        if self.worker and not self._closed:
-            with suppress(errors.Error):  # A worker that cannot say so is treated like one that crashed.
-                self._call("Leave", within=_LEAVE_SECONDS, worker=self.worker, id=self._writer.next_id())
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -293,12 +325,12 @@ class Session(History):
     def __repr__(self) -> str:
         return f"<optstate.Session {self.name!r}: {self._view.rule}, step {self._view.step}>"
 
-    def _current(self) -> _View:
+    def _current(self) -> View:
         if self._view.in_doubt:
             self._settle()
         return self._view
 
-    def _loaded(self) -> _View:
+    def _loaded(self) -> View:
         if self._current().parameters is _NOT_LOADED:
             with self._lock:
                 view = self._current()
@@ -330,53 +362,40 @@ class Session(History):
             with errors.after_change(f"session {self.name!r} was {done}"):
                 self._load()
 
-    def _join(self) -> bytes | None:
-        """Takes the worker's name, and returns its harness state."""
-        if self.worker is None:
-            return None
-        reply = self._call("Join", worker=self.worker, id=self._writer.next_id())
-        self.takeover = Takeover(reply.counted_step if reply.HasField("counted_step") else None, reply.dropped)
-        return bytes(reply.extra)
+    def _no_worker(self) -> errors.Error:
+        return errors.InvalidArgument(f"this handle on session {self.name!r} is no worker; open it with worker=NAME")
 
-    def _load(self, extra: bytes | None = None) -> None:
-        """Downloads the view. A worker that knows its harness state is spared that of all the others."""
+    def _begin(self) -> None:
+        self._load()
+
+    def _load(self) -> None:
         if self._lazy:
             stored = self._saves.describe()
             at, head = stored.position, stored.head
-            self._view = _View(head.rule, at.step, at.timeline, head.groups, _NOT_LOADED, {}, {}, head.extra)
+            self._view = View(head.rule, at.step, at.timeline, head.groups, _NOT_LOADED, {}, {}, head.extra)
             return
-        omit = extra is not None or not self.worker
-        download = self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=omit)
-        head, values = download.head, download.values.slot(SLOT_PARAMETERS)
-        if extra is None:
-            extra = head.worker_extra.get(self.worker, b"") if self.worker else head.extra
-        self._view = _View(
-            head.rule,
-            download.position.step,
-            download.position.timeline,
-            head.groups,
-            {tensor.name: values[tensor.name] for tensor in head.tensors if not tensor.buffer},
-            download.values.slot(SLOT_PROBE),
-            {tensor.name: values[tensor.name] for tensor in head.tensors if tensor.buffer},
-            extra,
-        )
+        download = self._download_view(omit_worker_extra=True)
+        self._view = View.of(download, download.head.extra)
+
+    def _download_view(self, *, omit_worker_extra: bool) -> Download:
+        return self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=omit_worker_extra)
 
     def _settle(self) -> None:
         with self._lock:
-            view = self._view
-            if not view.in_doubt:
-                return
-            if self.worker is None and view.rule != NO_RULE:
-                # A newer request of this writer, applied or refused, comes after the broken one for good.
-                fence = step_pb2.StepHeader(amend=True, id=self._writer.next_id())
-                with suppress(errors.StaleStep, errors.TimelineChanged):
-                    self._stream.exchange(self._place(fence, view), [], {}, None)
-            self._load(self._join())
+            if self._view.in_doubt:
+                self._resolve(self._view)
 
-    def _place(self, header: step_pb2.StepHeader, view: _View) -> step_pb2.StepRequest:
+    def _resolve(self, view: View) -> None:
+        """Makes sure that the request in doubt can no longer be applied, and loads whichever state resulted."""
+        if view.rule != NO_RULE:
+            # A newer request of this writer, applied or refused, comes after the broken one for good.
+            fence = step_pb2.StepHeader(amend=True, id=self._writer.next_id())
+            with suppress(errors.StaleStep, errors.TimelineChanged):
+                self._stream.exchange(self._place(fence, view), [], {}, None)
+        self._load()
+
+    def _place(self, header: step_pb2.StepHeader, view: View) -> step_pb2.StepRequest:
         header.session, header.step, header.timeline = self.name, view.step, view.timeline
-        if self.worker and not header.amend:
-            header.worker = self.worker
         if self._format:
             header.reply_format.CopyFrom(self._format)
         return step_pb2.StepRequest(header=header)
@@ -426,23 +445,29 @@ class Session(History):
                     for name, array in self._fit(argument, given, known):
                         known[name] = self._echo(array, known is untrained)
                         runs.append(Run(name, SLOT_PARAMETERS, array))
-            for name, array in self._fit("gradients", gradients, trained):
-                runs.append(Run(name, SLOT_GRADIENT, array, self._send_as))
+            for name, values in self._named("gradients", gradients, trained).items():
+                runs.append(self._gradient_run(name, values, trained[name]))
             return self._commit(header, runs, view._replace(parameters=trained, buffers=untrained), on_wait)
 
     def _echo(self, values: Array, is_buffer: bool) -> Array:
         """The server does not send back what a request sets, so the handle keeps what a download would give."""
         return frozen(as_received(values, None if is_buffer else self._receive_as))
 
-    def _fit(self, argument: str, given: Tensors, known: Mapping[str, Array]) -> list[tuple[str, Array]]:
+    def _gradient_run(self, name: str, values: Any, like: Array) -> Run:
+        return Run(name, SLOT_GRADIENT, fit(name, values, like), self._send_as)
+
+    def _named(self, argument: str, given: Tensors, known: Mapping[str, Array]) -> dict[str, Any]:
         arrays = named(argument, given)
         for name in arrays.keys() - known.keys():
             kind = "buffer" if argument == "buffers" else "parameter"
             raise errors.InvalidArgument(f"{argument} names {name!r}, which is no {kind} of session {self.name!r}")
-        return [(name, fit(name, values, known[name])) for name, values in arrays.items()]
+        return arrays
+
+    def _fit(self, argument: str, given: Tensors, known: Mapping[str, Array]) -> list[tuple[str, Array]]:
+        return [(name, fit(name, values, known[name])) for name, values in self._named(argument, given, known).items()]
 
     def _commit(
-        self, header: step_pb2.StepHeader, runs: list[Run], sent: _View, on_wait: Callable[[Round], object] | None
+        self, header: step_pb2.StepHeader, runs: list[Run], sent: View, on_wait: Callable[[Round], object] | None
     ) -> StepResult:
         """Sends a request. `sent` is the view with the values that the request itself sets."""
         before = self._view
@@ -480,12 +505,12 @@ class Session(History):
         for name in header.remove_tensors:
             probe.pop(name, None)
         probe |= answer.slot(SLOT_PROBE)
-        self._view = _View(
+        self._view = View(
             before.rule, position.step, position.timeline, commit.groups, sent.parameters, probe, sent.buffers, extra
         )
         return StepResult(commit)
 
-    def _check_timeline(self, commit: step_pb2.Commit, step: int, timeline: str, before: _View) -> None:
+    def _check_timeline(self, commit: step_pb2.Commit, step: int, timeline: str, before: View) -> None:
         """Refuses to follow the session to another timeline than the step's, which would hide a rewind."""
         if timeline != (commit.summary.position.timeline or commit.position.timeline):
             self._view = before

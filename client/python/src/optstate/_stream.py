@@ -12,6 +12,7 @@ from optstate._connection import Connection
 from optstate._duplex import Duplex
 from optstate._shared import fetch_region
 from optstate._wire import Assembler, Run, Spares, cut, shared_step_message, step_messages
+from optstate.errors import Error
 from optstate.v1 import session_pb2, state_pb2, step_pb2
 
 _SHARED_FROM = 64 << 10
@@ -84,6 +85,7 @@ class StepStream:
         self._connection = connection
         self._spares = Spares()
         self._call: _Call | None = None
+        self._interrupted = False
 
     def exchange(
         self,
@@ -100,10 +102,14 @@ class StepStream:
         def attempt() -> tuple[step_pb2.Commit, Assembler]:
             try:
                 call = self._call = self._call or _Call(self._connection, request.header.session)
+                if self._interrupted:
+                    raise Error("the step was broken off, because its handle was closed")
                 answer = Assembler(tensors, self._spares)
                 replies = call.replies(header, runs, answer)
                 while not (reply := next(replies)).HasField("commit"):
-                    if reply.HasField("waiting"):
+                    if reply.discard:
+                        answer.discard()
+                    elif reply.HasField("waiting"):
                         self._connection.waited_at = time.monotonic()
                         if on_wait:
                             on_wait(reply.waiting)
@@ -113,6 +119,14 @@ class StepStream:
                 raise
 
         return self._connection.retry(attempt, request.header.session, mutates=True, in_doubt=in_doubt)
+
+    def interrupt(self) -> None:
+        """Fails the step in progress and all later ones, until `resume`. Any thread may call it."""
+        self._interrupted = True
+        self.close()
+
+    def resume(self) -> None:
+        self._interrupted = False
 
     def close(self) -> None:
         call, self._call = self._call, None

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optstate._arrays import Array, code_of, dtype_of, frozen, pack, packed_bits, unpack
+from optstate._blocks import BLOCK, BLOCK_BYTES, decode
 from optstate._half import narrow
 from optstate.v1 import state_pb2, step_pb2
 
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
+_BLOCK_MESSAGE_BYTES = 64 << 10  # Blocks are for slow links, where the answer follows a message behind.
 _CHUNK_OVERHEAD = 160  # Framing and padding. It also keeps a message within the server's limit on chunks.
 _SMALLEST_SPARE = 16 << 10
 _PARSED_BYTES = 64 << 10
@@ -34,6 +36,8 @@ class Run(NamedTuple):
     slot: int
     values: Array
     narrow_to: np.dtype[Any] | None = None
+    encoding: int = 0
+    """Set if `values` are encoded already, as the data of Blocks."""
 
 
 _Piece = tuple[tuple[str, int, int, int], Array]
@@ -67,7 +71,17 @@ def _chunk_head(key: bytes, label: tuple[str, Any, int, Any], size: int, shared_
 def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_Piece], bool]]:
     """Cuts runs into messages, of which the first starts `used` bytes full. Yields each, and whether more follow."""
     pieces: list[_Piece] = []
-    for tensor, slot, values, narrow_to in runs:
+    for tensor, slot, values, narrow_to, encoding in runs:
+        if encoding:
+            rows = _BLOCK_MESSAGE_BYTES // BLOCK_BYTES[encoding]
+            for first in range(0, len(values), rows):
+                data = values[first : first + rows].ravel()
+                if used + data.size > _BLOCK_MESSAGE_BYTES and (pieces or used > capacity // 2):
+                    yield pieces, True
+                    pieces, used = [], 0
+                pieces.append(((tensor, slot, first * BLOCK, encoding), data))
+                used += data.size + len(tensor) + _CHUNK_OVERHEAD
+            continue
         flat, offset = pack(values) if packed_bits(values.dtype) else values.ravel(), 0
         while True:
             room = min(capacity - used, MESSAGE_BYTES) // flat.itemsize // _ALIGNMENT * _ALIGNMENT
@@ -206,8 +220,17 @@ class Assembler:
                 self._packed.add(tensor)
                 like = np.empty(like.size * bits // 8, np.uint8)
             array = self._arrays[key] = self._spares.take(key, like)
-        values = np.frombuffer(data, dtype_of(encoding) if encoding else array.dtype)
-        array.ravel()[offset : offset + values.size] = values
+        if encoding in BLOCK_BYTES:  # A difference from what this client holds.
+            values = decode(encoding, np.frombuffer(data, np.uint8))[: array.size - offset]
+            place = slice(offset, offset + values.size)
+            np.add(self._tensors[tensor].ravel()[place], values, out=array.ravel()[place])
+        else:
+            values = np.frombuffer(data, dtype_of(encoding) if encoding else array.dtype)
+            array.ravel()[offset : offset + values.size] = values
+
+    def discard(self) -> None:
+        """Forgets the chunks so far."""
+        self._arrays.clear()
 
     def add_reply(self, message: bytes) -> step_pb2.StepResponse | None:
         """Takes the chunks of a StepResponse, and returns the rest of it, if there is any."""

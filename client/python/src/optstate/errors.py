@@ -87,6 +87,15 @@ class RoundDiscarded(Error):
     reason = "ROUND_DISCARDED"
 
 
+class BelowQuorum(Error):
+    """A round lacked its quorum for `wait_for`, and gave a contribution back.
+
+    Metadata: contributed, quorum, missing.
+    """
+
+    reason = "BELOW_QUORUM"
+
+
 class CheckpointNotFound(Error):
     """There is no such checkpoint."""
 
