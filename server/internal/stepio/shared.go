@@ -97,12 +97,12 @@ func (s *sharedMemory) unpack(out *Reply, take takeFunc) error {
 
 // answersInPlace reports whether the answer to a chunk is just the new parameters, in the same form.
 func answersInPlace(out *Reply, chunk *pb.Chunk) bool {
-	index, known := out.state.Find(chunk.GetTensor())
+	// A stored slot counts even if it is absent, since this update may be the first to write it.
 	isExtra := func(slot pb.Slot) bool {
-		return slot != state.Parameters && out.state.Has(&out.state.Tensors[index], slot)
+		return slot != state.Parameters && (slot != state.Probe || out.state.Rule.Probes())
 	}
 	const plain = pb.DType_D_TYPE_UNSPECIFIED
-	return known && chunk.GetSlot() == state.Gradient && chunk.GetEncoding() == plain && len(chunk.GetValues()) == 0 &&
+	return chunk.GetSlot() == state.Gradient && chunk.GetEncoding() == plain && len(chunk.GetValues()) == 0 &&
 		slices.Contains(out.slots, state.Parameters) && !slices.ContainsFunc(out.slots, isExtra) &&
 		out.format.GetEncoding() == plain && !out.format.GetValues() &&
 		len(out.queue) == 0 && out.packer.CanPlace(int(chunk.GetShared().GetLength()))
