@@ -1,0 +1,74 @@
+package machine
+
+import (
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/state"
+)
+
+// Displaced is the error for a writer whose worker name another has taken.
+func Displaced(worker string) error {
+	return fault.New(pb.Reason_REASON_DISPLACED, "another process holds the worker name %q, and this request did not "+
+		"count; give each worker its own name, or join again to take it over", worker)
+}
+
+// Gone is the error for a worker that has left or was evicted.
+func Gone(worker string) error {
+	return fault.New(pb.Reason_REASON_DISPLACED, "worker %q has left, and its contribution did not count", worker)
+}
+
+func isPresent(member *storagev1.Member) bool { return member != nil && !member.GetLeft() }
+
+// mayUse reports whether a writer may act under a name. One that was taken without a writer id is anyone's.
+func mayUse(member *storagev1.Member, writer string) bool {
+	return member.GetWriter() == "" || member.GetWriter() == writer
+}
+
+// Holds reports whether a writer has joined under a worker's name, and has not left.
+func (s Session) Holds(worker, writer string) bool {
+	return isPresent(s.Members[worker]) && s.Members[worker].GetWriter() == writer
+}
+
+// Seat gives a name to a writer.
+func (a *Account) Seat(now time.Time, worker, writer string) error {
+	was := a.Session.Members[worker]
+	if was == nil && len(a.Session.Members) >= state.MaxWorkers {
+		return fault.Limit("session %q has known %d worker names, which is the limit; use one of them again",
+			a.Session.Name, state.MaxWorkers)
+	}
+	if !isPresent(was) && a.Session.Vacancies > 0 {
+		a.Session.Vacancies--
+	}
+	member := a.member(worker)
+	member.Writer, member.Left, member.Since = writer, false, timestamppb.New(now)
+	return nil
+}
+
+// Unseat frees a name that the writer holds, or with force one that anybody holds. It reports whether it was held.
+func (a *Account) Unseat(now time.Time, worker, writer string, force bool) (bool, error) {
+	switch was := a.Session.Members[worker]; {
+	case was == nil:
+		return false, fault.Invalid("no worker %.130q has joined session %q", worker, a.Session.Name)
+	case !force && !mayUse(was, writer):
+		return false, Displaced(worker)
+	case was.GetLeft():
+		return false, nil
+	}
+	present := 0
+	for _, member := range a.Session.Members {
+		if isPresent(member) {
+			present++
+		}
+	}
+	if present <= int(a.Session.Rounds.GetWorkers()) { // Otherwise another has its seat already.
+		a.Session.Vacancies++
+	}
+	member := a.member(worker)
+	member.Writer, member.Left, member.Since = "", true, timestamppb.New(now)
+	return true, nil
+}
