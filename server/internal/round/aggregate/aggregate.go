@@ -8,13 +8,12 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
+	"github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
 // MaxElements is the most that Combine takes at a time, so that its sums stay in the cache.
 const MaxElements = 32 << 10
-
-const defaultTrim = 0.2
 
 // Method is one round's way to combine. It is safe for concurrent use.
 type Method struct {
@@ -41,11 +40,7 @@ func New(rounds *pb.Rounds, weights, scales []float64) *Method {
 	case pb.Aggregate_AGGREGATE_MEDIAN:
 		m.ranked, m.cut = true, (len(weights)-1)/2
 	case pb.Aggregate_AGGREGATE_TRIMMED:
-		trim := defaultTrim
-		if rounds.Trim != nil {
-			trim = rounds.GetTrim()
-		}
-		m.ranked, m.cut = true, int(trim*float64(len(weights)))
+		m.ranked, m.cut = true, int(settings.Trim(rounds)*float64(len(weights)))
 	default:
 	}
 	return m

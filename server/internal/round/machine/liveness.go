@@ -1,6 +1,10 @@
 package machine
 
-import "time"
+import (
+	"time"
+
+	"github.com/optstate/optstate/server/internal/round/settings"
+)
 
 const (
 	longestInterval  = 5 * time.Second
@@ -48,18 +52,18 @@ func (m *Machine) Heartbeat(now time.Time, worker string) (interval time.Duratio
 }
 
 func (m *Machine) interval() time.Duration {
-	return max(shortestInterval, min(workerTimeoutOf(m.session.Rounds)/4, longestInterval))
+	return max(shortestInterval, min(settings.WorkerTimeout(m.session.Rounds)/4, longestInterval))
 }
 
 // silentAt returns when a worker falls silent, unless it is heard before. A timeout that has just been lowered does
 // not catch a worker that keeps to the interval that it knows.
 func (m *Machine) silentAt(worker string) time.Time {
-	timeout, p := workerTimeoutOf(m.session.Rounds), m.pulses[worker]
+	timeout, p := settings.WorkerTimeout(m.session.Rounds), m.pulses[worker]
 	switch {
 	case p == nil || p.heard.IsZero():
 		return m.born.Add(max(timeout, 2*reconnection))
-	case timeout == never && p.beats:
-		return p.heard.Add(defaultWorkerTimeout)
+	case timeout == settings.Never && p.beats:
+		return p.heard.Add(settings.DefaultWorkerTimeout)
 	default:
 		return p.heard.Add(max(timeout, 2*p.interval))
 	}
@@ -94,9 +98,9 @@ func (m *Machine) seats() int { return int(m.session.Rounds.GetWorkers()) - m.se
 // expected returns how many contributions a round waits for, as long as it has the time.
 func (m *Machine) expected(now time.Time) int {
 	switch rounds := m.session.Rounds; {
-	case isElastic(rounds):
+	case settings.IsElastic(rounds):
 		return m.census(now).alive
-	case workerTimeoutOf(rounds) == never:
+	case settings.WorkerTimeout(rounds) == settings.Never:
 		return m.seats()
 	default:
 		c := m.census(now)

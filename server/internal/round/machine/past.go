@@ -5,6 +5,7 @@ import (
 	"time"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/round/settings"
 )
 
 const (
@@ -26,7 +27,7 @@ type closedRound struct {
 }
 
 // Memory returns how many of the session's last steps the machine has a use for.
-func Memory(rounds *pb.Rounds) int { return recentRounds * int(FragmentsOf(rounds)) }
+func Memory(rounds *pb.Rounds) int { return recentRounds * int(settings.Fragments(rounds)) }
 
 // Recall replaces what the machine knows of past rounds with the last steps of the observed session, in order.
 func (m *Machine) Recall(summaries []*pb.StepSummary) {
@@ -38,6 +39,9 @@ func (m *Machine) Recall(summaries []*pb.StepSummary) {
 
 func (m *Machine) remember(summary *pb.StepSummary) {
 	round := closedRound{step: summary.GetPosition().GetStep() - 1, closed: summary.GetTime().AsTime()}
+	if len(m.past) > 0 && m.past[len(m.past)-1].step >= round.step { // It was recalled while it was being stored.
+		return
+	}
 	var longest time.Duration
 	for _, c := range summary.GetContributors() {
 		round.counted = append(round.counted, c.GetNorm())
@@ -58,7 +62,7 @@ func (m *Machine) remember(summary *pb.StepSummary) {
 // tries. But when whole rounds are left out, and most workers are in those, then training itself has changed: their
 // own norms stand, and within three rounds they are the usual ones.
 func (m *Machine) usualNorm(now time.Time, entries []*Entry) float64 {
-	fragments, step := FragmentsOf(m.session.Rounds), m.session.Position.GetStep()
+	fragments, step := settings.Fragments(m.session.Rounds), m.session.Position.GetStep()
 	recent := slices.DeleteFunc(slices.Clone(m.past), func(r closedRound) bool {
 		return r.step%fragments != step%fragments
 	})

@@ -10,6 +10,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/round/settings"
 )
 
 // mostWastedDrafts keeps a worker whose connection keeps breaking from making the others download again and again.
@@ -115,7 +116,7 @@ func (m *Machine) draft(now time.Time) {
 // foreseeable returns the entries that will close the round if all goes well, or nil if that is not known yet.
 func (m *Machine) foreseeable(now time.Time) []*Entry {
 	rounds := m.session.Rounds
-	quorum := quorumOf(rounds)
+	quorum := settings.Quorum(rounds)
 	if len(m.in)+len(m.sending) < quorum {
 		return nil
 	}
@@ -127,7 +128,7 @@ func (m *Machine) foreseeable(now time.Time) []*Entry {
 			all[worker] = e
 		}
 	}
-	waitsForAll := len(all) == quorum || deadlineOf(rounds) > 0 && len(all) == m.expected(now)
+	waitsForAll := len(all) == quorum || settings.Deadline(rounds) > 0 && len(all) == m.expected(now)
 	if len(all) < max(quorum, m.expected(now)) || !waitsForAll {
 		return nil
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/round/settings"
 )
 
 const (
@@ -64,7 +65,7 @@ func (m *Machine) describe(now time.Time, name string) *pb.Worker {
 // Round describes the open round.
 func (m *Machine) Round(now time.Time) *pb.Round {
 	rounds, c := m.session.Rounds, m.census(now)
-	round := &pb.Round{Step: m.session.Position.GetStep(), Quorum: uint32(quorumOf(rounds)), Unnamed: uint32(c.unnamed)}
+	round := &pb.Round{Step: m.session.Position.GetStep(), Quorum: uint32(settings.Quorum(rounds)), Unnamed: uint32(c.unnamed)}
 	var left []string
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
 		switch {
@@ -76,11 +77,11 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 			round.Missing = append(round.Missing, name)
 		}
 	}
-	if isElastic(rounds) {
-		round.Unnamed = uint32(max(0, quorumOf(rounds)-c.present-len(left)))
+	if settings.IsElastic(rounds) {
+		round.Unnamed = uint32(max(0, settings.Quorum(rounds)-c.present-len(left)))
 	}
 	absent := round.GetMissing()
-	if c.alive+c.unnamed < quorumOf(rounds) {
+	if c.alive+c.unnamed < settings.Quorum(rounds) {
 		slices.SortStableFunc(left, func(a, b string) int {
 			return m.session.Members[b].GetSince().AsTime().Compare(m.session.Members[a].GetSince().AsTime())
 		})
@@ -94,7 +95,7 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 	}
 	round.OpenTime = timestamppb.New(m.opened)
 	if rounds.GetDeadline() != nil {
-		round.Deadline = timestamppb.New(m.opened.Add(deadlineOf(rounds)))
+		round.Deadline = timestamppb.New(m.opened.Add(settings.Deadline(rounds)))
 	}
 	round.Advice = m.situation(now, round, len(absent)) + " " + m.remedy(now, round, c)
 	return round
@@ -141,7 +142,7 @@ func (m *Machine) remedy(now time.Time, round *pb.Round, c census) string {
 			name, len(m.in))
 	}
 	text := "It closes when they have contributed"
-	if wait := m.closesBy().Sub(now); wait < never/2 {
+	if wait := m.closesBy().Sub(now); wait < settings.Never/2 {
 		text += fmt.Sprintf(", or in %v", seconds(wait))
 	}
 	if len(round.GetMissing()) == 0 {

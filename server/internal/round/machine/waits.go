@@ -7,6 +7,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/round/settings"
 )
 
 // A stale contribution waits for the quorum for this many usual rounds, and at least leastStaleWait.
@@ -15,7 +16,9 @@ const (
 	leastStaleWait = 5 * time.Second
 )
 
-func (m *Machine) hasQuorum() bool { return len(m.in) > 0 && len(m.in) >= quorumOf(m.session.Rounds) }
+func (m *Machine) hasQuorum() bool {
+	return len(m.in) > 0 && len(m.in) >= settings.Quorum(m.session.Rounds)
+}
 
 func (m *Machine) closes(now time.Time) bool {
 	return m.hasQuorum() && (!now.Before(m.closesBy()) || len(m.in) >= m.expected(now))
@@ -23,7 +26,7 @@ func (m *Machine) closes(now time.Time) bool {
 
 // closesBy returns when a round that has its quorum stops waiting for more.
 func (m *Machine) closesBy() time.Time {
-	first := m.opened.Add(deadlineOf(m.session.Rounds))
+	first := m.opened.Add(settings.Deadline(m.session.Rounds))
 	for _, e := range m.in {
 		if due := m.dueAt(e); due.Before(first) {
 			first = due
@@ -33,7 +36,7 @@ func (m *Machine) closesBy() time.Time {
 }
 
 func (m *Machine) dueAt(e *Entry) time.Time {
-	return e.completed.Add(waitForOf(m.session.Rounds, e.Header))
+	return e.completed.Add(settings.WaitFor(m.session.Rounds, e.Header))
 }
 
 func (m *Machine) isStale(e *Entry) bool { return e.Header.GetStep() < m.session.Position.GetStep() }
@@ -65,7 +68,7 @@ func (m *Machine) endOverdueWaits(now time.Time) {
 		return
 	}
 	c := m.census(now)
-	hopeless := c.alive+c.unnamed < quorumOf(m.session.Rounds)
+	hopeless := c.alive+c.unnamed < settings.Quorum(m.session.Rounds)
 	wait := m.staleWait()
 	for _, e := range sortedByName(stale) {
 		if hopeless || !now.Before(m.dueAt(e)) || !now.Before(e.completed.Add(wait)) {
@@ -75,7 +78,7 @@ func (m *Machine) endOverdueWaits(now time.Time) {
 }
 
 func (m *Machine) staleWait() time.Duration {
-	return max(leastStaleWait, staleRounds*min(m.usualDuration(), never/staleRounds))
+	return max(leastStaleWait, staleRounds*min(m.usualDuration(), settings.Never/staleRounds))
 }
 
 func sortedByName(entries []*Entry) []*Entry {
@@ -99,7 +102,7 @@ func (m *Machine) nextAlarm(now time.Time) time.Time {
 	}
 	var first time.Time
 	consider := func(moment time.Time) {
-		if moment.After(now) && moment.Sub(now) < never/2 && (first.IsZero() || moment.Before(first)) {
+		if moment.After(now) && moment.Sub(now) < settings.Never/2 && (first.IsZero() || moment.Before(first)) {
 			first = moment
 		}
 	}
