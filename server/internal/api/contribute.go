@@ -2,63 +2,52 @@ package api
 
 import (
 	"context"
-	"errors"
-	"slices"
-	"time"
 
-	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/registry"
-	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/stepio"
+	"github.com/optstate/optstate/server/placement"
 )
 
-// contribute receives a worker's step, and answers it when its round has closed.
+// contribute receives a worker's step, and answers it as its round closes.
 func (in *stepCall) contribute(entry *registry.Entry) error {
-	contribution, err := in.submit(entry.Rounds)
-	if errors.Is(err, round.ErrLate) {
-		return in.replyLate(entry)
-	} else if err != nil {
-		return err
-	}
-	defer contribution.Abandon()
-	if err := in.await(entry.Rounds, contribution); err != nil {
-		return err
-	}
-	state, err := contribution.Provisional()
-	if err != nil {
-		return err
-	}
-	out := in.NewReply(state)
+	out := in.NewRoundReply()
 	defer out.Close()
-	if err := in.SendProvisional(out); err != nil { // The values travel while the round is being stored.
-		return err
-	}
-	commit, err := contribution.Commit()
+	contribution, err := entry.Rounds.Open(in.ctx, in.header, out.Early())
 	if err != nil {
 		return err
 	}
-	return in.Answer(out, commit)
-}
+	defer contribution.Close()
 
-func (in *stepCall) submit(table *round.Table) (*round.Contribution, error) {
-	contribution, err := table.Begin(in.ctx, in.header)
-	if err != nil {
-		return nil, err
+	var commit *pb.Commit
+	answered := make(chan struct{})
+	answer := func() {
+		defer close(answered)
+		commit, err = contribution.Answer(in.ctx, out, in.stopping)
 	}
-	if err := in.Read(contribution.Add); err != nil {
-		contribution.Discard()
-		return nil, err
+	if out.Early() {
+		go answer()
 	}
-	return contribution, contribution.Submit(in.ctx, in.Request())
-}
+	contribution.Receive(in.ctx, in.Stream)
+	if !out.Early() {
+		answer()
+	}
+	<-answered
 
-func (in *stepCall) replyLate(entry *registry.Entry) error {
-	if err := in.Skip(); err != nil {
+	switch {
+	case err != nil:
 		return err
+	case commit.GetSummary() != nil:
+		return out.Commit(commit)
 	}
+	return in.replyWithCurrent(entry, commit)
+}
+
+// replyWithCurrent answers a contribution that had no part in any round.
+func (in *stepCall) replyWithCurrent(entry *registry.Entry, commit *pb.Commit) error {
 	if err := entry.Run.Confirm(); err != nil {
 		return err
 	}
@@ -67,45 +56,14 @@ func (in *stepCall) replyLate(entry *registry.Entry) error {
 		return err
 	}
 	defer current.State.Release()
-	return in.ReplyWithAll(current.State, &pb.Commit{Position: current.Position(), Late: true})
+	commit.Position = current.Position()
+	return in.ReplyWithAll(current.State, commit)
 }
-
-// await keeps the worker told whom it waits for. Large rounds are looked at less often, since every worker is
-// sent every name.
-func (in *stepCall) await(table *round.Table, contribution *round.Contribution) error {
-	var told *pb.Round
-	for wait := time.Millisecond; ; {
-		select {
-		case <-contribution.Closed:
-			return nil
-		case <-in.ctx.Done():
-			return context.Cause(in.ctx)
-		case <-in.stopping:
-			return errRoundCut
-		case <-time.After(wait):
-		}
-		status, err := table.Status(in.ctx)
-		if err != nil {
-			wait = time.Second // The contribution is about to be answered with the same error.
-			continue
-		}
-		wait = 50*time.Millisecond + time.Duration(len(status.GetContributed())+len(status.GetMissing()))*2*time.Millisecond
-		if proto.Equal(status, told) || !slices.Contains(status.GetContributed(), in.header.GetWorker()) {
-			continue
-		}
-		if err := in.SendWaiting(status); err != nil {
-			return err
-		}
-		told = status
-	}
-}
-
-var errRoundCut = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "the server is stopping; repeat the contribution with the same id")
 
 // Join takes a worker's name.
 func (s *Service) Join(ctx context.Context, request *pb.JoinRequest) (*pb.JoinResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.JoinResponse, error) {
-		return entry.Rounds.Join(ctx, stepio.RequestOf(request), request.GetWorker())
+		return entry.Rounds.Join(ctx, stepio.RequestOf(request), request)
 	})
 }
 
@@ -113,5 +71,34 @@ func (s *Service) Join(ctx context.Context, request *pb.JoinRequest) (*pb.JoinRe
 func (s *Service) Leave(ctx context.Context, request *pb.LeaveRequest) (*pb.LeaveResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.LeaveResponse, error) {
 		return &pb.LeaveResponse{}, entry.Rounds.Leave(ctx, stepio.RequestOf(request), request.GetWorker(), request.GetForce())
+	})
+}
+
+// Heartbeat notes that a worker is alive. It loads no session: nobody waits in one that is not loaded, and its workers
+// all count as just heard when it is.
+func (s *Service) Heartbeat(ctx context.Context, request *pb.HeartbeatRequest) (*pb.HeartbeatResponse, error) {
+	entry := s.sessions.Loaded(request.GetSession())
+	if entry == nil {
+		return &pb.HeartbeatResponse{}, s.checkNotElsewhere(request.GetSession())
+	}
+	interval, err := entry.Rounds.Heartbeat(ctx, request.GetWorker(), request.GetWriter())
+	return &pb.HeartbeatResponse{Interval: durationpb.New(interval)}, err
+}
+
+// checkNotElsewhere sends a client to the node of the fleet that has a session, if another has it.
+func (s *Service) checkNotElsewhere(session string) error {
+	if err := fault.CheckName("session", session); err != nil || s.sessions.Placement == nil {
+		return err
+	}
+	if owner := s.sessions.Placement.Owner(session); owner != "" && owner != s.sessions.Placement.Address() {
+		return &placement.ElsewhereError{Session: session, Node: owner}
+	}
+	return nil
+}
+
+// ListWorkers describes a session's workers.
+func (s *Service) ListWorkers(ctx context.Context, request *pb.ListWorkersRequest) (*pb.ListWorkersResponse, error) {
+	return with(ctx, s, request, func(entry *registry.Entry) (*pb.ListWorkersResponse, error) {
+		return entry.Rounds.Workers(ctx)
 	})
 }

@@ -53,7 +53,7 @@ func (s *Service) ListSessions(ctx context.Context, request *pb.ListSessionsRequ
 
 func (s *Service) UpdateSession(ctx context.Context, request *pb.UpdateSessionRequest) (*pb.UpdateSessionResponse, error) {
 	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) {
-		return describeChanged(ctx, entry, entry.Run.Update(ctx, stepio.RequestOf(request), request.GetRetention(), request.GetRounds()))
+		return describeChanged(ctx, entry, entry.Run.Update(ctx, stepio.RequestOf(request), request))
 	})
 	return &pb.UpdateSessionResponse{Session: described}, err
 }

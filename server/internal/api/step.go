@@ -11,6 +11,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/round"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/stepio"
 )
@@ -143,5 +144,9 @@ func (in *stepCall) repeat(entry *registry.Entry) error {
 	}
 	defer result.State.Release()
 	defer entry.Overtake(in.Overtake)()
-	return in.ReplyWithAll(result.State, &pb.Commit{Position: result.Position, Summary: result.Summary, Repeated: true})
+	commit := &pb.Commit{Position: result.Position, Summary: result.Summary, Repeated: true}
+	if in.header.GetWorker() != "" {
+		commit.Outcome, commit.Summary = pb.Outcome_OUTCOME_COUNTED, round.ForWorkers(result.Summary)
+	}
+	return in.ReplyWithAll(result.State, commit)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/optstate/optstate/server/internal/archive"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
+	roundsettings "github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -103,22 +104,21 @@ func (s *Session) splitLogAtCheckpoint(view *View) {
 	}
 }
 
-// Update changes the retention fields that are set, and the rounds if they are. It returns once the history that
-// the retention does not cover is gone.
-func (s *Session) Update(
-	ctx context.Context, request *ledger.Request, retention *pb.Retention, rounds *pb.Rounds,
-) error {
+// Update changes the retention and the rounds as a request says. It returns once the history that the retention does
+// not cover is gone.
+func (s *Session) Update(ctx context.Context, request *ledger.Request, update *pb.UpdateSessionRequest) error {
+	retention := update.GetRetention()
 	_, err := s.change(ctx, request, func(c *change) error {
 		view, note, err := c.takeTurn()
 		if err != nil {
 			return err
 		}
 		settings := proto.CloneOf(view.Ledger.GetSettings())
-		if rounds != nil && settings.GetRounds() == nil {
-			return fault.Invalid("session %q was created without workers; fork it into one that has them", s.name)
-		}
 		proto.Merge(settings, &pb.Settings{Retention: retention})
-		settings.Rounds = cmp.Or(rounds, settings.GetRounds())
+		settings.Rounds, err = roundsettings.Update(s.name, settings.GetRounds(), update)
+		if err != nil {
+			return err
+		}
 		note.Settings, err = ledger.CheckSettings(settings, view.State.Rule)
 		if err != nil {
 			return err

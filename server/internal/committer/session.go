@@ -26,6 +26,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fair"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
+	roundsettings "github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
@@ -110,6 +111,7 @@ func Create(name string, seed Seed, pool *state.Pool, options Options) (*Session
 	if err != nil {
 		return nil, err
 	}
+	settings.Rounds = roundsettings.Declare(settings.GetRounds())
 	log, err := options.Store.Create(name)
 	if err != nil {
 		return nil, err

@@ -3,12 +3,10 @@ package ledger
 import (
 	"cmp"
 
-	"google.golang.org/protobuf/types/known/durationpb"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/state"
+	roundsettings "github.com/optstate/optstate/server/internal/round/settings"
 )
 
 // CheckSettings refuses settings that make no sense for a rule, and returns them as they are stored, which is
@@ -43,22 +41,5 @@ func checkRounds(rounds *pb.Rounds, rule optimizer.Rule) (*pb.Rounds, error) {
 	if rounds == nil {
 		return nil, nil
 	}
-	workers, deadline := rounds.GetWorkers(), rounds.GetDeadline()
-	switch {
-	case workers < 1 || workers > state.MaxWorkers:
-		return nil, fault.Invalid("workers is %d, but must be from 1 to %d", workers, state.MaxWorkers)
-	case rounds.Quorum != nil && (rounds.GetQuorum() < 1 || rounds.GetQuorum() > workers):
-		return nil, fault.Invalid("the quorum is %d, but must be from 1 to the number of workers, %d",
-			rounds.GetQuorum(), workers)
-	case deadline != nil && (!deadline.IsValid() || deadline.AsDuration() < 0):
-		return nil, fault.Invalid("the deadline is %v, but must not be negative", deadline.AsDuration())
-	case rounds.GetMaxStaleness() > 0 && rule.Probes():
-		return nil, fault.Invalid("max_staleness is %d, but rule nesterov needs each gradient at the current probe; "+
-			"use 0, or rule sgd with nesterov", rounds.GetMaxStaleness())
-	}
-	stored := &pb.Rounds{Workers: workers, Quorum: rounds.Quorum, MaxStaleness: rounds.GetMaxStaleness()}
-	if deadline != nil {
-		stored.Deadline = durationpb.New(deadline.AsDuration())
-	}
-	return stored, nil
+	return roundsettings.Check(rounds, rule)
 }

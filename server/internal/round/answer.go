@@ -1,67 +1,216 @@
 package round
 
 import (
-	"sync"
+	"context"
+	"io"
+	"math"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/round/machine"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
-// Answer is what becomes of a contribution. It comes in two parts, so that the round's result can be on its way to
-// the worker while it is being stored.
-type Answer struct {
-	// Closed is closed when the round has a result, or the contribution has failed.
-	Closed  chan struct{}
-	settled chan struct{}
-	commit  *pb.Commit
-	err     error
+// reminderInterval is the longest that a waiting worker is left without word.
+const reminderInterval = 10 * time.Second
 
-	mu        sync.Mutex
-	state     *state.State
-	abandoned bool
+// Sink is where a worker's answer goes.
+type Sink interface {
+	// Waiting tells the worker whom its round waits for.
+	Waiting(*pb.Round) error
+	// Begin starts an answer from a provisional state, and Discard takes back what has been sent of it.
+	Begin(*state.State)
+	Discard() error
+	// Values sends a range of a tensor, and Difference the encoded blocks that the worker is to add to one.
+	Values(tensor int, offset, count int64) error
+	Difference(tensor int, offset, count int64, blocks io.ReaderAt) error
+	// Flush says that nothing more is ready.
+	Flush() error
 }
 
-func newAnswer() *Answer { return &Answer{Closed: make(chan struct{}), settled: make(chan struct{})} }
+// follower is one worker's place in its answer.
+type follower struct {
+	*Contribution
+	sink Sink
+	// result is held, and sent is how many of its stretches the sink has had.
+	result *Result
+	sent   int
+	// told is the last round that the worker was told of. It is told of no other before quietUntil.
+	told               *pb.Round
+	toldAt, quietUntil time.Time
+}
 
-func (a *Answer) show(state *state.State) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if !a.abandoned {
-		a.state = state.Retain()
-		close(a.Closed)
+var errStopping = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
+	"the server is stopping; repeat the contribution with the same id")
+
+// Answer sends the worker what there is to know, until its contribution has a verdict. If the commit has a summary,
+// it ends the answer that the sink has begun. Otherwise there is no such answer, and the worker needs the whole
+// current state, or with committer.ErrRepeat that of a repeat.
+//
+// A worker whose round is not closing is sent away when stopping is closed.
+func (c *Contribution) Answer(ctx context.Context, sink Sink, stopping <-chan struct{}) (*pb.Commit, error) {
+	f := &follower{Contribution: c, sink: sink}
+	defer func() { f.result.release() }()
+	timer := time.NewTimer(reminderInterval)
+	defer timer.Stop()
+	for {
+		n := f.look()
+		if n.verdict != nil && n.verdict.Err != nil { // The error itself takes back what was sent.
+			n.result.release()
+			return f.conclude(ctx, n.verdict)
+		}
+		if err := f.send(n.result); err != nil {
+			return nil, err
+		}
+		if n.verdict != nil {
+			return f.conclude(ctx, n.verdict)
+		}
+		if err := f.tell(n.round); err != nil {
+			return nil, err
+		}
+		timer.Reset(f.untilNextWord(n.changed != nil))
+		leave := stopping
+		if n.closing {
+			leave = nil
+		}
+		select {
+		case <-c.news:
+		case <-n.changed:
+		case <-timer.C:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-leave:
+			return nil, errStopping
+		}
 	}
 }
 
-// settle follows show, unless there is an error.
-func (a *Answer) settle(commit *pb.Commit, err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.commit, a.err = commit, err
-	if close(a.settled); a.state == nil {
-		close(a.Closed)
-	}
+// news is how a contribution stands at one moment.
+type news struct {
+	verdict *machine.Verdict
+	// result is held. It is nil if there is none that the worker may be sent.
+	result *Result
+	// closing says that a round is being stored, or about to be.
+	closing bool
+	// round is set if the worker waits and may be told so. changed is set unless it must not be told yet.
+	round   *pb.Round
+	changed <-chan struct{}
 }
 
-// Provisional may be called after Closed. The state counts only if Commit succeeds, and is retained until Abandon.
-func (a *Answer) Provisional() (*state.State, error) {
-	if a.state == nil {
-		return nil, a.err
+func (f *follower) look() news {
+	t, now := f.table, time.Now()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n := news{verdict: f.verdict, closing: t.attempt != nil && isClosed(t.attempt.sealed)}
+	shown := f.Contribution.result
+	if shown != nil && (f.entry.Early || isClosed(shown.sealed)) && (n.verdict == nil || n.verdict.Plan != nil) {
+		n.result = shown.retain()
 	}
-	return a.state, nil
+	if n.verdict != nil || now.Before(f.quietUntil) {
+		return n
+	}
+	if t.changed == nil {
+		t.changed = make(chan struct{})
+	}
+	n.changed = t.changed
+	if t.machine.Waits(f.entry) {
+		if t.shown == nil || now.Sub(t.shownAt) > time.Second {
+			t.shown, t.shownAt = t.machine.Round(now), now
+		}
+		n.round = t.shown
+	}
+	return n
 }
 
-// Commit waits until the result has been stored.
-func (a *Answer) Commit() (*pb.Commit, error) {
-	if <-a.settled; a.err != nil {
-		return nil, a.err
+// send takes over the hold on a result, which may be nil, and sends what is new of it.
+func (f *follower) send(result *Result) error {
+	previous := f.result
+	f.result = result
+	defer previous.release()
+	if result != previous {
+		f.sent = 0
+		if previous != nil {
+			if err := f.sink.Discard(); err != nil {
+				return err
+			}
+		}
+		if result != nil {
+			f.sink.Begin(result.state)
+		}
 	}
-	return &pb.Commit{Position: a.commit.GetPosition(), Summary: a.commit.GetSummary()}, nil // Each reply adds to its own.
+	if result == nil {
+		return nil
+	}
+	stretches, taken := result.after(f.sent)
+	f.sent += taken
+	for _, s := range stretches {
+		if err := f.sendStretch(s); err != nil {
+			return err
+		}
+	}
+	return f.sink.Flush()
 }
 
-// Abandon says that nobody waits any more. The contribution stays in its round.
-func (a *Answer) Abandon() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.abandoned = true
-	a.state.Release()
+func (f *follower) sendStretch(s stretch) error {
+	header, r := f.entry.Header, f.result
+	holdsPrevious := header.GetStep() == r.from && header.GetReplyFormat().GetEncoding() == r.wire
+	if s.codesAt < 0 || !holdsPrevious {
+		return f.sink.Values(s.tensor, s.offset, s.count)
+	}
+	return f.sink.Difference(s.tensor, s.offset, s.count, io.NewSectionReader(r.codes, s.codesAt, math.MaxInt64-s.codesAt))
+}
+
+// tell says whom the round waits for, if that has changed or has not been said for a while. Every worker is sent every
+// name, so in a large round changes are gathered for longer.
+func (f *follower) tell(round *pb.Round) error {
+	now := time.Now()
+	if round == nil || f.told != nil && sameStanding(round, f.told) && now.Sub(f.toldAt) < reminderInterval {
+		return nil
+	}
+	names := len(round.GetContributed()) + len(round.GetMissing())
+	f.told, f.toldAt = round, now
+	f.quietUntil = now.Add(50*time.Millisecond + time.Duration(names)*2*time.Millisecond)
+	return f.sink.Waiting(round)
+}
+
+func (f *follower) untilNextWord(mayTell bool) time.Duration {
+	if quiet := time.Until(f.quietUntil); quiet > 0 || !mayTell {
+		return quiet
+	}
+	if reminder := reminderInterval - time.Since(f.toldAt); reminder > 0 {
+		return reminder
+	}
+	return reminderInterval
+}
+
+func sameStanding(a, b *pb.Round) bool {
+	isSilent := func(w *pb.Worker) bool { return w.GetState() == pb.WorkerState_WORKER_STATE_SILENT }
+	sameWorker := func(a, b *pb.Worker) bool { return a.GetName() == b.GetName() && isSilent(a) == isSilent(b) }
+	return slices.Equal(a.GetContributed(), b.GetContributed()) && slices.Equal(a.GetMissing(), b.GetMissing()) &&
+		a.GetUnnamed() == b.GetUnnamed() && a.GetQuorum() == b.GetQuorum() &&
+		proto.Equal(a.GetDeadline(), b.GetDeadline()) && slices.EqualFunc(a.GetAbsent(), b.GetAbsent(), sameWorker)
+}
+
+func (f *follower) conclude(ctx context.Context, verdict *machine.Verdict) (*pb.Commit, error) {
+	if verdict.Record != nil {
+		f.table.storeRecords(ctx)
+	}
+	switch {
+	case verdict.Err != nil:
+		return nil, verdict.Err
+	case verdict.Repeat:
+		return nil, committer.ErrRepeat
+	}
+	commit := &pb.Commit{
+		Outcome: verdict.Outcome, Late: verdict.Outcome != pb.Outcome_OUTCOME_COUNTED, Notice: verdict.Notice,
+	}
+	if verdict.Plan != nil {
+		commit.Position, commit.Summary = f.commit.GetPosition(), f.commit.GetSummary()
+	}
+	return commit, nil
 }

@@ -4,261 +4,232 @@ import (
 	"context"
 	"errors"
 	"math"
-	"slices"
-	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
-	"github.com/optstate/optstate/server/internal/scratch"
+	"github.com/optstate/optstate/server/internal/round/machine"
+	"github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
-// ErrLate says that a contribution's round has closed without it.
-var ErrLate = errors.New("the round has closed")
-
-// Contribution is one worker's gradients and buffers for one round.
+// Contribution is one worker's gradients and buffers for one round. One goroutine may Receive it while another
+// follows its answer.
 type Contribution struct {
 	table  *Table
-	header *pb.StepHeader
-	weight float64
-	// headerBytes counts against the memory budget, since the header stays in memory until the round closes.
+	entry  *machine.Entry
+	values *values
+	// hopeless says that it cannot count, so its values are only measured.
+	hopeless    bool
 	headerBytes int64
-	// layout describes the tensors. It is not retained, so its values must not be read.
-	layout *state.State
-	intake *state.Intake
-	// values holds the tensors one after another, each from its entry in starts.
-	values  *scratch.Buffer
-	starts  []int64
+	// holders counts who needs the values: the table until the verdict, and an attempt.
+	holders atomic.Int32
+	// request is set before the machine is told that the contribution is complete.
 	request *ledger.Request
+	news    chan struct{}
 
-	*Answer
+	// The table's lock guards these. result is held, and is that of the last attempt that had the contribution.
+	verdict *machine.Verdict
+	result  *Result
+	commit  *pb.Commit
+	closed  bool
 }
 
-// Begin starts to receive a contribution, which must then be submitted or discarded. Like Submit, it may
-// fail with ErrLate or committer.ErrRepeat.
-func (t *Table) Begin(ctx context.Context, header *pb.StepHeader) (*Contribution, error) {
-	c := &Contribution{table: t, header: header, weight: 1, headerBytes: int64(proto.Size(header)), Answer: newAnswer()}
-	if header.Weight != nil {
-		c.weight = header.GetWeight()
-	}
-	if err := c.validate(); err != nil {
+// Open begins a contribution. The caller must Receive it, and then Close it. early says that its worker can take an
+// answer while it still sends.
+func (t *Table) Open(ctx context.Context, header *pb.StepHeader, early bool) (*Contribution, error) {
+	worker, writer := header.GetWorker(), header.GetId().GetWriter()
+	if err := checkHeader(header); err != nil {
 		return nil, err
 	}
-	if _, err := c.standing(ctx); err != nil {
+	if err := t.recall(ctx); err != nil {
 		return nil, err
 	}
-	if err := t.consult(ctx, func(_ *ledger.Ledger, state *state.State) { c.layout = state }); err != nil {
+	view, err := t.view(ctx)
+	if err != nil {
 		return nil, err
 	}
-	if len(header.GetGroups()) > len(c.layout.Groups) {
-		return nil, fault.Invalid("worker %q: a contribution cannot add groups; amend the session", header.GetWorker())
+	if header.GetTimeline() == "" { // The timeline can change while it waits, and it must not count on the next.
+		header = proto.CloneOf(header)
+		header.Timeline = view.Position().GetTimeline()
 	}
-	if _, err := c.groups(c.layout); err != nil {
-		return nil, err
+	session := t.describe(view)
+	standing := session.Standing(header)
+	if standing.Err != nil && !fault.Has(standing.Err, pb.Reason_REASON_TIMELINE_CHANGED) {
+		return nil, standing.Err
 	}
-	var size int64
-	for _, tensor := range c.layout.Tensors {
-		c.starts = append(c.starts, size)
-		size += (tensor.Bytes() + 7) &^ 7
+	if standing.Good() {
+		if err := checkAgainst(view.State, session.Rounds, header); err != nil {
+			return nil, blame(worker, err)
+		}
 	}
-	var err error
-	c.intake = state.NewIntake(c.layout)
-	if c.values, err = t.scratch.Reserve(size); err != nil {
-		return nil, err
+	if !standing.Repeat && standing.Err == nil && !session.Holds(worker, writer) {
+		if err := t.seatQuietly(ctx, worker, writer); err != nil {
+			return nil, err
+		}
 	}
+	c := &Contribution{
+		table: t, hopeless: !standing.Good(), headerBytes: int64(proto.Size(header)), news: make(chan struct{}, 1),
+		entry:  &machine.Entry{Header: header, Early: early},
+		values: newValues(view.State, newLayout(view.State, session.Rounds, header.GetStep())),
+	}
+	if err := c.reserve(); err != nil {
+		return nil, blame(worker, err)
+	}
+	t.act(func(now time.Time) {
+		t.open[c.entry] = c
+		t.machine.Begin(now, c.entry)
+	})
 	return c, nil
 }
 
-func (c *Contribution) validate() error {
-	worker := c.header.GetWorker()
+func checkHeader(header *pb.StepHeader) error {
+	worker, weight, norm := header.GetWorker(), header.GetWeight(), header.GetNorm()
 	if err := fault.CheckName("worker", worker); err != nil {
 		return err
 	}
-	if math.IsNaN(c.weight) || c.weight <= 0 || math.IsInf(c.weight, 0) {
-		return fault.Invalid("worker %q: the weight is %v, but must be finite and above 0", worker, c.weight)
+	switch {
+	case header.Weight != nil && (math.IsNaN(weight) || weight <= 0 || math.IsInf(weight, 0)):
+		return fault.Invalid("worker %q: the weight is %v, but must be finite and above 0", worker, weight)
+	case norm < 0:
+		return fault.Invalid("worker %q: the norm is %v, but must not be negative", worker, norm)
+	case header.GetAmend() || header.GetRestart() || len(header.GetAddTensors())+len(header.GetRemoveTensors()) > 0:
+		return fault.Invalid("worker %q: a contribution cannot amend, restart, or add or remove tensors; "+
+			"amend the session without a worker's name", worker)
 	}
-	if c.header.GetAmend() || c.header.GetRestart() || len(c.header.GetAddTensors())+len(c.header.GetRemoveTensors()) > 0 {
-		return fault.Invalid("worker %q: a contribution cannot amend, restart, or add or remove tensors; amend the session without a worker's name", worker)
+	if err := settings.CheckDuration("wait_for", header.GetWaitFor()); err != nil {
+		return blame(worker, err)
 	}
-	return state.CheckExtra(c.header.GetExtra())
+	return state.CheckExtra(header.GetExtra())
 }
 
-// standing refuses a contribution that cannot count now.
-func (c *Contribution) standing(ctx context.Context) (terms, error) {
-	t, header := c.table, c.header
-	now, err := t.terms(ctx, header.GetWorker())
-	if err != nil {
-		return now, err
+func checkAgainst(current *state.State, rounds *pb.Rounds, header *pb.StepHeader) error {
+	if len(header.GetGroups()) > len(current.Groups) {
+		return fault.Invalid("a contribution cannot add groups; amend the session")
 	}
-	// Asked second, so that a round that has just closed with an earlier try is not taken for one without it.
-	if repeat, err := t.run.Applied(ctx, header.GetId()); err != nil {
-		return now, err
-	} else if repeat {
-		return now, committer.ErrRepeat
+	if asked := header.GetReplyFormat().GetEncoding(); tensor.BlockBits(asked) > 0 && asked != rounds.GetWire() {
+		return fault.Invalid("it asks for answers in %s, but the session was not created with that wire",
+			tensor.TypeName(asked))
 	}
-	if !mayUse(now.member, header.GetId().GetWriter()) {
-		return now, displaced(header.GetWorker())
-	}
-	current := now.position.GetStep()
-	claimed := &pb.Position{Step: max(header.GetStep(), current), Timeline: header.GetTimeline()}
-	if err := ledger.CheckPosition(t.name, claimed, now.position, now.timelineCause); err != nil {
-		return now, err
-	}
-	if current-header.GetStep() > uint64(now.rounds.GetMaxStaleness()) || header.GetStep() < now.member.GetCountedStep() {
-		return now, ErrLate
-	}
-	return now, nil
+	_, err := current.ChangedGroups(header.GetHyperparameters(), header.GetGroups())
+	return err
 }
 
-// groups returns the hyperparameters that the contribution asks for, as a state that has nothing else.
-func (c *Contribution) groups(current *state.State) (*state.State, error) {
-	groups, err := current.ChangedGroups(c.header.GetHyperparameters(), c.header.GetGroups())
-	return &state.State{Rule: current.Rule, Groups: groups}, c.blame(err)
+// askedGroups returns the hyperparameters that a round would have under a header.
+func askedGroups(current *state.State, header *pb.StepHeader) ([]*pb.Hyperparameters, error) {
+	groups, err := current.ChangedGroups(header.GetHyperparameters(), header.GetGroups())
+	return (&state.State{Rule: current.Rule, Groups: groups}).DescribeGroups(), err
 }
 
 // blame names the worker in a refusal.
-func (c *Contribution) blame(err error) error {
+func blame(worker string, err error) error {
 	if refusal, ok := errors.AsType[*fault.Error](err); ok {
-		named := fault.New(refusal.Reason, "worker %q: %s", c.header.GetWorker(), refusal.Message)
+		named := fault.New(refusal.Reason, "worker %q: %s", worker, refusal.Message)
 		named.Metadata = refusal.Metadata
-		return named.With("worker", c.header.GetWorker())
+		return named.With("worker", worker)
 	}
 	return err
 }
 
-func slotOf(t *state.Spec) pb.Slot {
-	if t.Buffer {
-		return state.Parameters
-	}
-	return state.Gradient
-}
-
-// Add takes the next chunk.
-func (c *Contribution) Add(chunk *pb.Chunk) error {
-	return c.blame(c.intake.Decode(chunk, func(p state.Piece) error {
-		t := c.layout.Tensors[p.Tensor].Spec
-		if _, err := c.intake.Accept(p); err != nil {
-			return err
-		}
-		if p.Slot != slotOf(t) {
-			return fault.Invalid("tensor %q: a contribution holds only its gradient", t.Name)
-		}
-		if err := t.CheckValues(p); err != nil {
-			return err
-		}
-		_, err := c.values.WriteAt(p.Data, c.starts[p.Tensor]+p.Offset*t.ElementSize())
-		return err
-	}))
-}
-
-// Discard frees a contribution that was not submitted.
-func (c *Contribution) Discard() {
-	_ = c.values.Close() // Nobody will read it again.
-}
-
-// Submit puts a whole contribution in the round, or discards it. After it succeeds, its Answer must be
-// abandoned.
-func (c *Contribution) Submit(ctx context.Context, request *ledger.Request) error {
-	c.request = request
+func (c *Contribution) reserve() (err error) {
 	t := c.table
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.advance()
-	now, err := c.admit(ctx)
+	c.holders.Store(1)
+	err = t.session.Pool().Reserve(state.OpenRound, t.headerBytes.Add(c.headerBytes))
+	if err == nil && !c.hopeless {
+		c.values.buffer, err = t.scratch.Reserve(c.values.bytes)
+	}
 	if err != nil {
-		c.Discard()
-		return err
+		c.release()
 	}
-	if len(t.in) == 0 {
-		t.from, t.opened = now.position, time.Now()
-	}
-	t.drop(c.header.GetWorker(), nil, fault.Interrupted("the same worker sent a newer contribution"))
-	t.in[c.header.GetWorker()] = c
-	t.advance()
-	return nil
+	return err
 }
 
-// admit needs the table's lock.
-func (c *Contribution) admit(ctx context.Context) (terms, error) {
-	t, worker, id := c.table, c.header.GetWorker(), c.header.GetId()
-	now, err := c.standing(ctx)
-	if err != nil {
-		return now, err
+func (c *Contribution) release() {
+	if c.holders.Add(-1) > 0 {
+		return
 	}
-	var current *state.State
-	if err := t.consult(ctx, func(_ *ledger.Ledger, state *state.State) { current = state }); err != nil {
-		return now, err
+	c.table.headerBytes.Add(-c.headerBytes)
+	if c.values.buffer != nil {
+		_ = c.values.buffer.Close() // Nobody will read it again.
 	}
-	if err := c.checkWhole(current); err != nil {
-		return now, c.blame(err)
-	}
-	if err := c.checkAgainstOthers(current); err != nil {
-		return now, err
-	}
-	held := c.headerBytes
-	for name, other := range t.in {
-		if name != worker {
-			held += other.headerBytes
-		}
-	}
-	if err := t.run.Pool().Reserve(state.OpenRound, held); err != nil {
-		return now, c.blame(err)
-	}
-	if !isPresent(now.member) || now.member.GetWriter() != id.GetWriter() {
-		err = t.seat(ctx, &ledger.Request{}, worker, id.GetWriter())
-	}
-	return now, err
 }
 
-func (c *Contribution) checkWhole(current *state.State) error {
-	if err := c.intake.Complete(); err != nil {
-		return err
+func (c *Contribution) poke() {
+	select {
+	case c.news <- struct{}{}:
+	default:
 	}
-	for index, t := range current.Tensors {
-		if index >= len(c.layout.Tensors) || c.layout.Tensors[index].Name != t.Name || !c.layout.Tensors[index].Fits(t.Spec) {
-			return fault.Invalid("tensor %q was changed or added while the contribution was on its way; read the state again", t.Name)
-		}
-		if t.Count > 0 && !c.intake.Begun(index, slotOf(t.Spec)) {
-			return fault.Invalid("the contribution lacks tensor %q; send every gradient and every buffer", t.Name)
-		}
-	}
-	return nil
 }
 
-func (c *Contribution) checkAgainstOthers(current *state.State) error {
-	worker, id := c.header.GetWorker(), c.header.GetId()
-	mine, err := c.groups(current)
-	if err != nil {
-		return err
+// Source is where a contribution's values come from.
+type Source interface {
+	// Read hands every chunk to take, and stops at the first error.
+	Read(take func(*pb.Chunk) error) error
+	// Request identifies what has been read.
+	Request() *ledger.Request
+}
+
+// Receive reads the contribution's values, and puts it in the round. Any error is in its answer. It stays in the
+// round if its worker goes away after that.
+func (c *Contribution) Receive(ctx context.Context, source Source) {
+	t, worker := c.table, c.entry.Header.GetWorker()
+	var refusal error
+	err := source.Read(func(chunk *pb.Chunk) error {
+		t.hear(worker)
+		if err := c.values.add(chunk); err != nil && !c.hopeless {
+			refusal = err
+		}
+		return refusal
+	})
+	if err == nil && !c.hopeless {
+		refusal = c.checkWhole(ctx)
 	}
-	compared := false
-	for name, other := range c.table.in {
-		if earlier := other.header.GetId(); id.GetWriter() != "" && id.GetWriter() == earlier.GetWriter() {
-			if name != worker {
-				return fault.Invalid("worker %q: its writer id is also that of worker %q; give each worker its own", worker, name)
-			}
-			if id.GetNumber() < earlier.GetNumber() || id.GetNumber() == earlier.GetNumber() && c.request.GetFingerprint() != other.request.GetFingerprint() {
-				return fault.New(pb.Reason_REASON_REQUEST_REUSED, "worker %q: request %d is already in the round, with other content or a higher number; give a new request a new number",
-					worker, id.GetNumber())
-			}
+	_, isWorkersFault := errors.AsType[*fault.Error](refusal)
+	if err == nil {
+		c.request = source.Request()
+	}
+	t.act(func(now time.Time) {
+		switch {
+		case isWorkersFault:
+			t.machine.Refuse(now, c.entry, blame(worker, refusal))
+		case err != nil:
+			t.machine.BreakOff(now, c.entry, err)
+		default:
+			t.machine.Complete(now, c.entry, c.values.norm(), c.request.GetFingerprint())
 		}
-		if name == worker || compared {
-			continue
-		}
-		compared = true // The others agree among themselves.
-		if theirs, err := other.groups(current); err == nil && !slices.Equal(mine.Groups, theirs.Groups) {
-			var words []string
-			for i, group := range mine.DescribeGroups() {
-				_, differences := state.Difference(theirs.DescribeGroups()[i], group)
-				words = append(words, differences...)
-			}
-			return fault.Invalid("worker %q: its hyperparameters are not those of the round's other contributions, in which %s", worker, strings.Join(words, ", "))
+	})
+}
+
+// checkWhole leaves it to the machine to answer for a session that has failed or is on another timeline.
+func (c *Contribution) checkWhole(ctx context.Context) error {
+	view, err := c.table.view(ctx)
+	if err == nil && c.table.describe(view).Standing(c.entry.Header).Good() {
+		if err := c.values.check(view.State); err != nil {
+			return err
 		}
 	}
-	return nil
+	return c.values.checkComplete()
+}
+
+// Close says that nobody waits for the answer any more.
+func (c *Contribution) Close() {
+	c.table.mu.Lock()
+	defer c.table.mu.Unlock()
+	c.closed = true
+	c.show(nil)
+}
+
+// show gives the worker another result to follow, or none. It needs the table's lock.
+func (c *Contribution) show(result *Result) {
+	if c.closed {
+		result = nil
+	}
+	c.result.release()
+	c.result = result.retain()
+	c.poke()
 }

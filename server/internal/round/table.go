@@ -1,173 +1,221 @@
-// Package round turns the contributions of several workers into one step.
+// Package round turns the contributions of several workers into one step. Package machine makes the decisions and
+// package aggregate does the arithmetic. This one gives them the clock, the values and the store.
 //
-// A contribution is not stored durably, and is acknowledged only by the step that it went into. That step's
-// record holds the receipts of all its contributors, so after a restart a worker's retry either is told that
-// it counted or contributes afresh.
+// A contribution is not stored durably, and is acknowledged only by the step that it went into. That step's record
+// holds the receipts of all its contributors, so after a restart a worker's retry either is told that it counted or
+// contributes afresh.
+//
+// A Table's lock is held only to tell the machine of an event and to pass its decisions on. Values are received,
+// combined, stored and sent without it.
 package round
 
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/ledger"
+	"github.com/optstate/optstate/server/internal/round/machine"
 	"github.com/optstate/optstate/server/internal/scratch"
-	"github.com/optstate/optstate/server/internal/state"
 )
 
 // Table is one session's open round.
 type Table struct {
 	name    string
-	run     *committer.Session
+	session *committer.Session
 	scratch *scratch.Space
+	// editing is held by whoever changes the session's members.
+	editing chan struct{}
+	// headerBytes is the size of the headers of all contributions, which stay in memory.
+	headerBytes atomic.Int64
 
-	// mu is held while a round closes, so that no name changes hands and nothing joins it halfway.
-	mu sync.Mutex
-	// in holds the whole contributions by worker. They stay if their senders go away.
-	in map[string]*Contribution
-	// from is the position that they are for, and opened is when the first came.
-	from   *pb.Position
-	opened time.Time
-	timer  *time.Timer
-	// shown is the round for readers, who do not wait for mu.
-	shown atomic.Pointer[standing]
+	mu      sync.Mutex
+	machine *machine.Machine
+	// observed is the view that the machine knows, and recalled is the timeline whose past rounds it knows.
+	observed *committer.View
+	recalled string
+	open     map[*machine.Entry]*Contribution
+	attempt  *attempt
+	// unstored holds the records of contributions that did not count, until they are stored.
+	unstored []*machine.Verdict
+	alarm    *time.Timer
+	// closed is why the table takes no more contributions.
+	closed error
+	// changed, if a worker waits on it, is closed at the next event. shown is the round since the last event.
+	changed chan struct{}
+	shown   *pb.Round
+	shownAt time.Time
 }
 
-// standing is who is in a round.
-type standing struct {
-	contributed []string
-	opened      time.Time
-}
-
-func NewTable(name string, run *committer.Session, space *scratch.Space) *Table {
-	t := &Table{name: name, run: run, scratch: space, in: map[string]*Contribution{}}
-	t.shown.Store(&standing{})
-	return t
-}
-
-// terms is what a round needs to know of the session at one moment.
-type terms struct {
-	rounds        *pb.Rounds
-	position      *pb.Position
-	timelineCause string
-	vacancies     int
-	// member is the worker that was asked about, if it has ever joined.
-	member *storagev1.Member
-}
-
-func (t *Table) terms(ctx context.Context, worker string) (terms, error) {
-	var now terms
-	err := t.consult(ctx, func(ledger *ledger.Ledger, state *state.State) {
-		now = terms{
-			rounds: ledger.GetSettings().GetRounds(), position: &pb.Position{Step: state.Step, Timeline: ledger.GetTimeline()},
-			timelineCause: ledger.GetTimelineCause(), vacancies: int(ledger.GetVacancies()), member: ledger.GetMembers()[worker],
-		}
-	})
-	if err == nil && now.rounds == nil {
-		err = fault.Invalid("session %q has no workers; step it without a worker's name, or create it with workers", t.name)
+// NewTable returns an empty round. It costs next to nothing in a session without workers.
+func NewTable(name string, session *committer.Session, space *scratch.Space) *Table {
+	return &Table{
+		name: name, session: session, scratch: space, editing: make(chan struct{}, 1),
+		machine: machine.New(time.Now()), open: map[*machine.Entry]*Contribution{},
 	}
-	return now, err
 }
 
-// Status returns the open round, or nil if the session has no workers.
-func (t *Table) Status(ctx context.Context) (round *pb.Round, err error) {
-	shown := t.shown.Load()
-	err = t.consult(ctx, func(ledger *ledger.Ledger, state *state.State) {
-		rounds := ledger.GetSettings().GetRounds()
-		if rounds == nil {
-			return
-		}
-		round = &pb.Round{Step: state.Step, Contributed: shown.contributed}
-		for worker, member := range ledger.GetMembers() {
-			if _, in := slices.BinarySearch(shown.contributed, worker); !in && !member.GetLeft() {
-				round.Missing = append(round.Missing, worker)
-			}
-		}
-		slices.Sort(round.Missing)
-		round.Unnamed = uint32(max(0, int(rounds.GetWorkers())-int(ledger.GetVacancies())-len(round.Missing)-len(shown.contributed)))
-		if len(shown.contributed) > 0 && rounds.GetDeadline() != nil {
-			round.Deadline = timestamppb.New(shown.opened.Add(rounds.GetDeadline().AsDuration()))
-		}
-	})
-	return round, err
+// view returns the current session, which must have workers.
+func (t *Table) view(ctx context.Context) (*committer.View, error) {
+	view, err := t.session.View(ctx)
+	if err == nil && view.Ledger.GetSettings().GetRounds() == nil {
+		return nil, fault.Invalid("session %q has no workers; step it without a worker's name, or create it with workers",
+			t.name)
+	}
+	return view, err
 }
 
-// Refresh acts on a change to the session's position or settings.
-func (t *Table) Refresh() {
+// act tells the machine of an event, and carries out what it then decides.
+func (t *Table) act(event func(now time.Time)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.advance()
-}
-
-// advance voids the round if the session has moved from under it, and closes it if it is due. It needs mu.
-func (t *Table) advance() {
-	defer func() { t.shown.Store(&standing{contributed: slices.Sorted(maps.Keys(t.in)), opened: t.opened}) }()
-	if t.timer != nil {
-		t.timer.Stop()
+	now := time.Now()
+	unusable := t.observe()
+	event(now)
+	if err := cmp.Or(t.closed, unusable); err != nil {
+		t.machine.Fail(now, err)
 	}
-	if len(t.in) == 0 {
-		return
+	decided := t.machine.Decide(now)
+	if decided.Abandon != nil {
+		t.attempt.giveUp()
 	}
-	now, err := t.terms(context.Background(), "")
-	if err == nil {
-		err = ledger.CheckPosition(t.name, t.from, now.position, now.timelineCause)
+	if decided.Start != nil {
+		t.attempt = t.start(decided.Start, decided.Seal != nil)
 	}
-	if err != nil {
-		t.end(nil, err)
-		return
+	if decided.Seal != nil {
+		t.attempt.seal()
 	}
-	workers := int(now.rounds.GetWorkers())
-	if len(t.in) < cmp.Or(int(now.rounds.GetQuorum()), workers) {
-		return
+	for _, verdict := range decided.Verdicts {
+		t.deliver(&verdict)
 	}
-	if wait := now.rounds.GetDeadline().AsDuration() - time.Since(t.opened); wait > 0 && len(t.in) < workers-now.vacancies {
-		t.timer = time.AfterFunc(wait, t.Refresh)
-		return
-	}
-	t.end(t.commit())
-}
-
-// end answers every contribution, and empties the round.
-func (t *Table) end(commit *pb.Commit, err error) {
-	for worker := range t.in {
-		t.drop(worker, commit, err)
+	t.setAlarm(decided.Wake)
+	t.shown = nil
+	if t.changed != nil {
+		close(t.changed)
+		t.changed = nil
 	}
 }
 
-// drop takes a worker's contribution out of the round, and reports whether there was one.
-func (t *Table) drop(worker string, commit *pb.Commit, err error) bool {
-	c := t.in[worker]
-	if c != nil {
-		delete(t.in, worker)
-		c.Discard()
-		c.settle(commit, err)
-	}
-	return c != nil
-}
-
-// Close ends the open round with an error.
-func (t *Table) Close(cause error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.end(nil, cause)
-	t.advance()
-}
-
-// consult shows read the latest ledger and state.
-func (t *Table) consult(ctx context.Context, read func(*ledger.Ledger, *state.State)) error {
-	view, err := t.run.View(ctx)
-	if err == nil {
-		read(view.Ledger, view.State)
+// observe shows the machine the current session. It needs mu.
+func (t *Table) observe() error {
+	view, err := t.session.View(context.Background())
+	if err == nil && view != t.observed {
+		t.observed = view
+		t.machine.Observe(t.describe(view))
 	}
 	return err
+}
+
+func (t *Table) describe(view *committer.View) machine.Session {
+	return machine.Session{
+		Name: t.name, Rounds: view.Ledger.GetSettings().GetRounds(),
+		Position: view.Position(), TimelineCause: view.Ledger.GetTimelineCause(),
+		Members: view.Ledger.GetMembers(), Vacancies: int(view.Ledger.GetVacancies()),
+		Applied: func(id *pb.RequestId) (bool, error) {
+			receipt, err := view.Ledger.Receipt(id)
+			return receipt != nil, err
+		},
+		Groups: func(header *pb.StepHeader) []*pb.Hyperparameters {
+			groups, _ := askedGroups(view.State, header) // They were checked when the contribution began.
+			return groups
+		},
+	}
+}
+
+func (t *Table) deliver(verdict *machine.Verdict) {
+	c := t.open[verdict.Entry]
+	delete(t.open, verdict.Entry)
+	c.verdict = verdict
+	c.release()
+	c.poke()
+	if verdict.Record != nil && len(t.unstored) < maxUnstored {
+		t.unstored = append(t.unstored, verdict)
+	}
+}
+
+// maxUnstored bounds the records that wait for a store that takes none.
+const maxUnstored = 8192
+
+func (t *Table) setAlarm(at time.Time) {
+	switch {
+	case at.IsZero() && t.alarm != nil:
+		t.alarm.Stop()
+	case at.IsZero():
+	case t.alarm == nil:
+		t.alarm = time.AfterFunc(time.Until(at), t.Refresh)
+	default:
+		t.alarm.Reset(time.Until(at))
+	}
+}
+
+// Refresh acts on a change to the session's position or settings, or on the time.
+func (t *Table) Refresh() {
+	if t.isInUse() {
+		t.act(func(time.Time) {})
+	}
+}
+
+func (t *Table) isInUse() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.open) > 0
+}
+
+// Close ends the open round with an error. The session must have been closed.
+func (t *Table) Close(cause error) {
+	t.mu.Lock()
+	t.closed = cause
+	running := t.attempt
+	t.mu.Unlock()
+	t.Refresh()
+	if running != nil {
+		<-running.done
+	}
+}
+
+// recall tells the machine of the timeline's last rounds, unless it knows them.
+func (t *Table) recall(ctx context.Context) error {
+	for {
+		view, err := t.view(ctx)
+		if err != nil {
+			return err
+		}
+		position, rounds := view.Position(), view.Ledger.GetSettings().GetRounds()
+		t.mu.Lock()
+		known := t.recalled == position.GetTimeline()
+		t.mu.Unlock()
+		if known {
+			return nil
+		}
+		summaries, err := t.lastSteps(ctx, position.GetStep(), machine.Memory(rounds))
+		if err != nil && rounds.GetOutlier() > 0 { // Otherwise they decide nothing that is worth stopping for.
+			return err
+		}
+		t.act(func(time.Time) {
+			if t.recalled != position.GetTimeline() && proto.Equal(position, t.machine.Session().Position) {
+				t.machine.Recall(summaries)
+				t.recalled = position.GetTimeline()
+			}
+		})
+	}
+}
+
+func (t *Table) lastSteps(ctx context.Context, last uint64, count int) ([]*pb.StepSummary, error) {
+	var summaries []*pb.StepSummary
+	for after := last - min(last, uint64(count)); after < last; {
+		page, err := t.session.Steps(ctx, &after, uint32(last-after))
+		if err != nil || len(page) == 0 {
+			return summaries, err
+		}
+		summaries = slices.Concat(summaries, page)
+		after = page[len(page)-1].GetPosition().GetStep()
+	}
+	return summaries, nil
 }

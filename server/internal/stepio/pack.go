@@ -20,9 +20,10 @@ func CheckReply(slots []pb.Slot, format *pb.Format) error {
 	switch size, encoding := format.GetChunkBytes(), format.GetEncoding(); {
 	case size != 0 && (size < wire.MinChunkBytes || size > wire.MaxChunkBytes):
 		return fault.Invalid("chunk_bytes is %d, but must be from %d to %d", size, wire.MinChunkBytes, wire.MaxChunkBytes)
-	case encoding != pb.DType_D_TYPE_UNSPECIFIED && (!tensor.IsHalf(encoding) || format.GetValues()):
-		return fault.Invalid("the encoding is %s, but must be bfloat16 or float16, and goes with data, not values",
-			tensor.TypeName(encoding))
+	case encoding == pb.DType_D_TYPE_UNSPECIFIED:
+	case !tensor.IsHalf(encoding) && tensor.BlockBits(encoding) == 0 || format.GetValues():
+		return fault.Invalid("the encoding is %s, but must be bfloat16 or float16, or the session's wire, and goes with "+
+			"data, not values", tensor.TypeName(encoding))
 	}
 	return nil
 }
@@ -45,9 +46,13 @@ func pack(packer *wire.Packer, held *state.State, s stretch, slots []pb.Slot) er
 		if !held.Has(t, slot) || s.known && slot == state.Parameters {
 			continue
 		}
+		source := slot
+		if slot == state.Parameters && packer.SendsHeld() {
+			source = state.Held
+		}
 		if err := packer.Add(wire.Run{
 			Tensor: t.Name, Slot: slot, DType: t.DType, Exact: t.Buffer, Offset: s.offset, Count: s.count,
-			Read: func(dst []byte, index int64) error { return t.Read(slot, dst, index) },
+			Read: func(dst []byte, index int64) error { return t.Read(source, dst, index) },
 		}); err != nil {
 			return err
 		}

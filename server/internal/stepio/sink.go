@@ -52,13 +52,6 @@ func (in *Stream) ReplyWithAll(state *state.State, commit *pb.Commit) error {
 	return in.Answer(out, commit)
 }
 
-// SendProvisional sends the whole of a reply's state, which has yet to be committed.
-func (in *Stream) SendProvisional(out *Reply) error {
-	out.addAll()
-	out.beginAnswer()
-	return unsent(out.packQueued())
-}
-
 // SendEarly lets the client take the last results while the step is being made durable, if they are all packed and
 // worth a message.
 func (in *Stream) SendEarly(out *Reply) {

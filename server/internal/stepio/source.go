@@ -124,11 +124,6 @@ func (in *Stream) Displace(cause error) { in.guard.Displace(cause) }
 // Any goroutine may call it.
 func (in *Stream) Overtake() { in.guard.Overtake() }
 
-// SendWaiting tells a worker whom its round waits for.
-func (in *Stream) SendWaiting(round *pb.Round) error {
-	return in.call.SendMsg(&pb.StepResponse{Waiting: round})
-}
-
 // Read hands the step's remaining chunks to take.
 func (in *Stream) Read(take func(*pb.Chunk) error) error {
 	return in.read(nil, func(chunk *pb.Chunk, _ *extent) error { return take(chunk) })

@@ -11,7 +11,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/fault"
-	"github.com/optstate/optstate/server/internal/history"
+	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/state"
 )
 
@@ -33,11 +33,11 @@ func (s Session) Standing(header *pb.StepHeader) Standing {
 	if repeat || err != nil {
 		return Standing{Repeat: repeat, Err: err}
 	}
-	if !mayUse(member, header.GetId().GetWriter()) {
+	if !s.MayUse(header.GetWorker(), header.GetId().GetWriter()) {
 		return Standing{Err: Displaced(header.GetWorker())}
 	}
 	claimed := &pb.Position{Step: max(header.GetStep(), current), Timeline: header.GetTimeline()}
-	err = history.CheckPosition(s.Name, claimed, s.Position, s.TimelineCause)
+	err = ledger.CheckPosition(s.Name, claimed, s.Position, s.TimelineCause)
 	switch {
 	case fault.Has(err, pb.Reason_REASON_TIMELINE_CHANGED) && header.GetFollowRewinds():
 		reason := fmt.Sprintf("the session is on a new timeline (%s)", s.TimelineCause)

@@ -33,6 +33,7 @@ type Entry struct {
 	phase       phase
 	fingerprint uint64
 	norm        float64
+	hasNorm     bool
 	completed   time.Time
 }
 
@@ -108,7 +109,9 @@ func (m *Machine) Session() Session { return m.session }
 
 // Begin says that an entry's header has come. Complete, Refuse or BreakOff must follow.
 func (m *Machine) Begin(now time.Time, e *Entry) {
-	e.norm = e.Header.GetNorm()
+	if stated := e.Header.GetNorm(); e.Header.Norm != nil && stated >= 0 && !math.IsInf(stated, 0) {
+		e.norm, e.hasNorm = stated, true
+	}
 	m.sending[e.worker()] = e
 	m.Hear(now, e.worker())
 	m.pulses[e.worker()].since = now
@@ -123,8 +126,9 @@ func (m *Machine) Complete(now time.Time, e *Entry, norm float64, fingerprint ui
 	if e.phase != arriving {
 		return
 	}
-	if e.Header.Norm == nil || math.IsInf(norm, 0) || math.Abs(e.norm-norm) > normTolerance*norm {
-		e.norm = norm
+	norm = min(norm, math.MaxFloat64) // The squares of float64 gradients can overflow.
+	if !e.hasNorm || math.Abs(e.norm-norm) > normTolerance*norm {
+		e.norm, e.hasNorm = norm, true
 	}
 	m.remove(e)
 	e.phase, e.fingerprint, e.completed = queued, fingerprint, now
@@ -155,8 +159,12 @@ func (m *Machine) Withdraw(now time.Time, worker string, cause error) bool {
 	return len(entries) > 0
 }
 
-// Fail answers every complete entry with an error. The machine must be Idle.
+// Fail answers every complete entry with an error, unless a plan is sealed and must end first.
 func (m *Machine) Fail(now time.Time, cause error) {
+	if m.plan != nil && m.plan.stage == sealed {
+		return
+	}
+	m.abandonDraft()
 	for _, e := range m.complete() {
 		m.answer(now, Verdict{Entry: e, Err: cause})
 	}

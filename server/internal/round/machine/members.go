@@ -24,9 +24,21 @@ func Gone(worker string) error {
 
 func isPresent(member *storagev1.Member) bool { return member != nil && !member.GetLeft() }
 
-// mayUse reports whether a writer may act under a name. One that was taken without a writer id is anyone's.
-func mayUse(member *storagev1.Member, writer string) bool {
-	return member.GetWriter() == "" || member.GetWriter() == writer
+// MayUse reports whether a writer may act under a name. One that was taken without a writer id is anyone's.
+func (s Session) MayUse(worker, writer string) bool {
+	holder := s.Members[worker].GetWriter()
+	return holder == "" || holder == writer
+}
+
+// CheckHolder refuses a writer that is not at work under a name.
+func (s Session) CheckHolder(worker, writer string) error {
+	switch {
+	case !isPresent(s.Members[worker]):
+		return fault.New(pb.Reason_REASON_DISPLACED, "worker %.130q has left session %q, or never joined it", worker, s.Name)
+	case !s.MayUse(worker, writer):
+		return Displaced(worker)
+	}
+	return nil
 }
 
 // Holds reports whether a writer has joined under a worker's name, and has not left.
@@ -54,7 +66,7 @@ func (a *Account) Unseat(now time.Time, worker, writer string, force bool) (bool
 	switch was := a.Session.Members[worker]; {
 	case was == nil:
 		return false, fault.Invalid("no worker %.130q has joined session %q", worker, a.Session.Name)
-	case !force && !mayUse(was, writer):
+	case !force && !a.Session.MayUse(worker, writer):
 		return false, Displaced(worker)
 	case was.GetLeft():
 		return false, nil

@@ -123,7 +123,7 @@ func (m *Machine) foreseeable(now time.Time) []*Entry {
 	all := maps.Clone(m.in)
 	needsNorms := rounds.GetClip() > 0 || rounds.GetOutlier() > 0
 	for worker, e := range m.sending {
-		usable := m.session.Standing(e.Header).Good() && (e.Header.Norm != nil || !needsNorms)
+		usable := m.session.Standing(e.Header).Good() && (e.hasNorm || !needsNorms)
 		if all[worker] == nil && usable && now.Before(m.silentAt(worker)) {
 			all[worker] = e
 		}

@@ -124,7 +124,13 @@ var fields = (&pb.Rounds{}).ProtoReflect().Descriptor().Fields()
 var alwaysReplaced = []protoreflect.Name{"workers", "quorum", "deadline", "max_staleness"}
 
 // Update returns the settings that a request leads to. They have yet to be checked.
-func Update(current *pb.Rounds, request *pb.UpdateSessionRequest) (*pb.Rounds, error) {
+func Update(session string, current *pb.Rounds, request *pb.UpdateSessionRequest) (*pb.Rounds, error) {
+	if request.GetRounds() == nil && len(request.GetRoundFields()) == 0 && !request.GetRedeclare() {
+		return current, nil
+	}
+	if current == nil {
+		return nil, fault.Invalid("session %q was created without workers; fork it into one that has them", session)
+	}
 	updated, given := proto.CloneOf(current), request.GetRounds().ProtoReflect()
 	for _, name := range request.GetRoundFields() {
 		if name == "declared" || fields.ByName(protoreflect.Name(name)) == nil {

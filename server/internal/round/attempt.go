@@ -1,0 +1,228 @@
+package round
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/ledger"
+	"github.com/optstate/optstate/server/internal/round/aggregate"
+	"github.com/optstate/optstate/server/internal/round/machine"
+	"github.com/optstate/optstate/server/internal/round/settings"
+	"github.com/optstate/optstate/server/internal/state"
+)
+
+// errWasted ends an attempt whose round goes on.
+var errWasted = errors.New("the draft was given up")
+
+// attempt carries out one plan, on a goroutine of its own.
+type attempt struct {
+	table *Table
+	plan  *machine.Plan
+	// all has the contribution of each part.
+	all []*Contribution
+	// draft ends when the attempt is to be given up. It means nothing once sealed is closed.
+	draft  context.Context
+	giveUp context.CancelFunc
+	sealed chan struct{}
+	// wasDraft says that it began before it was sealed.
+	wasDraft bool
+	done     chan struct{}
+
+	// These are set before sealed is closed. entered is how many of the table's unstored records the note has.
+	note    *ledger.Note
+	entered int
+}
+
+// start needs mu.
+func (t *Table) start(plan *machine.Plan, sealed bool) *attempt {
+	a := &attempt{table: t, plan: plan, wasDraft: !sealed, sealed: make(chan struct{}), done: make(chan struct{})}
+	a.draft, a.giveUp = context.WithCancel(context.Background())
+	for _, part := range plan.Parts {
+		c := t.open[part.Entry]
+		c.holders.Add(1)
+		a.all = append(a.all, c)
+	}
+	go a.run()
+	return a
+}
+
+// seal needs the table's lock.
+func (a *attempt) seal() {
+	account := machine.NewAccount(a.table.machine.Session())
+	a.entered = enter(account, a.table.unstored)
+	a.note = &ledger.Note{Summary: account.Close(a.plan), Members: account.Changed}
+	for i, c := range a.all {
+		if !a.plan.Parts[i].Outlier {
+			a.note.Requests = append(a.note.Requests, c.request)
+		}
+		c.poke()
+	}
+	close(a.sealed)
+}
+
+func (a *attempt) run() {
+	t := a.table
+	commit, err := a.step()
+	for _, c := range a.all {
+		c.release()
+	}
+	t.act(func(now time.Time) {
+		t.attempt = nil
+		switch {
+		case errors.Is(err, errWasted):
+			t.machine.Wasted()
+		case err != nil:
+			t.machine.Failed(now, err)
+		default:
+			t.unstored = slices.Delete(t.unstored, 0, a.entered)
+			t.machine.Stored(now, commit.GetSummary())
+			commit.Summary = ForWorkers(commit.GetSummary())
+		}
+		for _, c := range a.all {
+			c.commit = commit
+			if err != nil {
+				c.show(nil)
+			}
+		}
+	})
+	a.giveUp()
+	close(a.done)
+}
+
+// step computes and stores the round. An error of a draft is not the round's, since it may have come from a
+// contribution that will never count.
+func (a *attempt) step() (*pb.Commit, error) {
+	step, err := a.compute()
+	switch {
+	case err != nil && a.wasDraft:
+		return nil, errWasted
+	case fault.Has(err, pb.Reason_REASON_NOT_FINITE):
+		return nil, fault.New(pb.Reason_REASON_ROUND_DISCARDED, "the round at step %d was discarded: %v",
+			a.plan.From.GetStep(), err)
+	case err != nil:
+		return nil, err
+	}
+	a.note.Summary.Metrics = a.meanMetrics()
+	stored, err := step.Commit(a.note)
+	if err != nil {
+		return nil, err
+	}
+	stored.State.Release() // The result holds it too.
+	return &pb.Commit{Position: stored.Position, Summary: stored.Summary}, nil
+}
+
+// compute returns a step that has all of its pieces, once the plan is sealed.
+func (a *attempt) compute() (_ *committer.Step, err error) {
+	ctx := context.Background()
+	if a.wasDraft {
+		ctx = a.draft
+	}
+	step, err := a.table.session.Begin(ctx, a.claim())
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			step.Abort()
+		}
+	}()
+	for _, c := range a.all {
+		if err := c.values.check(step.Next()); err != nil {
+			return nil, err
+		}
+	}
+	result, err := a.newResult(step.Next())
+	if err != nil {
+		return nil, err
+	}
+	defer result.release()
+	a.table.mu.Lock()
+	for _, c := range a.all {
+		c.show(result)
+	}
+	a.table.mu.Unlock()
+	if err := a.combine(step, result); err != nil {
+		return nil, err
+	}
+	return step, a.await(a.sealed)
+}
+
+// await waits for a token, unless the attempt is a draft that is given up. A sealed one has nothing to wait for.
+func (a *attempt) await(token <-chan struct{}) error {
+	select {
+	case <-token:
+	case <-a.sealed:
+	case <-a.draft.Done():
+	}
+	return a.checkWanted()
+}
+
+func (a *attempt) checkWanted() error {
+	if a.wasDraft && a.draft.Err() != nil && !isClosed(a.sealed) {
+		return errWasted
+	}
+	return nil
+}
+
+func (a *attempt) claim() committer.Claim {
+	first, rounds := a.plan.Parts[0].Entry.Header, a.plan.Rounds
+	edit := &state.Edit{
+		Hyperparameters: first.GetHyperparameters(), Groups: first.GetGroups(),
+		WorkerExtra: map[string][]byte{}, Wire: rounds.GetWire(),
+	}
+	for _, part := range a.plan.Parts {
+		if header := part.Entry.Header; header.Extra != nil && !part.Outlier {
+			edit.WorkerExtra[header.GetWorker()] = header.GetExtra()
+		}
+	}
+	return committer.Claim{
+		From: a.plan.From, Edit: edit, Unfinished: (a.plan.From.GetStep()+1)%settings.Fragments(rounds) != 0,
+		Interrupt: func(error) { a.giveUp() },
+	}
+}
+
+// meanMetrics returns the weighted mean of each metric over the contributions that count and have it.
+func (a *attempt) meanMetrics() map[string]float64 {
+	counted, weights, _ := a.counted()
+	if len(counted) == 0 {
+		return nil
+	}
+	sums, totals := map[string]float64{}, map[string]float64{}
+	for i, weight := range aggregate.Normalize(weights) {
+		for name, value := range counted[i].entry.Header.GetMetrics() {
+			sums[name] += weight * value
+			totals[name] += weight
+		}
+	}
+	means := map[string]float64{}
+	for _, name := range slices.Sorted(maps.Keys(sums))[:min(len(sums), ledger.MaxMetrics)] {
+		means[name] = sums[name] / totals[name]
+	}
+	return means
+}
+
+func (a *attempt) counted() (counted []*Contribution, weights, scales []float64) {
+	for i, part := range a.plan.Parts {
+		if !part.Outlier {
+			counted, weights, scales = append(counted, a.all[i]), append(weights, part.Weight), append(scales, part.Scale)
+		}
+	}
+	return counted, weights, scales
+}
+
+// ForWorkers returns a summary without the metrics of each contribution, which every worker would be sent.
+func ForWorkers(summary *pb.StepSummary) *pb.StepSummary {
+	summary = proto.CloneOf(summary)
+	for _, record := range slices.Concat(summary.GetContributors(), summary.GetLeftOut()) {
+		record.Metrics = nil
+	}
+	return summary
+}
