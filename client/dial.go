@@ -1,6 +1,7 @@
 package client
 
 import (
+	"context"
 	"crypto/tls"
 	"net"
 	"net/netip"
@@ -74,7 +75,15 @@ func (c *Client) dial(address string) (*grpc.ClientConn, error) {
 	default:
 		options = append(options, grpc.WithPerRPCCredentials(bearer{&c.token, encrypted}))
 	}
-	conn, err := grpc.NewClient(address, slices.Concat(options, c.dialOptions)...)
+	target := address
+	if path := strings.TrimPrefix(strings.TrimPrefix(address, "unix:"), "//"); isUnix {
+		// gRPC reads an address as a URL, but a path may hold any character.
+		target = "passthrough:///localhost"
+		options = append(options, grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			return (&net.Dialer{}).DialContext(ctx, "unix", path)
+		}))
+	}
+	conn, err := grpc.NewClient(target, slices.Concat(options, c.dialOptions)...)
 	if err != nil {
 		return nil, invalid("cannot use the address %q: %v", address, err)
 	}

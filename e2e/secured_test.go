@@ -120,7 +120,7 @@ func TestFromNothingToASecuredServer(t *testing.T) {
 	for line := range strings.Lines(log) {
 		assert.True(t, json.Valid([]byte(line)), line)
 	}
-	assert.Regexp(t, `DeleteSession","session":"team.run","token":"root"`, log)
+	assert.Regexp(t, `DeleteSession","token":"root",.*"session":"team.run"`, log)
 	assert.Regexp(t, `"token":"trainer".*PermissionDenied`, log)
 	assert.NotContains(t, log, "optstate_")
 }

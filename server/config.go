@@ -43,7 +43,10 @@ type Config struct {
 	Tokens string
 	// TLS, if set, applies to every listener but Unix sockets.
 	TLS access.TLSFiles
-	// Insecure allows serving beyond loopback without TLS or without authentication.
+	// AllowUsers has the names or ids of other users of this machine to serve. On Linux, a server with neither tokens
+	// nor client certificates serves only those, its own user and root.
+	AllowUsers []string
+	// Insecure serves every user of this machine, and allows serving beyond loopback without TLS or authentication.
 	Insecure bool
 
 	// MemoryBudget bounds the memory of loaded sessions, each counted as twice its state. Idle sessions are
@@ -122,7 +125,7 @@ func (c Config) CheckAddress(address net.Addr) error { return c.forEdge(nil).Che
 func (c Config) forEdge(stopping <-chan struct{}) edge.Config {
 	return edge.Config{
 		Data: c.Data, Placement: c.Placement, Logger: c.Logger, Stopping: stopping,
-		Tokens: c.Tokens, TLS: c.TLS, Insecure: c.Insecure,
+		Tokens: c.Tokens, TLS: c.TLS, Insecure: c.Insecure, AllowUsers: c.AllowUsers,
 		StallTimeout: c.StallTimeout, MinTransferRate: c.MinTransferRate, TransferMemory: c.TransferMemory,
 		MaxConnections: c.MaxConnections, MaxStreams: c.MaxStreams, MaxRequestRate: c.MaxRequestRate,
 	}

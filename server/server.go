@@ -37,6 +37,9 @@ const DefaultAddress = "127.0.0.1:7420"
 // maxGrace bounds Stop's wait for calls in progress, whatever its context allows.
 const maxGrace = 10 * time.Second
 
+// ErrInUse is the error for a data directory that another server has.
+var ErrInUse = local.ErrInUse
+
 // Server serves the sessions of one store, with gRPC health checks and reflection.
 type Server struct {
 	config   Config
@@ -96,11 +99,17 @@ func (s *Server) Serve(listener net.Listener) error {
 	if err := s.config.CheckAddress(listener.Addr()); err != nil {
 		return errors.Join(err, listener.Close())
 	}
+	if err := s.edge.AdmitUsers(listener); err != nil {
+		return errors.Join(err, listener.Close())
+	}
 	if err := s.grpc.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
 	return nil
 }
+
+// Save stores the steps that sessions with checkpoint durability have only in memory. It logs what fails.
+func (s *Server) Save() { s.sessions.Save() }
 
 // Stop ends idle streams at once, and gives calls in progress until ctx is done, or ten seconds, to finish.
 // Then it saves what is unsaved and closes the store, however long that takes.
@@ -132,6 +141,9 @@ func (s *Server) TLSConfig() *tls.Config { return s.edge.TLSConfig() }
 
 // Authenticate returns nil if a token is valid, or if the server asks for none. Otherwise it returns a gRPC status.
 func (s *Server) Authenticate(token string) error { return s.edge.Authenticate(token) }
+
+// Guard makes a handler, such as the page, refuse the users of this machine that the server refuses.
+func (s *Server) Guard(next http.Handler) http.Handler { return s.edge.Guard(next) }
 
 // Metrics returns the server's metrics, and those of the process.
 func (s *Server) Metrics() prometheus.Gatherer { return s.edge.Metrics() }

@@ -168,6 +168,6 @@ func TestADataDirectoryServesOneServerOfItsFormat(t *testing.T) {
 	require.ErrorContains(t, second(server.New(h.config)), "in use")
 
 	newer := t.TempDir()
-	require.NoError(t, os.Mkdir(filepath.Join(newer, "v2"), 0o700))
+	require.NoError(t, os.Mkdir(filepath.Join(newer, "v3"), 0o700))
 	require.ErrorContains(t, second(server.New(server.Config{Data: newer})), "upgrade")
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,12 +17,17 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/internal/folder"
 	"github.com/optstate/optstate/server"
 )
 
 const (
 	defaultRetry      = 30 * time.Second
 	embeddedPipeBytes = 1 << 20
+	// folderTarget stands for a local server, which is reached through a hold.
+	folderTarget = "unix:local"
+	// fillsAnnotation marks a command that makes sessions, so that --data may be new or empty.
+	fillsAnnotation = "optstate_fills"
 )
 
 // invocation is one run of a command that works on sessions.
@@ -38,6 +44,8 @@ func (in *invocation) session() *client.Handle { return in.client.Handle(in.args
 type target struct {
 	address, data string
 	retry         time.Duration
+	// fills says that the command can begin a data directory.
+	fills bool
 	credentials
 }
 
@@ -51,13 +59,14 @@ func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error
 	flags.DurationVar(&t.retry, "retry", defaultRetry, "how long to wait for a server that goes away during the command")
 	t.register(cmd)
 	shareEnv(cmd)
-	flags.StringVar(&t.data, "data", "", "work without a server, on this data `directory`")
+	flags.StringVar(&t.data, "data", "", "work on this data `directory`, which optstate.local may be using, instead of a server")
 	flags.BoolVar(&in.json, "json", false, "print JSON")
 	cmd.MarkFlagsMutuallyExclusive("server", "data")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if flags.Changed("data") && t.data == "" { // Such as an unset variable, which must not come to mean the default server.
 			return failf(errUsage, "--data is empty")
 		}
+		t.fills = cmd.Annotations[fillsAnnotation] != ""
 		return t.use(cmd.Context(), func(c *client.Client) error {
 			in.client, in.args = c, args
 			return run(cmd.Context(), &in)
@@ -71,10 +80,7 @@ func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error
 
 func (t target) use(ctx context.Context, run func(*client.Client) error) error {
 	if t.data != "" {
-		if err := checkDataDirectory(t.data); err != nil {
-			return err
-		}
-		return embed(ctx, t.data, run)
+		return t.useDirectory(ctx, run)
 	}
 	options, err := t.options()
 	if err != nil {
@@ -92,19 +98,46 @@ func (t target) use(ctx context.Context, run func(*client.Client) error) error {
 	return run(c)
 }
 
-// checkDataDirectory keeps the embedded server from making a data directory out of a mistyped path.
-func checkDataDirectory(path string) error {
+// useDirectory works through the directory's local server, which it starts if there is none.
+func (t target) useDirectory(ctx context.Context, run func(*client.Client) error) (err error) {
+	if err := checkDataDirectory(t.data, t.fills); err != nil {
+		return err
+	}
+	hold, err := folder.Take(ctx, t.data)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, hold.Release()) }()
+	c, err := client.Connect(ctx, folderTarget, client.WithRetryTimeout(t.retry), client.WithDialOptions(dialThrough(hold)))
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	return run(c)
+}
+
+func dialThrough(hold *folder.Hold) grpc.DialOption {
+	return grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return hold.Dial(ctx) })
+}
+
+// checkDataDirectory keeps a command from making a data directory out of a mistyped path.
+func checkDataDirectory(path string, mayBeNew bool) error {
 	if isURL(path) { // Opening a session there would take it from the server that has it.
 		return failf(errUsage, "only 'optstate serve' works on %s; name such a server with --server", path)
 	}
 	entries, err := os.ReadDir(path)
-	if errors.Is(err, os.ErrNotExist) {
+	entries = slices.DeleteFunc(entries, func(entry os.DirEntry) bool {
+		return entry.Name() == "lost+found" || entry.Name() == ".DS_Store" || entry.Name() == ".gitkeep"
+	})
+	if mayBeNew && len(entries) == 0 && (err == nil || errors.Is(err, os.ErrNotExist)) {
+		return nil
+	} else if errors.Is(err, os.ErrNotExist) {
 		return failf(err, "the data directory %s does not exist", path)
 	} else if err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(entries, func(entry os.DirEntry) bool { return entry.Name() == "lock" || entry.Name() == "v1" }) {
-		return failf(os.ErrNotExist, "%s is not a data directory: give the one that 'optstate serve --data' was given", path)
+		return failf(os.ErrNotExist, "%s is not a data directory: give the one that optstate.local or 'optstate serve --data' was given", path)
 	}
 	return nil
 }

@@ -58,7 +58,7 @@ func (o *serveOptions) newServer(ctx context.Context, listening net.Addr) (*serv
 	case !inFleet && (f.advertise != "" || f.lease != 0):
 		return nil, failf(errUsage, "--advertise and --lease go with --etcd")
 	case !isURL(o.Data):
-		return server.New(config)
+		return openDirectory(config)
 	}
 	node, err := o.nodeConfig(listening, &config)
 	if err != nil {

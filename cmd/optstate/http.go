@@ -38,7 +38,8 @@ func (o *serveOptions) startHTTP(srv *server.Server, failed chan<- error) (url s
 		return "", nil, errors.Join(err, listener.Close())
 	}
 	mux := http.NewServeMux()
-	mux.Handle("/", web.New(web.Config{Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate, Hosts: hosts}))
+	page := web.New(web.Config{Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate, Hosts: hosts})
+	mux.Handle("/", srv.Guard(page))
 	for pattern, handler := range srv.Monitoring() {
 		mux.Handle(pattern, handler)
 	}
@@ -48,17 +49,21 @@ func (o *serveOptions) startHTTP(srv *server.Server, failed chan<- error) (url s
 	} else if config != nil {
 		listener, url = tls.NewListener(listener, config), "https://"+addressOf(listener)
 	}
-	httpServer := &http.Server{
-		Handler: mux, MaxHeaderBytes: maxHTTPHeaderBytes, ErrorLog: slog.NewLogLogger(o.Logger.Handler(), slog.LevelDebug),
-		ReadTimeout: 10 * time.Second, WriteTimeout: 2 * time.Minute, IdleTimeout: time.Minute,
-		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 32, MaxReceiveBufferPerConnection: 64 << 10, MaxReadFrameSize: 16 << 10},
-	}
+	httpServer := newHTTPServer(mux, o.Logger)
 	go func() { failed <- httpServer.Serve(listener) }()
 	return url, func() {
 		ctx, cancel := context.WithTimeout(context.Background(), httpGrace)
 		defer cancel()
 		_ = errors.Join(httpServer.Shutdown(ctx), httpServer.Close(), conn.Close()) // Its requests only read.
 	}, nil
+}
+
+func newHTTPServer(handler http.Handler, logger *slog.Logger) *http.Server {
+	return &http.Server{
+		Handler: handler, MaxHeaderBytes: maxHTTPHeaderBytes, ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
+		ReadTimeout: 10 * time.Second, WriteTimeout: 2 * time.Minute, IdleTimeout: time.Minute,
+		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 32, MaxReceiveBufferPerConnection: 64 << 10, MaxReadFrameSize: 16 << 10},
+	}
 }
 
 // pageHosts returns the names under which visitors may reach the page.

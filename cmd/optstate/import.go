@@ -24,6 +24,7 @@ func importCommand() *cobra.Command {
 			"  optstate import tuned model.safetensors --zero-velocity --rule adamw --lr 1e-4 --buffer '*.running_*'",
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: complete(sessionNames, nil),
+		Annotations:       map[string]string{fillsAnnotation: "yes"},
 	}, func(ctx context.Context, in *invocation) error {
 		file, err := openImport(in.args[0], in.args[1])
 		if err != nil {

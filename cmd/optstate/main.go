@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -53,7 +54,11 @@ var exitCodes = []struct {
 	{server.ErrExposed, exitUsage},
 }
 
-func main() { os.Exit(run()) }
+func main() {
+	// A crash then ends with SIGABRT. Go's own status for one is 2, which here means a wrong command line.
+	debug.SetTraceback("crash")
+	os.Exit(run())
+}
 
 func run() int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -95,7 +100,7 @@ func rootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("optstate {{.Version}}\n")
 	root.AddCommand(
-		serveCommand(), tokenCommand(), traceCommand(), versionCommand(),
+		serveCommand(), localCommand(), pageCommand(), tokenCommand(), traceCommand(), versionCommand(),
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
 		stepsCommand(), inspectCommand(), verifyCommand(), recoverCommand(), retentionCommand(),

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -13,8 +14,11 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
+	"github.com/optstate/optstate/internal/folder"
 	"github.com/optstate/optstate/server"
+	"github.com/optstate/optstate/server/access"
 )
 
 const parentPollInterval = 100 * time.Millisecond
@@ -48,7 +52,28 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&o.TLS.Cert, "tls-cert", "", "serve TLS with the certificate chain in this PEM `file`, which is read again when it changes")
 	flags.StringVar(&o.TLS.Key, "tls-key", "", "PEM `file` with the key of --tls-cert")
 	flags.StringVar(&o.TLS.ClientCA, "tls-client-ca", "", "ask every client for a certificate signed by one in this PEM `file`")
-	flags.BoolVar(&o.Insecure, "insecure", false, "allow serving beyond loopback without TLS or without authentication")
+	flags.BoolVar(&o.Insecure, "insecure", false, "serve every user of this machine, and beyond loopback without TLS or authentication")
+	flags.StringSliceVar(&o.AllowUsers, "allow-user", nil, "`names` or ids of other users of this machine to serve without tokens")
+	o.registerLimits(flags)
+	flags.IntVar(&o.parent, "parent", 0, "stop once the process with this `pid` is no longer the server's parent")
+	o.registerLog(flags, slog.LevelInfo)
+	o.fleet.register(flags)
+	shareEnv(cmd)
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		for _, name := range []string{"listen", "tokens", "tls-cert", "tls-client-ca"} {
+			if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" { // Such as an unset variable, which must not open the server.
+				return failf(errUsage, "--%s is empty", name)
+			}
+		}
+		if cmd.Flag("etcd").Changed && len(o.fleet.endpoints) == 0 { // Alone, it would fight the fleet for its sessions.
+			return failf(errUsage, "--etcd is empty")
+		}
+		return nil
+	}
+	return cmd
+}
+
+func (o *serveOptions) registerLimits(flags *pflag.FlagSet) {
 	flags.Var((*byteSize)(&o.MemoryBudget), "memory-budget", "memory past which idle sessions are unloaded, such as 8GiB (default half of the machine's)")
 	flags.Var((*byteSize)(&o.MaxSessionBytes), "max-session-bytes", "largest state that a session may have (default half the memory budget)")
 	flags.Var((*byteSize)(&o.RoundMemory), "round-memory", "memory past which workers' contributions wait on disk (default a quarter of the memory budget)")
@@ -72,37 +97,34 @@ func serveCommand() *cobra.Command {
 			return err
 		})
 	}
-	flags.IntVar(&o.parent, "parent", 0, "stop once the process with this `pid` is no longer the server's parent")
-	flags.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+}
+
+func (o *serveOptions) registerLog(flags *pflag.FlagSet, level slog.Level) {
+	flags.TextVar(&o.logLevel, "log-level", level, "least `level` to log: debug, info, warn or error")
 	flags.Func("log-format", "`format` of the log on standard error: text or json (default text)", func(format string) error {
-		if o.logJSON = strings.EqualFold(format, "json"); !o.logJSON && !strings.EqualFold(format, "text") {
+		o.logJSON = strings.EqualFold(format, "json")
+		if !o.logJSON && !strings.EqualFold(format, "text") {
 			return errors.New("write text or json")
 		}
 		return nil
 	})
-	o.fleet.register(flags)
-	shareEnv(cmd)
-	cmd.PreRunE = func(*cobra.Command, []string) error {
-		for _, name := range []string{"listen", "tokens", "tls-cert", "tls-client-ca"} {
-			if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" { // Such as an unset variable, which must not open the server.
-				return failf(errUsage, "--%s is empty", name)
-			}
-		}
-		if cmd.Flag("etcd").Changed && len(o.fleet.endpoints) == 0 { // Alone, it would fight the fleet for its sessions.
-			return failf(errUsage, "--etcd is empty")
-		}
-		return nil
+}
+
+func (o *serveOptions) newLogger(w io.Writer) *slog.Logger {
+	options := &slog.HandlerOptions{Level: o.logLevel}
+	if o.logJSON {
+		return slog.New(slog.NewJSONHandler(w, options))
 	}
-	return cmd
+	return slog.New(slog.NewTextHandler(w, options))
 }
 
 func (o *serveOptions) serve(ctx context.Context) error {
 	// Whoever reads the log may die first, and that must not cut a graceful stop short.
 	signal.Ignore(syscall.SIGPIPE)
 	tuneRuntime()
-	o.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
-	if o.logJSON {
-		o.Logger = slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
+	o.Logger = o.newLogger(os.Stderr)
+	if _, err := access.LookUpUsers(o.AllowUsers); err != nil {
+		return failf(errUsage, "--allow-user: %v", err)
 	}
 	listener, err := o.open(o.listen)
 	if err != nil {
@@ -112,11 +134,16 @@ func (o *serveOptions) serve(ctx context.Context) error {
 	if err != nil {
 		return errors.Join(err, listener.Close())
 	}
+	stopServer := func() error { return srv.Stop(context.Background()) }
+	if !isURL(o.Data) {
+		claim, stop := folder.Announce(o.Data, addressOf(listener)), stopServer
+		stopServer = func() error { return claim.Release(stop) }
+	}
 	served, ready := make(chan error, 2), "listening on "+addressOf(listener)
 	if o.http != "" {
 		url, stop, err := o.startHTTP(srv, served)
 		if err != nil {
-			return errors.Join(err, listener.Close(), srv.Stop(context.Background()))
+			return errors.Join(err, listener.Close(), stopServer())
 		}
 		defer stop() // Last, so that the probes answer while the sessions are saved.
 		ready += "\npage at " + url
@@ -129,7 +156,7 @@ func (o *serveOptions) serve(ctx context.Context) error {
 	case <-orphaned(o.parent):
 		o.Logger.Info("the parent process has gone", "pid", o.parent)
 	}
-	return errors.Join(err, srv.Stop(context.Background()))
+	return errors.Join(err, stopServer())
 }
 
 // open listens on an address, unless that would expose the server.

@@ -48,7 +48,7 @@ func createTokenCommand() *cobra.Command {
 		}
 		return out.printLine(object{"name": grant.Name, "role": grant.Role, "prefix": grant.Prefix, "token": token}, "%s", token)
 	})
-	cmd.Flags().Func("role", "the token's `role`: read, worker or admin", func(name string) (err error) {
+	cmd.Flags().Func("role", "the token's `role`: read, contributor, worker or admin", func(name string) (err error) {
 		grant.Role, err = access.ParseRole(strings.TrimSpace(name))
 		return err
 	})

@@ -64,7 +64,7 @@ func TestABadLineIsNamed(t *testing.T) {
 	for line, want := range map[string]string{
 		secret:                   "found 1 fields",
 		"b read * " + secret:     "never the token",
-		"b " + secret + " * x":   "not read, worker or admin",
+		"b " + secret + " * x":   "not read, contributor, worker or admin",
 		"b read team " + empty:   `must end in "*"`,
 		"b read team/* " + empty: `can begin with "team/"`,
 		"b read a*b* " + empty:   `can begin with "a*b"`,

@@ -29,6 +29,19 @@ type Key struct {
 	end   context.CancelCauseFunc
 }
 
+type keyKey struct{}
+
+// WithKey returns the context of a call that is made with a key.
+func WithKey(ctx context.Context, key *Key) context.Context {
+	return context.WithValue(ctx, keyKey{}, key)
+}
+
+// KeyOf returns nil for a call that needs no token.
+func KeyOf(ctx context.Context) *Key {
+	key, _ := ctx.Value(keyKey{}).(*Key)
+	return key
+}
+
 // Keyring holds the tokens of a file, and follows its changes. A line that goes bad stops only its own token,
 // and removing the file stops all.
 type Keyring struct {
@@ -102,7 +115,8 @@ func (k *Keyring) poll(ctx context.Context, applied version) {
 		case <-ticker.C:
 		}
 		previous := seen
-		if seen = versionOf(k.path); !seen.equal(previous) {
+		seen = versionOf(k.path)
+		if !seen.equal(previous) {
 			applied = nil
 		} else if applied == nil {
 			err := k.reload(seen)

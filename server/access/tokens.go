@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -31,21 +30,27 @@ const (
 	Admin
 )
 
-var roleNames = []string{Read: "read", Worker: "worker", Admin: "admin"}
+// Contributor may read the current state, and join and contribute as the worker that has its token's name. It
+// includes no other role.
+const Contributor Role = -1
+
+var roleNames = map[Role]string{Read: "read", Contributor: "contributor", Worker: "worker", Admin: "admin"}
 
 // ParseRole reads a role's name, in any case.
 func ParseRole(name string) (Role, error) {
-	if role := Role(slices.Index(roleNames, strings.ToLower(name))); role >= Read {
-		return role, nil
+	for role, known := range roleNames {
+		if strings.EqualFold(name, known) {
+			return role, nil
+		}
 	}
-	return 0, fmt.Errorf("the role %.20q is not read, worker or admin", name)
+	return 0, fmt.Errorf("the role %.20q is not read, contributor, worker or admin", name)
 }
 
 func (r Role) String() string {
-	if r < Read || r > Admin {
-		return fmt.Sprintf("Role(%d)", int(r))
+	if name, known := roleNames[r]; known {
+		return name
 	}
-	return roleNames[r]
+	return fmt.Sprintf("Role(%d)", int(r))
 }
 
 // MarshalText returns the role's name.
@@ -77,6 +82,9 @@ func (g Grant) Validate() error {
 	}
 	if !prefixPattern.MatchString(g.Prefix) {
 		return fmt.Errorf(`no session's name can begin with %.20q: use A-Z, a-z, 0-9, ".", "_" and "-", beginning with a letter or digit`, g.Prefix)
+	}
+	if g.Role == Contributor && !prefixPattern.MatchString(g.Name) {
+		return fmt.Errorf(`a contributor's token has its worker's name, and %.20q cannot be one: use A-Z, a-z, 0-9, ".", "_" and "-"`, g.Name)
 	}
 	_, err := ParseRole(g.Role.String())
 	return err

@@ -3,6 +3,7 @@
 //
 //	conn, err := srv.Connect()
 //	page := web.New(web.Config{Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate})
+//	mux.Handle("/", srv.Guard(page))
 package web
 
 import (

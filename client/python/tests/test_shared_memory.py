@@ -70,7 +70,7 @@ def test_a_round_a_late_worker_and_a_killed_server(local, client, name, backgrou
     a, b, late = (local.open(name, worker=worker) for worker in "abc")
     pending = background(a.step, TENSORS)
     wait_until(lambda: local.info(name).round.contributed)
-    os.kill(local._connection.server.process.pid, signal.SIGKILL)
+    os.kill(local._connection.server.pid, signal.SIGKILL)
     b.step(TENSORS)
     assert pending.result().step == 1
     assert late.step(TENSORS).late

@@ -12,6 +12,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/access"
 	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
@@ -72,6 +73,10 @@ func (s *Service) create(ctx context.Context, c creation) (described *pb.Session
 }
 
 func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.Entry, err error) {
+	if key := access.KeyOf(ctx); key != nil && key.Role == access.Contributor {
+		return nil, fault.New(pb.Reason_REASON_FORBIDDEN, "there is no session %q, and token %q has the role contributor, "+
+			"which may not create one; start it first with a token of the role worker", c.name, key.Name)
+	}
 	memory := s.sessions.NewMemory()
 	defer func() {
 		if entry == nil {

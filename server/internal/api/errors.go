@@ -3,6 +3,7 @@ package api
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -65,7 +66,7 @@ func Status(err error, logger *slog.Logger, refused func(pb.Reason)) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return status.FromContextError(err).Err()
 	}
-	refusal := toFault(err)
+	refusal := Refusal(err)
 	if refusal == nil {
 		logger.Error("a call failed unexpectedly", "error", err)
 		refusal = ErrInternal
@@ -85,8 +86,8 @@ func Status(err error, logger *slog.Logger, refused func(pb.Reason)) error {
 	return detailed.Err()
 }
 
-// toFault returns nil for an error that no client should see.
-func toFault(err error) *fault.Error {
+// Refusal returns an error as clients are told it, or nil for an error that no client should see.
+func Refusal(err error) *fault.Error {
 	refusal, isFault := errors.AsType[*fault.Error](err)
 	damage, isDamage := errors.AsType[*store.DamageError](err)
 	elsewhere, isElsewhere := errors.AsType[*placement.ElsewhereError](err)
@@ -94,7 +95,7 @@ func toFault(err error) *fault.Error {
 	_, isLink := errors.AsType[*os.LinkError](err)
 	switch {
 	case errors.Is(err, store.ErrUnknown):
-		return fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the request with the same id", err)
+		return storageFault(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the request with the same id", err)
 	case isFault:
 		return refusal
 	case isElsewhere:
@@ -106,8 +107,15 @@ func toFault(err error) *fault.Error {
 	case errors.Is(err, store.ErrFull) || errors.Is(err, syscall.ENOSPC):
 		return fault.New(pb.Reason_REASON_DISK_FULL, "the server's disk is full, and nothing was changed; delete sessions or checkpoints, lower the retention, or free space")
 	case isPath || isLink || errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict):
-		return fault.Interrupted("the server's storage failed, and nothing was changed: %v", err)
+		return storageFault(pb.Reason_REASON_INTERRUPTED, "the server's storage failed, and nothing was changed: %v", err)
 	default:
 		return nil
 	}
+}
+
+// storageFault keeps a store's own words, which name paths, hosts and accounts, for admins.
+func storageFault(reason pb.Reason, format string, cause error) *fault.Error {
+	refusal := fault.New(reason, format, cause)
+	refusal.Public = fmt.Sprintf(format, "the server's log says how its storage failed")
+	return refusal
 }

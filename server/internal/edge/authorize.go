@@ -22,6 +22,7 @@ import (
 )
 
 // roles is the least role that may make each call. Nobody with a token may make one that is not here.
+// A contributor stands apart, and has the calls in contributorCalls.
 //
 // A worker may replace the current state, as resuming from a harness's own checkpoint does, since the old one
 // stays as a checkpoint. It cannot remove a session, a named checkpoint, or history that retention covers.
@@ -67,14 +68,6 @@ var roles = map[string]access.Role{
 // movingCheckpoint matches the names that a training loop is expected to move. Moving another is deleting it.
 var movingCheckpoint = regexp.MustCompile(`^(best|last|latest)($|[._-])`)
 
-type keyKey struct{}
-
-// keyOf returns nil if the call needs no token.
-func keyOf(ctx context.Context) *access.Key {
-	key, _ := ctx.Value(keyKey{}).(*access.Key)
-	return key
-}
-
 // Authenticate returns nil if a token is valid, or if the server asks for none. Otherwise it returns a gRPC status.
 func (e *Edge) Authenticate(token string) error {
 	_, err := e.identify(token)
@@ -86,7 +79,8 @@ func (e *Edge) identify(token string) (*access.Key, error) {
 	if e.keyring == nil {
 		return nil, nil
 	}
-	if token = strings.TrimSpace(token); token == "" {
+	token = strings.TrimSpace(token)
+	if token == "" {
 		return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED, "this server needs a bearer token, and none was sent; its operator makes one with `optstate token create`")
 	}
 	if key := e.keyring.Find(token); key != nil {
@@ -98,6 +92,9 @@ func (e *Edge) identify(token string) (*access.Key, error) {
 // authenticate checks all that is known before a call's first message.
 func (e *Edge) authenticate(ctx context.Context) (context.Context, error) {
 	method, _ := grpc.Method(ctx)
+	if refusal := refusalOf(ctx); refusal != nil && !strings.HasPrefix(method, "/"+healthpb.Health_ServiceDesc.ServiceName+"/") {
+		return nil, forbidden("%v", refusal)
+	}
 	token, _ := auth.AuthFromMD(ctx, "bearer") // A header of another kind is no token.
 	if token == "" && method == healthpb.Health_Check_FullMethodName {
 		return ctx, nil // Probes have no token. A client that connects learns here that its own is wrong.
@@ -110,10 +107,10 @@ func (e *Edge) authenticate(ctx context.Context) (context.Context, error) {
 	name := method[strings.LastIndex(method, "/")+1:]
 	if needed, known := roles[method]; !known {
 		return nil, forbidden("no role may call %s", name)
-	} else if key.Role < needed {
+	} else if !mayCall(key.Role, method, needed) {
 		return nil, forbidden("token %q has the role %s, and %s needs %s", key.Name, key.Role, name, needed)
 	}
-	return context.WithValue(ctx, keyKey{}, key), nil
+	return access.WithKey(ctx, key), nil
 }
 
 func forbidden(format string, args ...any) error {
@@ -129,6 +126,11 @@ func checkScope(key *access.Key, session string) error {
 
 // authorize checks the sessions that a message names, and narrows a listing to those that the key covers.
 func authorize(key *access.Key, message proto.Message, first bool) error {
+	if key.Role == access.Contributor {
+		if err := checkContributor(key, message, first); err != nil {
+			return err
+		}
+	}
 	switch m := message.(type) {
 	case *pb.StepRequest:
 		if m.GetHeader() == nil {
@@ -167,23 +169,20 @@ func authorize(key *access.Key, message proto.Message, first bool) error {
 	return nil
 }
 
-func (e *Edge) authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	key := keyOf(ctx)
+func authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	key := access.KeyOf(ctx)
 	if key == nil || !limit.IsOurs(info.FullMethod) {
 		return handler(ctx, request)
 	}
 	if err := authorize(key, wire.MessageOf(request), true); err != nil {
 		return nil, err
 	}
-	if named, ok := request.(interface{ GetSession() string }); ok && roles[info.FullMethod] == access.Admin {
-		e.config.Logger.Info("allowed an admin's call", "method", info.FullMethod, "session", named.GetSession()[:min(len(named.GetSession()), 130)], "token", key.Name)
-	}
 	return handler(ctx, request)
 }
 
 // authorizeStream needs the guard, through which it ends the stream when the token is revoked.
 func authorizeStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	key, guard := keyOf(stream.Context()), limit.GuardOf(stream.Context())
+	key, guard := access.KeyOf(stream.Context()), limit.GuardOf(stream.Context())
 	if key == nil {
 		return handler(service, stream)
 	}

@@ -29,9 +29,10 @@ type Config struct {
 	// Stopping is closed when the server begins to stop.
 	Stopping <-chan struct{}
 
-	Tokens   string
-	TLS      access.TLSFiles
-	Insecure bool
+	Tokens     string
+	TLS        access.TLSFiles
+	Insecure   bool
+	AllowUsers []string
 
 	StallTimeout                               time.Duration
 	MinTransferRate, TransferMemory            int64
@@ -44,11 +45,13 @@ type Edge struct {
 	// keyring and certificates are nil if the configuration has no tokens or no TLS.
 	keyring      *access.Keyring
 	certificates *access.Certificates
-	calls        *limit.Calls
-	links        *limit.Links
-	guards       *limit.Guards
-	metrics      *metrics
-	logBudget    *rate.Limiter
+	// users is nil if the server does not ask whose a connection is.
+	users     *access.Users
+	calls     *limit.Calls
+	links     *limit.Links
+	guards    *limit.Guards
+	metrics   *metrics
+	logBudget *rate.Limiter
 }
 
 // New loads the tokens and certificates.

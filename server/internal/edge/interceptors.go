@@ -19,10 +19,12 @@ import (
 //   - metrics and logging, so that they see the code that the client gets;
 //   - error mapping, so that all within may return plain errors;
 //   - the token and its role, before anything is spent on a stranger;
+//   - the hiding of paths, which depends on the role;
 //   - the limits on calls, which count by token;
 //   - the stream guard, which runs the rest on a goroutine of its own;
 //   - recovery, which must be on the handler's goroutine;
-//   - the token's scope, which is in the messages.
+//   - the token's scope, which is in the messages;
+//   - the log of changes, which has only those that were allowed.
 //
 // Each runs once for a call. None reads a tensor's values.
 func (e *Edge) interceptors() []grpc.ServerOption {
@@ -45,9 +47,11 @@ func (e *Edge) interceptors() []grpc.ServerOption {
 				return response, e.toStatus(err)
 			},
 			auth.UnaryServerInterceptor(e.authenticate),
+			e.redactUnary,
 			e.limitUnary,
 			recovery.UnaryServerInterceptor(recovered),
-			e.authorizeUnary,
+			authorizeUnary,
+			e.auditUnary,
 		),
 		grpc.ChainStreamInterceptor(
 			e.receiveStream,
@@ -57,10 +61,12 @@ func (e *Edge) interceptors() []grpc.ServerOption {
 				return e.toStatus(handler(service, stream))
 			},
 			auth.StreamServerInterceptor(e.authenticate),
+			e.redactStream,
 			e.limitStream,
 			e.guards.Intercept,
 			recovery.StreamServerInterceptor(recovered),
 			authorizeStream,
+			e.auditStream,
 		),
 	}
 }

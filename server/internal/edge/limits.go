@@ -8,13 +8,17 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/peer"
 
+	"github.com/optstate/optstate/server/access"
 	"github.com/optstate/optstate/server/internal/limit"
 )
 
 // clientOf names whom a call counts against: its token, or without one its machine.
 func clientOf(ctx context.Context) string {
-	if key := keyOf(ctx); key != nil {
+	if key := access.KeyOf(ctx); key != nil {
 		return fmt.Sprintf("token %q", key.Name)
+	}
+	if refusalOf(ctx) != nil {
+		return strangers
 	}
 	client, _ := peer.FromContext(ctx)
 	return "the client at " + limit.Host(client.Addr)

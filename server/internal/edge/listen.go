@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"runtime"
 	"strings"
 	"syscall"
 )
@@ -32,4 +33,13 @@ func Listen(address string) (net.Listener, error) {
 		return nil, errors.Join(err, listener.Close())
 	}
 	return listener, nil
+}
+
+// AdmitUsers opens a Unix socket's file to other users if some are allowed, and the server can tell who they are.
+func (e *Edge) AdmitUsers(listener net.Listener) error {
+	address := listener.Addr()
+	if address.Network() != "unix" || e.users == nil || len(e.config.AllowUsers) == 0 || runtime.GOOS != "linux" {
+		return nil
+	}
+	return os.Chmod(address.String(), 0o666)
 }

@@ -20,9 +20,12 @@ func (e *Edge) Monitoring() map[string]http.Handler {
 	return map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }),
 		"GET /readyz":  http.HandlerFunc(e.serveReadiness),
-		"GET /metrics": e.forAllSessions(promhttp.HandlerFor(e.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8})),
+		"GET /metrics": e.Guard(e.forAllSessions(promhttp.HandlerFor(e.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8}))),
 	}
 }
+
+// Guard refuses the users of this machine that calls are refused from.
+func (e *Edge) Guard(next http.Handler) http.Handler { return e.users.Guard(next) }
 
 // serveReadiness does not count a full disk, on which reads and deletes must still reach the server.
 func (e *Edge) serveReadiness(w http.ResponseWriter, _ *http.Request) {

@@ -56,7 +56,10 @@ func (c Config) CheckAddress(address net.Addr) error {
 }
 
 func (e *Edge) loadCredentials() (err error) {
-	if e.config.TLS != (access.TLSFiles{}) {
+	if c := e.config; c.Tokens == "" && c.TLS.ClientCA == "" && !c.Insecure {
+		e.users, err = access.LookUpUsers(c.AllowUsers)
+	}
+	if e.config.TLS != (access.TLSFiles{}) && err == nil {
 		e.certificates, err = access.LoadCertificates(e.config.TLS, e.config.Logger)
 	}
 	if e.config.Tokens != "" && err == nil {
@@ -96,17 +99,27 @@ type admission struct {
 type linkInfo struct {
 	credentials.AuthInfo
 	link *limit.Link
+	// stranger is why the connection's user may make no calls but health checks.
+	stranger error
 }
 
 func (g *admission) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	if isPrivate(raw.LocalAddr()) {
+	stranger := g.edge.users.Check(raw)
+	if isPrivate(raw.LocalAddr()) && stranger == nil {
 		return insecure.NewCredentials().ServerHandshake(raw)
 	}
-	link, err := g.edge.links.Admit(raw)
+	host, transport := limit.Host(raw.RemoteAddr()), g.TransportCredentials
+	if stranger != nil {
+		host = strangers
+	}
+	if isPrivate(raw.LocalAddr()) {
+		transport = insecure.NewCredentials()
+	}
+	link, err := g.edge.links.Admit(raw, host)
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, info, err := g.TransportCredentials.ServerHandshake(link)
+	conn, info, err := transport.ServerHandshake(link)
 	if err != nil {
 		_ = link.Close()             // It may be closed already.
 		if !errors.Is(err, io.EOF) { // That is a probe of the port.
@@ -114,7 +127,17 @@ func (g *admission) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInf
 		}
 		return nil, nil, err
 	}
-	return conn, linkInfo{info, link}, nil
+	return conn, linkInfo{info, link, stranger}, nil
+}
+
+// strangers stands for the address of refused users, so that they do not use up the share of the server's own.
+const strangers = "another user of this machine"
+
+// refusalOf returns why the user who makes a call is not served, if that is so.
+func refusalOf(ctx context.Context) error {
+	client, _ := peer.FromContext(ctx)
+	info, _ := client.AuthInfo.(linkInfo)
+	return info.stranger
 }
 
 func (g *admission) Clone() credentials.TransportCredentials { return new(*g) }

@@ -13,6 +13,8 @@ type Error struct {
 	Reason   pb.Reason
 	Message  string
 	Metadata map[string]string
+	// Public, if set, takes the place of Message for those who are not admins.
+	Public string
 }
 
 func (e *Error) Error() string { return e.Message }
@@ -51,7 +53,7 @@ func NotFinite(tensor string, index int64, format string, args ...any) *Error {
 
 // Has reports whether err is an Error with one of the reasons.
 func Has(err error, reasons ...pb.Reason) bool {
-	if e, ok := errors.AsType[*Error](err); ok {
+	if e, ok := errors.AsType[*Error](err); ok && e != nil {
 		for _, reason := range reasons {
 			if e.Reason == reason {
 				return true

@@ -78,9 +78,8 @@ type Link struct {
 	ended bool
 }
 
-// Admit refuses a connection if there are too many. The caller then closes it.
-func (l *Links) Admit(conn net.Conn) (link *Link, err error) {
-	host := Host(conn.RemoteAddr())
+// Admit refuses a connection if there are too many, in all or from its host. The caller then closes it.
+func (l *Links) Admit(conn net.Conn, host string) (link *Link, err error) {
 	l.mu.Lock()
 	switch {
 	case l.byHost[host] >= share(l.most):

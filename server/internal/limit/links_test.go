@@ -18,7 +18,7 @@ func TestALinkThatIsAheadReadsOnlyForAWaitingHandler(t *testing.T) {
 		near, far := net.Pipe()
 		defer far.Close()
 		go func() { _, _ = far.Write(make([]byte, 16*piece)) }()
-		link, err := limit.NewLinks(4, 8*piece, nil).Admit(near)
+		link, err := limit.NewLinks(4, 8*piece, nil).Admit(near, "host")
 		require.NoError(t, err)
 		defer link.Close()
 		waited := func() bool {

@@ -63,3 +63,24 @@ func (g *Registry) unloadIf(name string, wanted func(*Entry) bool) {
 	defer g.unloading.Done()
 	g.whileReserved(e, func() bool { return g.unload(e) })
 }
+
+// Save stores what the open sessions have only in memory, and logs what fails.
+func (g *Registry) Save() {
+	var entries []*Entry
+	g.mu.Lock()
+	for _, e := range g.entries {
+		if e.reserved == nil && !g.closed {
+			e.users++
+			g.unloading.Add(1) // Close must wait for this.
+			entries = append(entries, e)
+		}
+	}
+	g.mu.Unlock()
+	for _, e := range entries {
+		if err := e.Run.Save(); err != nil {
+			g.Logger.Warn("could not save a session", "session", e.name, "error", err)
+		}
+		e.Release()
+		g.unloading.Done()
+	}
+}

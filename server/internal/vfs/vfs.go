@@ -2,9 +2,12 @@
 package vfs
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"syscall"
 
 	"github.com/gofrs/flock"
 )
@@ -91,6 +94,11 @@ func (OS) Lock(path string) (io.Closer, error) {
 	locked, err := lock.TryLock()
 	if err == nil && !locked {
 		err = fs.ErrExist
+	}
+	if errors.Is(err, syscall.ENOLCK) || errors.Is(err, errors.ErrUnsupported) {
+		err = fmt.Errorf("cannot lock %s, because its file system has no working locks (%w), and two servers in one "+
+			"folder would damage it; use a folder on another file system, or have this one mounted with locks "+
+			"(NFS version 4 or a lock daemon; on Lustre, the option flock)", path, err)
 	}
 	return lock, err
 }

@@ -32,6 +32,9 @@ var (
 	escaped      = regexp.MustCompile(`![a-z]`)
 )
 
+// ErrInUse is the error for a data directory whose lock is taken.
+var ErrInUse = errors.New("in use by another optstate process")
+
 // Store is a data directory, locked by this process.
 type Store struct {
 	fs       vfs.FS
@@ -60,7 +63,7 @@ func OpenOn(files vfs.FS, dir string) (*Store, error) {
 	}
 	lock, err := files.Lock(filepath.Join(dir, "lock"))
 	if errors.Is(err, fs.ErrExist) {
-		return nil, fmt.Errorf("the data directory %s is in use by another optstate process", dir)
+		return nil, fmt.Errorf("the data directory %s is %w", dir, ErrInUse)
 	} else if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
@@ -64,6 +65,10 @@ class Access:
         is_unix = address.startswith("unix:")
         is_local = is_unix or _is_loopback(address)
         options = [*options, ("grpc.enable_http_proxy", int(not is_local))]
+        if is_unix and "," in address:
+            raise InvalidArgument(f"gRPC cannot reach {address}, whose path has a comma; give the socket another name")
+        if is_unix:  # gRPC reads an address as a URL, but a path may hold "#", "?" and "%".
+            address = "unix:" + quote(os.fsencode(address.removeprefix("unix:")))
         if self._tls and not is_unix:
             channel = grpc.secure_channel(address, self._tls, options)
         elif self._token and not is_local:

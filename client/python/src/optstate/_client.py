@@ -65,9 +65,9 @@ def connect(
 
 
 def local(directory: str | os.PathLike[str], *, retry_for: float = 60.0) -> "Client":
-    """Starts a server of this process's own, which keeps its sessions in `directory`.
+    """Connects to the server that keeps its sessions in `directory`, and starts it if there is none.
 
-    It listens on a private Unix socket, is started again if it dies, and ends with the client or the process.
+    It listens on a private Unix socket, is started again if it dies, and ends when its last client has left.
     """
     with blame(f"cannot serve {directory}"):
         server = LocalServer.acquire(Path(directory).expanduser().resolve())
@@ -241,7 +241,7 @@ class Client:
             return self.open(name)
 
     def close(self) -> None:
-        """Closes the client's handles and its connection, and stops a server that `local` started."""
+        """Closes the client's handles and its connection, and stops a local server that has no other."""
         if self._connection.usable:
             for session in list(self._sessions):
                 session.close()

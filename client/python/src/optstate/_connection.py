@@ -118,6 +118,8 @@ class Connection:
         self._pid = os.getpid()
         self._closed = False
         self._fleet = Fleet(address, lambda node: parents_only(access.channel(node, _OPTIONS)), single=bool(server))
+        if server:
+            server.closers.append(self._fleet.close)
 
     @property
     def usable(self) -> bool:

@@ -1,95 +1,127 @@
-"""A server that belongs to this process."""
+"""The server of a folder, which the scripts and commands on one machine share.
+
+The binary finds or becomes that server. It runs for as long as some client keeps a connection open to it: a hold.
+"""
 
 import os
-import re
-import shutil
+import socket
 import subprocess
-import tempfile
 import threading
-import time
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from optstate import _binary
-from optstate.errors import Unavailable
+from optstate.errors import Error, Unavailable
 
-_MAX_SOCKET_DIRECTORY = 70  # A socket's whole path must fit in 104 bytes.
-_HANDOVER_SECONDS = 15.0
+_READY = b"listening on "
+_TRIES = 20  # A server may stop between giving its address and the hold, or be signalled before it can ignore that.
 _STOP_SECONDS = 120.0
-# The variables for limits still apply.
-_FOR_SHARED_SERVERS = re.compile(r"OPTSTATE_(?!MEMORY_|ROUND_|MAX_|MIN_|STALL_|TRANSFER_|SNAPSHOT_|LOG_)")
 
-_lock = threading.RLock()
-_running: dict[tuple[int, Path], "LocalServer"] = {}
+_holds: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _drop_inherited_holds() -> None:
+    """A loader's worker that outlives a killed script must not keep the server."""
+    for hold in _holds:
+        hold.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_holds)
 
 
 class LocalServer:
-    """Serves one data directory on a private Unix socket, for as long as a client of this process uses it."""
+    """One client's hold on the server of a folder."""
 
     def __init__(self, data: Path) -> None:
-        self._key = (os.getpid(), data)
-        self._users = 0
-        short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_DIRECTORY
-        self._private = Path(tempfile.mkdtemp(prefix="optstate-", dir=None if short else "/tmp"))
-        self.address = f"unix:{self._private}/socket"
+        self.address = ""
+        self.pid = 0
         self.process: subprocess.Popen[bytes] | None = None
-        self._stop = weakref.finalize(self, self._shut_down)
+        """The process that was started last, which has ended if the folder had a server already."""
+        self.closers: list[Callable[[], None]] = []
+        """They close the client's other connections, which would keep the server too."""
+        self._data = data
+        self._lock = threading.RLock()
+        self._hold: socket.socket | None = None
+        self._let_go = weakref.finalize(self, lambda: None)
 
     @classmethod
     def acquire(cls, data: Path) -> "LocalServer":
-        """Returns the running server of a directory. Each call needs its `release`."""
-        with _lock:
-            key = (os.getpid(), data)
-            server = _running[key] = _running.get(key) or cls(data)
-            server._users += 1
-            try:
-                server.ensure_running()
-            except BaseException:
-                server.release()
-                raise
-            return server
+        """Holds the server of a folder until `release`."""
+        server = cls(data)
+        server.ensure_running()
+        return server
 
     def release(self) -> None:
-        with _lock:
-            self._users -= 1
-            if not self._users:
-                del _running[self._key]
-                self._stop()
+        """Returns once the server has saved its sessions and stopped, if this was its last client."""
+        with self._lock:
+            self._let_go()
 
     def ensure_running(self) -> None:
-        """Starts the server, or starts it again if something has killed it."""
-        with _lock:
-            if not self._stop.alive or (self.process and self.process.poll() is None):
+        """Takes a hold, unless the last one is still good or has been released."""
+        with self._lock:
+            if not self._let_go.alive or (self._hold and _is_open(self._hold)):
                 return
-            deadline = time.monotonic() + _HANDOVER_SECONDS
-            while complaint := self._start():
-                # The server of a script that was just killed holds the directory until it has shut down.
-                if "in use" not in complaint or time.monotonic() > deadline:
-                    raise Unavailable(f"could not start a server for {self._key[1]}: {complaint}")
-                time.sleep(0.1)
+            for _ in range(_TRIES):
+                if self._start() and self._take_hold():
+                    return
+            raise Unavailable(f"the server of {self._data} keeps ending at its start")
 
-    def _start(self) -> str:
-        """Returns why the server did not start, or nothing."""
-        parent, data = self._key
-        command = [_binary.PATH, "serve", "--listen", self.address, "--data", str(data), "--parent", str(parent)]
-        env = {name: value for name, value in os.environ.items() if not _FOR_SHARED_SERVERS.match(name)}
-        with open(self._private / "log", "w+b") as log:
-            # In a session of its own, the server does not get the Ctrl-C that is meant for the script.
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, start_new_session=True, env=env
+    def _start(self) -> bool:
+        command = [_binary.PATH, "local", "--insist", "--", str(self._data)]
+        # In a session of its own, the server is not stopped by the Ctrl-Z that is meant for the script.
+        process = self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+        threading.Thread(target=process.wait, name="optstate-local", daemon=True).start()
+        assert process.stdout
+        complaint = b""
+        with process.stdout as output:
+            for line in output:
+                if line.startswith(_READY):
+                    self.address = os.fsdecode(line.removeprefix(_READY).removesuffix(b"\n"))
+                    return True
+                complaint += line.removeprefix(b"optstate: ")
+        if complaint:
+            raise Unavailable(
+                f"could not start a server for {self._data}: {complaint.decode(errors='replace').strip()}"
             )
-            assert self.process.stdout
-            with self.process.stdout as output:
-                if output.readline().startswith(b"listening on"):
-                    return ""
-            status = self.process.wait()
-            log.seek(0)
-            return log.read().decode(errors="replace").strip() or f"it ended with status {status}"
+        return False
 
-    def _shut_down(self) -> None:
-        if os.getpid() != self._key[0]:
-            return
-        if self.process:
-            self.process.terminate()
-            self.process.wait(_STOP_SECONDS)
-        shutil.rmtree(self._private, ignore_errors=True)
+    def _take_hold(self) -> bool:
+        hold = socket.socket(socket.AF_UNIX)
+        _holds.add(hold)
+        hold.settimeout(None)
+        with suppress(OSError):
+            hold.connect(self.address.removeprefix("unix:") + ".hold")
+            if greeting := hold.recv(32):
+                if self._hold:
+                    self._hold.close()
+                self._let_go.detach()
+                self.pid, self._hold = int(greeting), hold
+                self._let_go = weakref.finalize(self, _let_go, hold, self.closers)
+                return True
+        hold.close()
+        return False
+
+
+def _is_open(hold: socket.socket) -> bool:
+    try:
+        return bool(hold.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def _let_go(hold: socket.socket, closers: list[Callable[[], None]]) -> None:
+    if hold.fileno() < 0:  # This is a forked child.
+        return
+    for close in closers:
+        close()
+    complaint = b""
+    with hold, suppress(OSError):  # The server has died.
+        hold.shutdown(socket.SHUT_WR)
+        hold.settimeout(_STOP_SECONDS)
+        complaint = hold.recv(4096)
+    if complaint:
+        raise Error(f"the server could not save its sessions as it stopped: {complaint.decode(errors='replace')}")
