@@ -82,7 +82,7 @@ bench:
 # Needs what test-cluster and bench need.
 bench-cluster:
 	tools/install-cluster.sh
-	$(CLUSTER_BENCH) 'Scaling|Failover' -benchtime 1x
+	$(CLUSTER_BENCH) 'Scaling|Failover|Outage' -benchtime 1x
 	$(CLUSTER_BENCH) 'Step|Round' -benchtime 10s
 
 bench-go:

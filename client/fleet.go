@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -202,6 +203,8 @@ func (f *fleet) locate(ctx context.Context, session string) (owner string, err e
 	f.mu.Lock()
 	contacts := slices.Clone(f.contacts)
 	f.mu.Unlock()
+	request := &pb.LocateSessionRequest{Session: session, AcceptOutdated: true}
+	var outdated *pb.LocateSessionResponse
 	for _, address := range contacts {
 		var n *node
 		if n, err = f.node(address, false); err != nil {
@@ -212,14 +215,16 @@ func (f *fleet) locate(ctx context.Context, session string) (owner string, err e
 			asking, cancel = context.WithTimeout(ctx, locateTimeout)
 		}
 		var answer *pb.LocateSessionResponse
-		answer, err = pb.NewOptimizerServiceClient(n).LocateSession(asking, &pb.LocateSessionRequest{Session: session})
+		answer, err = pb.NewOptimizerServiceClient(n).LocateSession(asking, request)
 		cancel()
 		switch code := status.Code(err); {
 		case code == codes.Unimplemented || err == nil && len(answer.GetNodes()) == 0:
 			f.single.Store(n)
 			return "", nil
+		case err == nil && answer.GetOutdated():
+			outdated = cmp.Or(outdated, answer)
 		case err == nil:
-			f.learn(answer.GetNodes(), session, answer.GetNode())
+			f.learn(answer, session)
 			return answer.GetNode(), nil
 		case ctx.Err() != nil || code != codes.Unavailable && code != codes.DeadlineExceeded && code != codes.Canceled:
 			return "", err
@@ -230,17 +235,27 @@ func (f *fleet) locate(ctx context.Context, session string) (owner string, err e
 		f.demote(address)
 		f.mu.Unlock()
 	}
-	return "", err
+	if outdated == nil {
+		return "", err
+	}
+	f.learn(outdated, session)
+	return outdated.GetNode(), nil
 }
 
 // learn takes in the fleet's nodes, and ends the calls to those that have left it.
-func (f *fleet) learn(nodes []string, session, owner string) {
+func (f *fleet) learn(answer *pb.LocateSessionResponse, session string) {
+	nodes, owner := answer.GetNodes(), answer.GetNode()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.living.Err() != nil {
 		return
 	}
 	f.refreshing.Do(func() { f.background.Go(func() { f.watch(f.living, refreshInterval) }) })
+	for address, n := range f.open {
+		if answer.GetOutdated() && n.listed && !slices.Contains(nodes, address) {
+			nodes = append(nodes, address)
+		}
+	}
 	gone := func(address string) bool { return !slices.Contains(nodes, address) }
 	for address, n := range f.open {
 		if n.listed = n.listed || !gone(address); n.listed && gone(address) {

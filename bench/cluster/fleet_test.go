@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -54,8 +55,12 @@ func step(b *testing.B, s *client.Session, gradient client.Tensors) time.Duratio
 }
 
 // startFleet starts nodes with default settings, each behind a link of its own if there is a rate.
-func startFleet(b *testing.B, count int, rate string) (nodes []*servertest.Process) {
-	store, etcd, location := clustertest.StartS3(b, hub, b.TempDir()), clustertest.StartEtcd(b, hub), clustertest.NewLocation()
+func startFleet(b *testing.B, count int, rate string) []*servertest.Process {
+	return startNodes(b, clustertest.StartEtcd(b, hub), count, rate)
+}
+
+func startNodes(b *testing.B, etcd *clustertest.Daemon, count int, rate string) (nodes []*servertest.Process) {
+	store, location := clustertest.StartS3(b, hub, b.TempDir()), clustertest.NewLocation()
 	for range count {
 		p := clustertest.NewServer(b, store.Address, location, "--etcd", etcd.Address)
 		if rate != "" {
@@ -191,6 +196,36 @@ func BenchmarkRound(b *testing.B) {
 				require.NoError(b, round.Wait())
 			}
 			b.ReportMetric(joined.Seconds(), "s-to-join")
+		})
+	}
+}
+
+// BenchmarkOutage reports the longest step while etcd is away for 15 s, and in the 8 s after its return.
+func BenchmarkOutage(b *testing.B) {
+	for name, outage := range map[string]struct{ begin, end func(*clustertest.Daemon) }{
+		"killed": {(*clustertest.Daemon).Kill, (*clustertest.Daemon).Start},
+		"frozen": {
+			func(etcd *clustertest.Daemon) { etcd.Signal(syscall.SIGSTOP) },
+			func(etcd *clustertest.Daemon) { etcd.Signal(syscall.SIGCONT) },
+		},
+	} {
+		b.Run(name, func(b *testing.B) {
+			etcd := clustertest.StartEtcd(b, hub)
+			nodes := startNodes(b, etcd, 3, "")
+			s, gradient := medium.create(b, servertest.Connect(b, nodes[0].Address), "run"), medium.tensors()
+			var longest time.Duration
+			stepFor := func(duration time.Duration) {
+				for end := time.Now().Add(duration); time.Now().Before(end); {
+					longest = max(longest, step(b, s, gradient))
+				}
+			}
+			for b.Loop() {
+				outage.begin(etcd)
+				stepFor(15 * time.Second)
+				outage.end(etcd)
+				stepFor(8 * time.Second)
+			}
+			b.ReportMetric(longest.Seconds(), "s/longest-step")
 		})
 	}
 }

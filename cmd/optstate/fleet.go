@@ -34,7 +34,7 @@ type fleetOptions struct {
 func (f *fleetOptions) register(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&f.endpoints, "etcd", nil, "join the fleet that shares --data, through etcd at these `endpoints`")
 	flags.StringVar(&f.advertise, "advertise", "", "`HOST:PORT` at which clients and other nodes reach this one (default that of --listen)")
-	flags.DurationVar(&f.lease, "lease", 0, "how long a dead node keeps its sessions (default 5s)")
+	flags.DurationVar(&f.lease, "lease", 0, "how long a silent node keeps its sessions (default 5s)")
 	flags.StringVar(&f.peerCA, "tls-peer-ca", "", "PEM `file` of the authority that signed the nodes' --tls-cert (default the system's)")
 	flags.StringVar(&f.etcdCA, "etcd-ca", "", "reach etcd with TLS, and trust the authority in this PEM `file`")
 	flags.StringVar(&f.etcdCert, "etcd-cert", "", "PEM `file` with a client certificate for etcd")
@@ -93,6 +93,7 @@ func (o *serveOptions) nodeConfig(listening net.Addr, config *server.Config) (no
 		Address: cmp.Or(f.advertise, listening.String()), Lease: f.lease, Logger: o.Logger,
 		Username: f.user, Password: os.Getenv("OPTSTATE_ETCD_PASSWORD"),
 	}
+	node.Bound = node.Address == listening.String()
 	host, port, err := net.SplitHostPort(node.Address)
 	if err != nil || host == "" || port == "" || port == "0" || strings.Contains(port, "/") || net.ParseIP(host).IsUnspecified() {
 		return node, failf(errUsage, "other machines cannot reach this node at %s; give its HOST:PORT with --advertise", node.Address)

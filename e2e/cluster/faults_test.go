@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/optstate/optstate/client"
@@ -30,16 +29,17 @@ func withstand(t *testing.T, fault func(f *fleet, w *workload, owner, other *nod
 	w.finish()
 }
 
+// With a lease this long, only the refused connection lets the steps go on in time.
 func TestTheOwnerIsKilled(t *testing.T) {
 	withstand(t, func(_ *fleet, w *workload, owner, _ *node) {
 		owner.Kill()
 		w.awaitSteps()
 		owner.Start()
-	})
+	}, "--lease", "10m")
 }
 
 func TestTheOwnerIsKilledAndComesStraightBack(t *testing.T) {
-	withstand(t, func(_ *fleet, _ *workload, owner, _ *node) { owner.Crash() }, "--lease", "3s")
+	withstand(t, func(_ *fleet, _ *workload, owner, _ *node) { owner.Crash() }, "--lease", "10m")
 }
 
 func TestTheOwnerIsPausedPastItsLease(t *testing.T) {
@@ -69,18 +69,13 @@ func TestTheOwnerIsCutFromEtcd(t *testing.T) {
 		owner.etcd.Drop(servertest.Requests)
 		awaitNodes(t, other, 2)
 		w.awaitSteps()
-		now, _ := f.owner(w.counter.Handle)
-		assert.NotEqual(t, owner.Address, now.Address)
+		require.Eventually(t, func() bool {
+			now, _ := f.owner(w.counter.Handle)
+			return now != owner
+		}, recovery, 100*time.Millisecond)
+		w.awaitSteps()
 		owner.etcd.Refuse(false)
 		owner.etcd.Cut()
-	}, "--lease", "3s")
-}
-
-func TestEtcdIsDownForAWhile(t *testing.T) {
-	withstand(t, func(f *fleet, _ *workload, _, _ *node) {
-		f.etcd.Kill()
-		time.Sleep(3 * time.Second)
-		f.etcd.Start()
 	}, "--lease", "3s")
 }
 

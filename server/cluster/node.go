@@ -4,7 +4,9 @@
 //	/optstate/FLEET/owners/SESSION   the owner's address
 //
 // Each key lives under the lease of the node that it names, so a dead node's sessions are free when its lease
-// ends. A node that cannot renew its lease lets go of its sessions shortly before that, and joins again.
+// ends, or as soon as another node finds that its process has died. A node that cannot renew its lease is apart: it
+// keeps serving its sessions, since the store decides who may commit, but takes no others. Once etcd answers, it
+// claims them again, and lets go of those that another node has taken.
 package cluster
 
 import (
@@ -28,7 +30,7 @@ import (
 )
 
 const (
-	// DefaultLease is how long a dead node keeps its sessions.
+	// DefaultLease is how long a silent node keeps its sessions.
 	DefaultLease = 5 * time.Second
 	// leastLease is the least that etcd grants with its default settings.
 	leastLease = 2 * time.Second
@@ -48,6 +50,8 @@ type Config struct {
 	Fleet string
 	// Address is where clients and other nodes reach this one.
 	Address string
+	// Bound says that this process listens on Address itself, which proves an earlier node there dead.
+	Bound bool
 	// Lease is whole seconds, and DefaultLease if zero.
 	Lease time.Duration
 	// Logger is slog.Default() by default.
@@ -56,10 +60,16 @@ type Config struct {
 
 // Node is a placement.Placement.
 type Node struct {
-	config   Config
-	etcd     *etcd.Client
-	prefix   string
-	term     atomic.Pointer[term]
+	config  Config
+	etcd    *etcd.Client
+	prefix  string
+	view    *view
+	contact contact
+	probes  probes
+	term    atomic.Pointer[term]
+	stripes [64]stripe
+	// held counts the sessions in the stripes.
+	held     atomic.Int64
 	draining atomic.Bool
 	stop     context.CancelFunc
 	stopped  chan struct{}
@@ -67,7 +77,7 @@ type Node struct {
 
 var _ placement.Placement = (*Node)(nil)
 
-// Join registers a node. If it has just died and come back, that waits for its old lease to end.
+// Join registers a node. Unless it is Bound, one that has just died and come back waits for its old lease to end.
 func Join(ctx context.Context, config Config) (*Node, error) {
 	config.Lease, config.Logger = cmp.Or(config.Lease, DefaultLease), cmp.Or(config.Logger, slog.Default())
 	if config.Lease < leastLease || config.Lease%time.Second != 0 {
@@ -84,11 +94,14 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, config.joinError(err)
 	}
-	n := &Node{config: config, etcd: client, prefix: "/optstate/" + url.QueryEscape(config.Fleet) + "/", stopped: make(chan struct{})}
+	n := newNode(config, client)
 	var living context.Context
 	living, n.stop = context.WithCancel(context.WithoutCancel(ctx))
 	patience, cancel := context.WithTimeout(ctx, config.Lease+requestTimeout)
 	defer cancel()
+	if config.Bound {
+		n.evict(member{address: config.Address})
+	}
 	first, err := n.register(living, patience)
 	if err != nil {
 		n.stop()
@@ -96,6 +109,16 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 	}
 	go n.run(living, first)
 	return n, nil
+}
+
+func newNode(config Config, client *etcd.Client) *Node {
+	prefix := "/optstate/" + url.QueryEscape(config.Fleet) + "/"
+	n := &Node{config: config, etcd: client, prefix: prefix, view: newView(prefix), stopped: make(chan struct{})}
+	n.contact.config, n.contact.view = config, n.view
+	for i := range n.stripes {
+		n.stripes[i].holds = map[string]*holding{}
+	}
+	return n
 }
 
 func (c Config) joinError(err error) error {
@@ -123,75 +146,52 @@ func (n *Node) register(living, patience context.Context) (*term, error) {
 
 func (n *Node) run(living context.Context, t *term) {
 	defer close(n.stopped)
-	for err := error(nil); err == nil; {
-		if cause := t.run(); living.Err() == nil {
-			n.config.Logger.Warn("lost touch with etcd, so this node lets go of its sessions", "cause", cause)
-		}
-		if t.end(); living.Err() != nil {
+	defer n.contact.stop()
+	for t != nil {
+		cause := t.run()
+		if living.Err() != nil {
+			t.revoke()
 			return
 		}
-		if t, err = n.register(living, living); err == nil {
-			n.config.Logger.Info("joined the fleet again")
-		}
+		n.contact.lost()
+		n.config.Logger.Warn("this node's lease has ended, so it joins the fleet again", "cause", cause)
+		t, _ = n.register(living, living) // It fails only once the node is closed.
 	}
-}
-
-// current returns the term, unless it is over.
-func (n *Node) current() (*term, error) {
-	if t := n.term.Load(); t.ctx.Err() == nil {
-		return t, nil
-	}
-	return nil, fmt.Errorf("%w: it has lost touch with etcd", placement.ErrApart)
 }
 
 // Address implements placement.Placement.
 func (n *Node) Address() string { return n.config.Address }
 
-// Nodes implements placement.Placement.
-func (n *Node) Nodes() ([]string, error) {
-	t, err := n.current()
-	if err != nil {
-		return nil, err
+// Apart implements placement.Placement.
+func (n *Node) Apart() bool { return n.contact.remembered.Load() != nil }
+
+// OnApart implements placement.Placement.
+func (n *Node) OnApart(notify func()) { n.contact.onApart.Store(&notify) }
+
+// Ready implements placement.Placement.
+func (n *Node) Ready() error {
+	if n.Apart() && n.held.Load() == 0 {
+		return errApart
 	}
-	return t.view.addresses(), nil
+	return nil
 }
+
+// Nodes implements placement.Placement.
+func (n *Node) Nodes() []string { return n.contact.fleet().addresses() }
 
 // Owner implements placement.Placement.
 func (n *Node) Owner(session string) string {
-	t, err := n.current()
-	if err != nil {
-		return ""
-	}
-	owner, _ := t.view.owner(session)
+	owner, _ := n.contact.fleet().owner(session)
 	return owner.address
-}
-
-// Locate implements placement.Placement.
-func (n *Node) Locate(ctx context.Context, session string) (string, error) {
-	t, err := n.current()
-	if err != nil {
-		return "", err
-	}
-	return t.locate(ctx, session)
-}
-
-// Hold implements placement.Placement.
-func (n *Node) Hold(ctx context.Context, session string) (context.Context, func(), error) {
-	t, err := n.current()
-	if err != nil {
-		return nil, nil, err
-	}
-	return t.hold(ctx, session)
 }
 
 // Drain implements placement.Placement.
 func (n *Node) Drain() {
 	n.draining.Store(true)
-	if t, err := n.current(); err == nil {
-		ctx, cancel := context.WithTimeout(t.ctx, requestTimeout)
-		defer cancel()
-		_, _ = n.etcd.Put(ctx, n.nodeKey(n.config.Address), draining, etcd.WithLease(t.lease)) // Hold refuses either way.
-	}
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	lease := etcd.WithLease(n.term.Load().self.lease)
+	_, _ = n.etcd.Put(ctx, n.nodeKey(n.config.Address), draining, lease) // Hold refuses either way.
 }
 
 // Close implements placement.Placement.

@@ -12,42 +12,41 @@ import (
 	etcd "go.etcd.io/etcd/client/v3"
 )
 
-// term is a node's time under one lease.
+// maxRenewInterval bounds how long a node takes to notice that etcd is back, or that its lease was revoked.
+const maxRenewInterval = 500 * time.Millisecond
+
+// term is a node's time under one lease. It lasts until etcd says that the lease has ended.
 type term struct {
 	*Node
-	// ctx ends when the node may no longer count on the lease.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	lease  etcd.LeaseID
-	// began is before etcd granted the lease.
-	began   time.Time
-	view    *view
-	stripes [64]stripe
+	self   member
 }
 
 func (n *Node) beginTerm(living context.Context) (*term, error) {
 	ctx, cancel := context.WithTimeout(living, requestTimeout)
 	defer cancel()
-	t := &term{Node: n, began: time.Now()}
+	asked := time.Now()
 	lease, err := n.etcd.Grant(ctx, int64(n.config.Lease/time.Second))
 	if err != nil {
 		return nil, err
 	}
-	t.lease = lease.ID
+	t := &term{Node: n, self: member{address: n.config.Address, lease: lease.ID}}
 	key, state := n.nodeKey(n.config.Address), serving
 	if n.draining.Load() {
 		state = draining
 	}
 	registered, err := n.etcd.Txn(ctx).If(etcd.Compare(etcd.CreateRevision(key), "=", 0)).
-		Then(etcd.OpPut(key, state, etcd.WithLease(t.lease)), etcd.OpGet(n.prefix, etcd.WithPrefix())).Commit()
+		Then(etcd.OpPut(key, state, etcd.WithLease(lease.ID)), etcd.OpGet(n.prefix, etcd.WithPrefix())).Commit()
+	if err == nil && !registered.Succeeded {
+		err = fmt.Errorf("another node has the address %s; give each its own", n.config.Address)
+	}
 	if err != nil {
 		t.revoke()
 		return nil, err
-	} else if !registered.Succeeded {
-		t.revoke()
-		return nil, fmt.Errorf("another node has the address %s; give each its own", n.config.Address)
 	}
-	t.view = newView(n.prefix, registered.Header.Revision, registered.Responses[1].GetResponseRange().GetKvs())
+	n.view.reset(registered.Header.Revision, registered.Responses[1].GetResponseRange().GetKvs())
+	n.contact.renewed(asked)
 	t.ctx, t.cancel = context.WithCancelCause(living)
 	return t, nil
 }
@@ -55,70 +54,72 @@ func (n *Node) beginTerm(living context.Context) (*term, error) {
 // run returns why the term is over.
 func (t *term) run() error {
 	var duties sync.WaitGroup
-	for _, duty := range []func() error{t.renew, t.watch, t.tidy} {
+	for _, duty := range []func() error{t.renew, t.watch, t.reclaim, t.tidy} {
 		duties.Go(func() { t.cancel(duty()) })
 	}
 	duties.Wait()
 	return context.Cause(t.ctx)
 }
 
-// renew gives up while a quarter of the lease is left, in which to save what is only in memory.
+// renew goes on through any silence, since an etcd that restarts keeps the leases that it had.
 func (t *term) renew() error {
-	patience := t.config.Lease * 3 / 4
-	expiry := time.AfterFunc(patience-time.Since(t.began), func() { t.cancel(fmt.Errorf("the lease was not renewed for %v", patience)) })
-	defer expiry.Stop()
-	return t.every(t.config.Lease/10, func() error {
+	return t.every(min(t.config.Lease/10, maxRenewInterval), func() error {
 		asked := time.Now()
-		ctx, cancel := context.WithTimeout(t.ctx, patience/3) // The next try may reach another member.
+		ctx, cancel := context.WithTimeout(t.ctx, min(t.config.Lease/4, requestTimeout)) // Then try another member.
 		defer cancel()
-		if _, err := t.etcd.KeepAliveOnce(ctx, t.lease); errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		_, err := t.etcd.KeepAliveOnce(ctx, t.self.lease)
+		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return err
-		} else if err == nil {
-			expiry.Reset(patience - time.Since(asked))
+		}
+		if err == nil {
+			t.contact.renewed(asked)
 		}
 		return nil
 	})
 }
 
+// every does something now and then after each interval, until it fails or the term ends.
 func (t *term) every(interval time.Duration, do func() error) error {
 	for {
+		if err := do(); err != nil {
+			return err
+		}
 		select {
 		case <-t.ctx.Done():
 			return nil
 		case <-time.After(interval):
-		}
-		if err := do(); err != nil {
-			return err
 		}
 	}
 }
 
 // watch keeps the view current. A member that has lost its leader ends the watch, and another may take it up.
 func (t *term) watch() error {
-	for t.ctx.Err() == nil {
+	return t.every(rejoinPause/10, func() error {
 		var err error
-		for changes := range t.etcd.Watch(etcd.WithRequireLeader(t.ctx), t.prefix, etcd.WithPrefix(), etcd.WithRev(t.view.next())) {
+		ctx := etcd.WithRequireLeader(t.ctx)
+		for changes := range t.etcd.Watch(ctx, t.prefix, etcd.WithPrefix(), etcd.WithRev(t.view.next())) {
 			err = cmp.Or(err, changes.Err())
 			t.view.apply(changes.Events)
 		}
 		if errors.Is(err, rpctypes.ErrCompacted) {
-			return err
+			t.reread()
 		}
-		time.Sleep(rejoinPause / 10)
-	}
-	return nil
+		return nil
+	})
 }
 
-// end frees the sessions once their holders have let go, or the lease would have ended anyway.
-func (t *term) end() {
-	for deadline := time.Now().Add(t.config.Lease); t.holding() && time.Now().Before(deadline); {
-		time.Sleep(rejoinPause / 10)
+// reread replaces a view whose next changes etcd has forgotten. If it fails, the next watch ends the same way.
+func (t *term) reread() {
+	ctx, cancel := context.WithTimeout(t.ctx, requestTimeout)
+	defer cancel()
+	keys, err := t.etcd.Get(ctx, t.prefix, etcd.WithPrefix())
+	if err == nil {
+		t.view.reset(keys.Header.Revision, keys.Kvs)
 	}
-	t.revoke()
 }
 
 func (t *term) revoke() {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	_, _ = t.etcd.Revoke(ctx, t.lease) // It ends by itself too.
+	_, _ = t.etcd.Revoke(ctx, t.self.lease) // It ends by itself too.
 }

@@ -46,12 +46,41 @@ type view struct {
 	loads map[etcd.LeaseID]int
 }
 
-func newView(prefix string, revision int64, keys []*mvccpb.KeyValue) *view {
-	v := &view{prefix: prefix, revision: revision, nodes: map[string]member{}, owners: map[string]claim{}, loads: map[etcd.LeaseID]int{}}
+func newView(prefix string) *view {
+	return &view{prefix: prefix, nodes: map[string]member{}, owners: map[string]claim{}, loads: map[etcd.LeaseID]int{}}
+}
+
+// reset makes the view hold exactly the keys of a revision.
+func (v *view) reset(revision int64, keys []*mvccpb.KeyValue) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.revision = revision
+	clear(v.nodes)
+	for session := range v.owners {
+		v.forget(session)
+	}
 	for _, key := range keys {
 		v.enter(key, true)
 	}
-	return v
+}
+
+// clone returns the nodes and owners as they are now.
+func (v *view) clone() *view {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return &view{nodes: maps.Clone(v.nodes), owners: maps.Clone(v.owners)}
+}
+
+// forgetLease removes a lease's keys before the watch does.
+func (v *view) forgetLease(lease etcd.LeaseID) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	maps.DeleteFunc(v.nodes, func(_ string, node member) bool { return node.lease == lease })
+	for session, c := range v.owners {
+		if c.lease == lease {
+			v.forget(session)
+		}
+	}
 }
 
 func (v *view) next() int64 {
@@ -72,11 +101,13 @@ func (v *view) apply(events []*etcd.Event) {
 func (v *view) enter(key *mvccpb.KeyValue, exists bool) {
 	path := strings.TrimPrefix(string(key.Key), v.prefix)
 	if address, ok := strings.CutPrefix(path, nodesDir); ok {
-		if delete(v.nodes, address); exists {
+		delete(v.nodes, address)
+		if exists {
 			v.nodes[address] = member{address, etcd.LeaseID(key.Lease), string(key.Value) == draining}
 		}
 	} else if session, ok := strings.CutPrefix(path, ownersDir); ok {
-		if v.forget(session); exists {
+		v.forget(session)
+		if exists {
 			v.remember(session, claimOf(key))
 		}
 	}
@@ -95,7 +126,8 @@ func (v *view) remember(session string, c claim) {
 }
 
 func (v *view) addLoad(lease etcd.LeaseID, sessions int) {
-	if v.loads[lease] += sessions; v.loads[lease] == 0 {
+	v.loads[lease] += sessions
+	if v.loads[lease] == 0 {
 		delete(v.loads, lease)
 	}
 }

@@ -23,14 +23,21 @@ func (e *ElsewhereError) Error() string {
 type Placement interface {
 	// Address returns this node's.
 	Address() string
+	// Apart reports whether the node has lost touch with the fleet. It then keeps its sessions and takes no others,
+	// what it says of the fleet may be outdated, and another node may take a session from it at any moment.
+	Apart() bool
+	// OnApart sets what is called each time that the node comes to be apart.
+	OnApart(notify func())
+	// Ready fails if the node is apart and has no session to serve.
+	Ready() error
 	// Nodes lists the living nodes.
-	Nodes() ([]string, error)
+	Nodes() []string
 	// Owner returns the node that a session was last known to have, if any.
 	Owner(session string) string
 	// Locate returns a session's owner. If it has none, the node with the fewest is given it for a while.
 	Locate(ctx context.Context, session string) (string, error)
 	// Hold makes or keeps this node a session's owner until release, or fails with an *ElsewhereError. The
-	// holder must release once held is done.
+	// holder must release once held is done, which means that another node has the session.
 	Hold(ctx context.Context, session string) (held context.Context, release func(), err error)
 	// Drain makes the node take no more sessions.
 	Drain()

@@ -256,9 +256,11 @@ func (x *GetSessionResponse) GetSession() *Session {
 type LocateSessionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty to ask only for the nodes.
-	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// Let a node that has lost touch with etcd answer with what it last knew. Otherwise it is UNAVAILABLE.
+	AcceptOutdated bool `protobuf:"varint,2,opt,name=accept_outdated,json=acceptOutdated,proto3" json:"accept_outdated,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *LocateSessionRequest) Reset() {
@@ -298,13 +300,22 @@ func (x *LocateSessionRequest) GetSession() string {
 	return ""
 }
 
-// Both fields are empty if the server is no part of a fleet.
+func (x *LocateSessionRequest) GetAcceptOutdated() bool {
+	if x != nil {
+		return x.AcceptOutdated
+	}
+	return false
+}
+
+// The fields are empty if the server is no part of a fleet.
 type LocateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The owner's HOST:PORT.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// All living nodes. Keep them, to have others to ask. Give up a call to a node that has left this list.
-	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// The node has lost touch with etcd. Prefer another node's answer, and give up no call because of this one.
+	Outdated      bool `protobuf:"varint,3,opt,name=outdated,proto3" json:"outdated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -351,6 +362,13 @@ func (x *LocateSessionResponse) GetNodes() []string {
 		return x.Nodes
 	}
 	return nil
+}
+
+func (x *LocateSessionResponse) GetOutdated() bool {
+	if x != nil {
+		return x.Outdated
+	}
+	return false
 }
 
 type ListSessionsRequest struct {
@@ -3071,12 +3089,14 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x11GetSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\"D\n" +
 	"\x12GetSessionResponse\x12.\n" +
-	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"0\n" +
+	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"Y\n" +
 	"\x14LocateSessionRequest\x12\x18\n" +
-	"\asession\x18\x01 \x01(\tR\asession\"A\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12'\n" +
+	"\x0faccept_outdated\x18\x02 \x01(\bR\x0eacceptOutdated\"]\n" +
 	"\x15LocateSessionResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
-	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"i\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x1a\n" +
+	"\boutdated\x18\x03 \x01(\bR\boutdated\"i\n" +
 	"\x13ListSessionsRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +

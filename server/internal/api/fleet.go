@@ -34,6 +34,10 @@ func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRe
 	if fleet == nil {
 		return response, nil
 	}
+	response.Outdated = fleet.Apart()
+	if response.GetOutdated() && !request.GetAcceptOutdated() {
+		return nil, placement.ErrApart
+	}
 	if name := request.GetSession(); name != "" {
 		if err := fault.CheckName("session", name); err != nil {
 			return nil, err
@@ -42,8 +46,8 @@ func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRe
 			return nil, err
 		}
 	}
-	response.Nodes, err = fleet.Nodes()
-	return response, err
+	response.Nodes = fleet.Nodes()
+	return response, nil
 }
 
 // confirmRefusal passes on a step's refusal only if the state that it was judged by is current.

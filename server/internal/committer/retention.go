@@ -44,7 +44,7 @@ func (s *Session) resetBacklog(to archive.Backlog) {
 
 // snapshotIsDue needs the turn.
 func (s *Session) snapshotIsDue(view *View) bool {
-	if !view.Ledger.LogsSteps() || s.snapshotting.Load() {
+	if view.Ledger.GetUnsaved() || s.snapshotting.Load() {
 		return false
 	}
 	retention := view.Retention()

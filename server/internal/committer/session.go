@@ -40,6 +40,9 @@ type Options struct {
 	SnapshotRecords int
 	// Synced, if set, is told how long each record took to become durable.
 	Synced func(time.Duration)
+	// Contested, if set, reports whether another server may take sessions over without notice. Steps are then logged
+	// under any durability.
+	Contested func() bool
 }
 
 // Session is one open session.

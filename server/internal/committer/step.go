@@ -101,7 +101,12 @@ func (step *Step) interrupt(cause error) {
 
 func (step *Step) start() error {
 	s := step.session
+	contested := s.options.Contested != nil && s.options.Contested()
 	view, err := s.prepare()
+	if err == nil && contested {
+		err = s.saveIfUnsaved()
+		view = s.view.Load()
+	}
 	if err != nil {
 		return err
 	}
@@ -112,7 +117,7 @@ func (step *Step) start() error {
 	switch {
 	case err != nil:
 		return err
-	case view.Ledger.LogsSteps():
+	case view.Ledger.LogsSteps() || contested:
 		step.record, err = s.archive.BeginEdit(step.claim.Edit)
 		return s.noteFailure(err)
 	case view.Ledger.GetUnsaved():

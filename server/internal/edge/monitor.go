@@ -40,7 +40,7 @@ func (e *Edge) serveReadiness(w http.ResponseWriter, _ *http.Request) {
 		return
 	}
 	if fleet := e.config.Placement; fleet != nil {
-		if _, err := fleet.Nodes(); err != nil {
+		if err := fleet.Ready(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}

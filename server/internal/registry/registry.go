@@ -83,6 +83,7 @@ func New(options Options) *Registry {
 		copies:  offheap.Cache{Limit: state.CheapBytes},
 	}
 	g.alarm = time.AfterFunc(math.MaxInt64, g.onAlarm)
+	g.followPlacement()
 	return g
 }
 

@@ -103,29 +103,38 @@ class Fleet:
 
     def _locate(self, session: str, timeout: float | None) -> str:
         """Asks one contact after another for the nodes, and for a session's owner if it is given a name."""
-        request = service_pb2.LocateSessionRequest(session=session).SerializeToString()
-        with self._lock:
-            contacts = list(self._contacts)
-        if len(contacts) > 1:
-            timeout = min(timeout or _LOCATE_SECONDS, _LOCATE_SECONDS)
-        for address in contacts:
-            channel = self._open(address)
-            try:
-                reply = channel.unary_unary(_LOCATE)(request, timeout=timeout)
-                break
-            except grpc.RpcError as failure:
-                if failure.code() not in _NO_ANSWER or address == contacts[-1]:
-                    raise
-                self._demote(address)
-        answer = service_pb2.LocateSessionResponse.FromString(reply)
+        channel, answer = self._ask(session, timeout)
         if not answer.nodes:
             self.single = channel
             return ""
         with self._lock:
-            self._learn(list(answer.nodes))
+            self._learn(list(dict.fromkeys([*answer.nodes, *(self._nodes if answer.outdated else ())])))
             if answer.node:
                 self._routes[session] = answer.node
         return answer.node
+
+    def _ask(self, session: str, timeout: float | None) -> tuple[Any, service_pb2.LocateSessionResponse]:
+        """Returns the first answer and its channel, but that of a node without etcd only if there is no other."""
+        request = service_pb2.LocateSessionRequest(session=session, accept_outdated=True).SerializeToString()
+        with self._lock:
+            contacts = list(self._contacts)
+        if len(contacts) > 1:
+            timeout = min(timeout or _LOCATE_SECONDS, _LOCATE_SECONDS)
+        outdated = []
+        for address in contacts:
+            channel = self._open(address)
+            try:
+                reply = channel.unary_unary(_LOCATE)(request, timeout=timeout)
+            except grpc.RpcError as failure:
+                if failure.code() not in _NO_ANSWER or (address == contacts[-1] and not outdated):
+                    raise
+            else:
+                answer = service_pb2.LocateSessionResponse.FromString(reply)
+                if not answer.outdated:
+                    return channel, answer
+                outdated.append((channel, answer))
+            self._demote(address)
+        return outdated[0]
 
     def _learn(self, nodes: Sequence[str]) -> None:
         """Takes in the fleet's nodes, and ends the calls to those that have left it."""

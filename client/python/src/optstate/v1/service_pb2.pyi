@@ -47,18 +47,22 @@ class GetSessionResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ...) -> None: ...
 
 class LocateSessionRequest(_message.Message):
-    __slots__ = ("session",)
+    __slots__ = ("session", "accept_outdated")
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_OUTDATED_FIELD_NUMBER: _ClassVar[int]
     session: str
-    def __init__(self, session: _Optional[str] = ...) -> None: ...
+    accept_outdated: bool
+    def __init__(self, session: _Optional[str] = ..., accept_outdated: bool = ...) -> None: ...
 
 class LocateSessionResponse(_message.Message):
-    __slots__ = ("node", "nodes")
+    __slots__ = ("node", "nodes", "outdated")
     NODE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    OUTDATED_FIELD_NUMBER: _ClassVar[int]
     node: str
     nodes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, node: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    outdated: bool
+    def __init__(self, node: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., outdated: bool = ...) -> None: ...
 
 class ListSessionsRequest(_message.Message):
     __slots__ = ("prefix", "page_size", "page_token")
