@@ -1128,7 +1128,9 @@ type Worker struct {
 	// The sum of `inner_steps` over those that counted.
 	InnerSteps uint64 `protobuf:"varint,7,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
 	// Its latest contribution, unless that is still in the open round.
-	Last          *Contributor `protobuf:"bytes,8,opt,name=last,proto3" json:"last,omitempty"`
+	Last *Contributor `protobuf:"bytes,8,opt,name=last,proto3" json:"last,omitempty"`
+	// Its contributions that did not count, and that no step's summary lists yet.
+	Unlisted      []*Contributor `protobuf:"bytes,9,rep,name=unlisted,proto3" json:"unlisted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1215,6 +1217,13 @@ func (x *Worker) GetInnerSteps() uint64 {
 func (x *Worker) GetLast() *Contributor {
 	if x != nil {
 		return x.Last
+	}
+	return nil
+}
+
+func (x *Worker) GetUnlisted() []*Contributor {
+	if x != nil {
+		return x.Unlisted
 	}
 	return nil
 }
@@ -1807,7 +1816,7 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\x06quorum\x18\x06 \x01(\rR\x06quorum\x127\n" +
 	"\topen_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bopenTime\x12+\n" +
 	"\x06absent\x18\b \x03(\v2\x13.optstate.v1.WorkerR\x06absent\x12\x16\n" +
-	"\x06advice\x18\t \x01(\tR\x06advice\"\xbd\x02\n" +
+	"\x06advice\x18\t \x01(\tR\x06advice\"\xf3\x02\n" +
 	"\x06Worker\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x18.optstate.v1.WorkerStateR\x05state\x120\n" +
@@ -1818,7 +1827,8 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"\bleft_out\x18\x06 \x01(\x04R\aleftOut\x12\x1f\n" +
 	"\vinner_steps\x18\a \x01(\x04R\n" +
 	"innerSteps\x12,\n" +
-	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\"F\n" +
+	"\x04last\x18\b \x01(\v2\x18.optstate.v1.ContributorR\x04last\x124\n" +
+	"\bunlisted\x18\t \x03(\v2\x18.optstate.v1.ContributorR\bunlisted\"F\n" +
 	"\x06Parent\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\x12\x0e\n" +
@@ -1965,21 +1975,22 @@ var file_optstate_v1_session_proto_depIdxs = []int32{
 	21, // 23: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
 	21, // 24: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
 	18, // 25: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
-	21, // 26: optstate.v1.Replacement.time:type_name -> google.protobuf.Timestamp
-	21, // 27: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
-	5,  // 28: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
-	21, // 29: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
-	19, // 30: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
-	18, // 31: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
-	18, // 32: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
-	3,  // 33: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
-	24, // 34: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
-	20, // 35: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	18, // 26: optstate.v1.Worker.unlisted:type_name -> optstate.v1.Contributor
+	21, // 27: optstate.v1.Replacement.time:type_name -> google.protobuf.Timestamp
+	21, // 28: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
+	5,  // 29: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
+	21, // 30: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
+	19, // 31: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
+	18, // 32: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
+	18, // 33: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
+	3,  // 34: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
+	24, // 35: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
+	20, // 36: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_session_proto_init() }

@@ -152,11 +152,18 @@ func (m *Machine) BreakOff(now time.Time, e *Entry, cause error) {
 
 // Withdraw takes out a worker's complete entries, and reports whether there were any. The machine must be Idle.
 func (m *Machine) Withdraw(now time.Time, worker string, cause error) bool {
-	entries := slices.DeleteFunc(m.complete(), func(e *Entry) bool { return e.worker() != worker })
-	for _, e := range entries {
-		m.reject(now, e, pb.Outcome_OUTCOME_WITHDRAWN, cause)
+	withdrawn := false
+	for _, e := range m.complete() {
+		switch {
+		case e.worker() != worker:
+		case m.session.Standing(e.Header).Repeat: // It was queued while an earlier try was being stored.
+			m.answer(now, Verdict{Entry: e, Repeat: true})
+		default:
+			m.reject(now, e, pb.Outcome_OUTCOME_WITHDRAWN, cause)
+			withdrawn = true
+		}
 	}
-	return len(entries) > 0
+	return withdrawn
 }
 
 // Fail answers every complete entry with an error, unless a plan is sealed and must end first.

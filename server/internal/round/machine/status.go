@@ -16,6 +16,8 @@ import (
 
 const (
 	maxAbsent = 16
+	// maxShownRecords is for all workers together, so that their list fits a message.
+	maxShownRecords = 1024
 	// maxNamed is how many workers the advice names.
 	maxNamed = 4
 )
@@ -31,7 +33,8 @@ func (m *Machine) Workers(now time.Time) []*pb.Worker {
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
 		worker, member := m.describe(now, name), m.session.Members[name]
 		worker.Counted, worker.LeftOut, worker.InnerSteps = member.GetCounted(), member.GetLeftOut(), member.GetInnerSteps()
-		worker.Last = member.GetLast()
+		unlisted := member.GetUnlisted()
+		worker.Last, worker.Unlisted = member.GetLast(), unlisted[max(0, len(unlisted)-maxShownRecords/len(m.session.Members)):]
 		workers = append(workers, worker)
 	}
 	return workers

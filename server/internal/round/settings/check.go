@@ -42,6 +42,14 @@ func Declare(rounds *pb.Rounds) *pb.Rounds {
 	return declared
 }
 
+// Inherit returns the settings of a fork. If they are its parent's, then so is their declaration.
+func Inherit(rounds, parents *pb.Rounds) *pb.Rounds {
+	if rounds != nil && parents != nil && proto.Equal(known(rounds), known(parents)) {
+		return parents
+	}
+	return rounds
+}
+
 // known copies settings without their declaration, and without unknown fields, which could be of any size.
 func known(rounds *pb.Rounds) *pb.Rounds {
 	copied := proto.CloneOf(rounds)

@@ -208,7 +208,7 @@ class Round(_message.Message):
     def __init__(self, step: _Optional[int] = ..., contributed: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., unnamed: _Optional[int] = ..., deadline: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., quorum: _Optional[int] = ..., open_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., absent: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("name", "state", "since", "heard_time", "counted", "left_out", "inner_steps", "last")
+    __slots__ = ("name", "state", "since", "heard_time", "counted", "left_out", "inner_steps", "last", "unlisted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,7 @@ class Worker(_message.Message):
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     INNER_STEPS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    UNLISTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: WorkerState
     since: _timestamp_pb2.Timestamp
@@ -225,7 +226,8 @@ class Worker(_message.Message):
     left_out: int
     inner_steps: int
     last: Contributor
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., heard_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., counted: _Optional[int] = ..., left_out: _Optional[int] = ..., inner_steps: _Optional[int] = ..., last: _Optional[_Union[Contributor, _Mapping]] = ...) -> None: ...
+    unlisted: _containers.RepeatedCompositeFieldContainer[Contributor]
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., heard_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., counted: _Optional[int] = ..., left_out: _Optional[int] = ..., inner_steps: _Optional[int] = ..., last: _Optional[_Union[Contributor, _Mapping]] = ..., unlisted: _Optional[_Iterable[_Union[Contributor, _Mapping]]] = ...) -> None: ...
 
 class Parent(_message.Message):
     __slots__ = ("session", "step", "id")
