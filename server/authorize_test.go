@@ -91,6 +91,9 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 		ours + "ListSessions":     {access.Read, &pb.ListSessionsRequest{Prefix: run}},
 		ours + "LocateSession":    {access.Read, &pb.LocateSessionRequest{Session: run}},
 		ours + "DownloadState":    {access.Read, &pb.DownloadStateRequest{Session: run}},
+		ours + "Load":             {access.Read, &pb.LoadRequest{Session: "team.saved"}},
+		ours + "GetTicket":        {access.Read, &pb.GetTicketRequest{Session: "team.saved"}},
+		ours + "Save":             {access.Worker, &pb.SaveRequest{Header: &pb.SaveHeader{Session: "team.saved"}, Commit: &pb.SaveCommit{}}},
 		ours + "GetDigest":        {access.Read, &pb.GetDigestRequest{Session: run}},
 		ours + "ListCheckpoints":  {access.Read, &pb.ListCheckpointsRequest{Session: run}},
 		ours + "Export":           {access.Read, &pb.ExportRequest{Session: run}},
@@ -120,11 +123,7 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {access.Read, &reflectionpb.ServerReflectionRequest{MessageRequest: &reflectionpb.ServerReflectionRequest_ListServices{}}},
 		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {access.Read, &reflectionpb.ServerReflectionRequest{MessageRequest: &reflectionpb.ServerReflectionRequest_ListServices{}}},
 	}
-	unserved := []string{ours + "Save", ours + "Load", ours + "GetTicket"}
-	served := slices.DeleteFunc(startWithTokens(t, server.Config{}).methods(), func(method string) bool {
-		return slices.Contains(unserved, method)
-	})
-	require.ElementsMatch(t, served, slices.Collect(maps.Keys(table)), "each method needs a row")
+	require.ElementsMatch(t, startWithTokens(t, server.Config{}).methods(), slices.Collect(maps.Keys(table)), "each method needs a row")
 
 	for method, row := range table {
 		t.Run(method[1:], func(t *testing.T) {
@@ -132,6 +131,7 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 			h.create(run, state)
 			h.step(run, 0, 4)
 			h.checkpoint(run, "kept")
+			h.create("team.saved", &pb.State{Rule: "none"})
 			h.createWith("team.round", state, &pb.Settings{Rounds: &pb.Rounds{Workers: 2}})
 			require.NoError(t, second(h.Join(h.ctx, &pb.JoinRequest{Session: "team.round", Worker: "a"})))
 			everything := func() string {

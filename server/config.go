@@ -52,7 +52,8 @@ type Config struct {
 	// MemoryBudget bounds the memory of loaded sessions, each counted as twice its state. Idle sessions are
 	// unloaded to stay within it. By default it is half of the machine's or the container's memory.
 	MemoryBudget int64
-	// MaxSessionBytes bounds one session's state. By default it is what MemoryBudget can hold.
+	// MaxSessionBytes bounds one session's state. By default it is what MemoryBudget can hold, and a saved state,
+	// which is not held in memory, has no bound.
 	MaxSessionBytes int64
 	// RoundMemory bounds the memory of workers' contributions, beyond which they wait on disk. By default it is
 	// a quarter of MemoryBudget, and comes on top of it.
@@ -102,7 +103,6 @@ func (c Config) withDefaults() (Config, error) {
 		}
 		c.MemoryBudget = int64(memory / 2)
 	}
-	c.MaxSessionBytes = cmp.Or(c.MaxSessionBytes, c.MemoryBudget/2)
 	c.RoundMemory = cmp.Or(c.RoundMemory, c.MemoryBudget/4)
 	c.StallTimeout = cmp.Or(c.StallTimeout, defaultStallTimeout)
 	c.MinTransferRate = cmp.Or(c.MinTransferRate, defaultMinTransferRate)

@@ -11,31 +11,42 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	handoverTimeout = 10 * time.Second
-	sizeSeals       = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
-)
+const handoverTimeout = 10 * time.Second
 
-// Offer creates a region, and returns the name of a socket that hands it over once. Closing the region ends the
-// offer.
-func Offer(size int) (*Region, string, error) {
+// create returns new memory whose size is sealed, and its descriptor.
+func create(size int) (*Region, *os.File, error) {
 	fd, err := unix.MemfdCreate("optstate", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
-		return nil, "", err
+		return nil, nil, err
 	}
 	file := os.NewFile(uintptr(fd), "shared memory")
 	var region *Region
 	if err = file.Truncate(int64(size)); err == nil {
-		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, sizeSeals|unix.F_SEAL_SEAL)
+		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err == nil {
-		region, err = mapRegion(fd, size)
+		region, err = mapRegion(fd, size, unix.PROT_READ|unix.PROT_WRITE)
 	}
 	if err != nil {
-		return nil, "", errors.Join(err, file.Close())
+		return nil, nil, errors.Join(err, file.Close())
 	}
+	return region, file, nil
+}
+
+func listen() (*net.UnixListener, string, error) {
 	name := "optstate-" + rand.Text()
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: "@" + name})
+	return listener, name, err
+}
+
+// Offer creates a region, and returns the name of a socket that hands it over once. Closing the region ends the
+// offer.
+func Offer(size int) (*Region, string, error) {
+	region, file, err := create(size)
+	if err != nil {
+		return nil, "", err
+	}
+	listener, name, err := listen()
 	if err != nil {
 		region.Close()
 		return nil, "", errors.Join(err, file.Close())
@@ -45,7 +56,10 @@ func Offer(size int) (*Region, string, error) {
 		defer close(done)
 		defer file.Close()
 		defer listener.Close()
-		handOver(listener, fd)
+		serveOnce(listener, func(conn *net.UnixConn) error {
+			_, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(int(file.Fd())), nil)
+			return err
+		})
 	}()
 	unmap := region.close
 	region.close = func() {
@@ -56,7 +70,8 @@ func Offer(size int) (*Region, string, error) {
 	return region, name, nil
 }
 
-func handOver(listener *net.UnixListener, fd int) {
+// serveOnce takes connections until serve has succeeded for one of this user's, or the time is up.
+func serveOnce(listener *net.UnixListener, serve func(*net.UnixConn) error) {
 	_ = listener.SetDeadline(time.Now().Add(handoverTimeout)) // If the listener is closed, Accept says so.
 	for {
 		conn, err := listener.AcceptUnix()
@@ -64,24 +79,43 @@ func handOver(listener *net.UnixListener, fd int) {
 			return
 		}
 		if err = checkUser(conn); err == nil {
-			_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
+			err = serve(conn)
 		}
-		if conn.Close(); err == nil {
+		_ = conn.Close() // All that it was for has been sent.
+		if err == nil {
 			return
 		}
 	}
 }
 
-// Fetch maps the first bytes of a region that was offered.
-func Fetch(socket string, size int) (*Region, error) {
+func dial(socket string) (*net.UnixConn, error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: "@" + socket})
 	if err != nil {
 		return nil, err
 	}
-	defer conn.Close()
 	if err := errors.Join(checkUser(conn), conn.SetDeadline(time.Now().Add(handoverTimeout))); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+// Fetch maps the first bytes of a region that was offered.
+func Fetch(socket string, size int) (*Region, error) {
+	conn, err := dial(socket)
+	if err != nil {
 		return nil, err
 	}
+	defer conn.Close()
+	return receiveRegion(conn, func(fd int, offered int64) (*Region, error) {
+		if offered < int64(size) {
+			return nil, errors.New("the server's memory is too small")
+		}
+		return mapRegion(fd, size, unix.PROT_READ|unix.PROT_WRITE)
+	})
+}
+
+// receiveRegion reads a descriptor, and has it mapped if its memory cannot shrink.
+func receiveRegion(conn *net.UnixConn, mapIt func(fd int, size int64) (*Region, error)) (*Region, error) {
 	control := make([]byte, unix.CmsgSpace(4))
 	_, length, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
 	if err != nil {
@@ -92,26 +126,26 @@ func Fetch(socket string, size int) (*Region, error) {
 		fds, _ = unix.ParseUnixRights(&messages[0])
 	}
 	if len(fds) == 0 {
-		return nil, errors.New("the server handed over no memory")
+		return nil, errors.New("the other side handed over no memory")
 	}
 	for _, fd := range fds {
 		defer unix.Close(fd) //nolint:errcheck // The mapping outlives it.
 	}
 	var info unix.Stat_t
 	seals, err := unix.FcntlInt(uintptr(fds[0]), unix.F_GET_SEALS, 0)
-	if err != nil || seals&sizeSeals != sizeSeals || unix.Fstat(fds[0], &info) != nil || info.Size < int64(size) {
-		return nil, errors.New("the server's memory is too small, or its size is not sealed")
+	if err != nil || seals&unix.F_SEAL_SHRINK == 0 || unix.Fstat(fds[0], &info) != nil {
+		return nil, errors.New("the size of the other side's memory is not sealed")
 	}
-	return mapRegion(fds[0], size)
+	return mapIt(fds[0], info.Size)
 }
 
-func mapRegion(fd, size int) (*Region, error) {
-	bytes, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+func mapRegion(fd, size, protection int) (*Region, error) {
+	bytes, err := unix.Mmap(fd, 0, size, protection, unix.MAP_SHARED)
 	if err != nil {
 		return nil, err
 	}
 	unmap := func(bytes []byte) { _ = unix.Munmap(bytes) } // It fails only for memory that is not mapped.
-	region := &Region{Bytes: bytes}
+	region := &Region{Bytes: bytes, Size: int64(size)}
 	forgotten := runtime.AddCleanup(region, unmap, bytes)
 	region.close = func() {
 		forgotten.Stop()

@@ -47,6 +47,8 @@ type Ledger struct {
 	Vacancies uint32 `protobuf:"varint,13,opt,name=vacancies,proto3" json:"vacancies,omitempty"`
 	// Under checkpoint durability, steps may have been acknowledged after this point.
 	Unsaved bool `protobuf:"varint,14,opt,name=unsaved,proto3" json:"unsaved,omitempty"`
+	// In a session without a rule: the states that are kept, oldest first.
+	Saves []*Save `protobuf:"bytes,20,rep,name=saves,proto3" json:"saves,omitempty"`
 	// Set while the state is in the middle of an iteration: the last state that ended one.
 	LastWhole       *Mark           `protobuf:"bytes,15,opt,name=last_whole,json=lastWhole,proto3" json:"last_whole,omitempty"`
 	LastReplacement *v1.Replacement `protobuf:"bytes,16,opt,name=last_replacement,json=lastReplacement,proto3" json:"last_replacement,omitempty"`
@@ -181,6 +183,13 @@ func (x *Ledger) GetUnsaved() bool {
 		return x.Unsaved
 	}
 	return false
+}
+
+func (x *Ledger) GetSaves() []*Save {
+	if x != nil {
+		return x.Saves
+	}
+	return nil
 }
 
 func (x *Ledger) GetLastWhole() *Mark {
@@ -792,7 +801,11 @@ type Note struct {
 	// Added to the ledger's count.
 	NoisedSteps uint64 `protobuf:"varint,15,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
 	// For a save: the metrics of the iterations since the last.
-	Series        []*v1.MetricSeries `protobuf:"bytes,20,rep,name=series,proto3" json:"series,omitempty"`
+	Series []*v1.MetricSeries `protobuf:"bytes,20,rep,name=series,proto3" json:"series,omitempty"`
+	// Set if the entry makes a state of a session without a rule.
+	Save *Save `protobuf:"bytes,21,opt,name=save,proto3" json:"save,omitempty"`
+	// The saves, by entry, that are no longer kept.
+	DropSaves     []uint64 `protobuf:"varint,22,rep,packed,name=drop_saves,json=dropSaves,proto3" json:"drop_saves,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -939,6 +952,20 @@ func (x *Note) GetSeries() []*v1.MetricSeries {
 	return nil
 }
 
+func (x *Note) GetSave() *Save {
+	if x != nil {
+		return x.Save
+	}
+	return nil
+}
+
+func (x *Note) GetDropSaves() []uint64 {
+	if x != nil {
+		return x.DropSaves
+	}
+	return nil
+}
+
 // Request identifies a mutation and its content.
 type Request struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1056,9 +1083,11 @@ func (x *Manifest) GetShards() []*Shard {
 
 // Part is an object of the store that holds values.
 type Part struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Bytes uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The size of all parts that were written with it.
+	PackBytes     uint64 `protobuf:"varint,3,opt,name=pack_bytes,json=packBytes,proto3" json:"pack_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1107,6 +1136,199 @@ func (x *Part) GetBytes() uint64 {
 	return 0
 }
 
+func (x *Part) GetPackBytes() uint64 {
+	if x != nil {
+		return x.PackBytes
+	}
+	return 0
+}
+
+// Pack is the parts of one writer, which are kept or removed together.
+type Pack struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pack) Reset() {
+	*x = Pack{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pack) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pack) ProtoMessage() {}
+
+func (x *Pack) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pack.ProtoReflect.Descriptor instead.
+func (*Pack) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Pack) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Pack) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+// Save is a kept state of a session without a rule.
+type Save struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The entry that made it.
+	Seq           uint64  `protobuf:"varint,1,opt,name=seq,proto3" json:"seq,omitempty"`
+	Step          uint64  `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	Packs         []*Pack `protobuf:"bytes,3,rep,name=packs,proto3" json:"packs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Save) Reset() {
+	*x = Save{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Save) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Save) ProtoMessage() {}
+
+func (x *Save) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Save.ProtoReflect.Descriptor instead.
+func (*Save) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Save) GetSeq() uint64 {
+	if x != nil {
+		return x.Seq
+	}
+	return 0
+}
+
+func (x *Save) GetStep() uint64 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *Save) GetPacks() []*Pack {
+	if x != nil {
+		return x.Packs
+	}
+	return nil
+}
+
+// Ticket is what a node that does not own a session needs to know of its state.
+type Ticket struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Manifest *Manifest              `protobuf:"bytes,1,opt,name=manifest,proto3" json:"manifest,omitempty"`
+	// Without its tensors.
+	State    *v1.State    `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
+	Position *v1.Position `protobuf:"bytes,3,opt,name=position,proto3" json:"position,omitempty"`
+	// The parts in which damage has been found.
+	Damaged       []string `protobuf:"bytes,4,rep,name=damaged,proto3" json:"damaged,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ticket) Reset() {
+	*x = Ticket{}
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ticket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ticket) ProtoMessage() {}
+
+func (x *Ticket) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
+func (*Ticket) Descriptor() ([]byte, []int) {
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Ticket) GetManifest() *Manifest {
+	if x != nil {
+		return x.Manifest
+	}
+	return nil
+}
+
+func (x *Ticket) GetState() *v1.State {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+func (x *Ticket) GetPosition() *v1.Position {
+	if x != nil {
+		return x.Position
+	}
+	return nil
+}
+
+func (x *Ticket) GetDamaged() []string {
+	if x != nil {
+		return x.Damaged
+	}
+	return nil
+}
+
 // Shard is a tensor or a block of one. Its bytes are cut into blocks of 4 MiB, of which the last may be shorter.
 type Shard struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1125,7 +1347,7 @@ type Shard struct {
 
 func (x *Shard) Reset() {
 	*x = Shard{}
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1137,7 +1359,7 @@ func (x *Shard) String() string {
 func (*Shard) ProtoMessage() {}
 
 func (x *Shard) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_storage_v1_storage_proto_msgTypes[12]
+	mi := &file_optstate_storage_v1_storage_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1150,7 +1372,7 @@ func (x *Shard) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Shard.ProtoReflect.Descriptor instead.
 func (*Shard) Descriptor() ([]byte, []int) {
-	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{12}
+	return file_optstate_storage_v1_storage_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Shard) GetName() string {
@@ -1206,7 +1428,7 @@ var File_optstate_storage_v1_storage_proto protoreflect.FileDescriptor
 
 const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\n" +
-	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xfb\a\n" +
+	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xac\b\n" +
 	"\x06Ledger\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
 	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
@@ -1224,7 +1446,8 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\breceipts\x18\v \x03(\v2).optstate.storage.v1.Ledger.ReceiptsEntryR\breceipts\x12B\n" +
 	"\amembers\x18\f \x03(\v2(.optstate.storage.v1.Ledger.MembersEntryR\amembers\x12\x1c\n" +
 	"\tvacancies\x18\r \x01(\rR\tvacancies\x12\x18\n" +
-	"\aunsaved\x18\x0e \x01(\bR\aunsaved\x128\n" +
+	"\aunsaved\x18\x0e \x01(\bR\aunsaved\x12/\n" +
+	"\x05saves\x18\x14 \x03(\v2\x19.optstate.storage.v1.SaveR\x05saves\x128\n" +
 	"\n" +
 	"last_whole\x18\x0f \x01(\v2\x19.optstate.storage.v1.MarkR\tlastWhole\x12C\n" +
 	"\x10last_replacement\x18\x10 \x01(\v2\x18.optstate.v1.ReplacementR\x0flastReplacement\x12!\n" +
@@ -1288,7 +1511,7 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +
-	"\x06_extra\"\xf5\x06\n" +
+	"\x06_extra\"\xc3\a\n" +
 	"\x04Note\x122\n" +
 	"\asummary\x18\x01 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x18\n" +
 	"\astepped\x18\x02 \x01(\bR\astepped\x128\n" +
@@ -1307,7 +1530,10 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\bfinishes\x18\r \x01(\bR\bfinishes\x12:\n" +
 	"\vreplacement\x18\x0e \x01(\v2\x18.optstate.v1.ReplacementR\vreplacement\x12!\n" +
 	"\fnoised_steps\x18\x0f \x01(\x04R\vnoisedSteps\x121\n" +
-	"\x06series\x18\x14 \x03(\v2\x19.optstate.v1.MetricSeriesR\x06series\x1aW\n" +
+	"\x06series\x18\x14 \x03(\v2\x19.optstate.v1.MetricSeriesR\x06series\x12-\n" +
+	"\x04save\x18\x15 \x01(\v2\x19.optstate.storage.v1.SaveR\x04save\x12\x1d\n" +
+	"\n" +
+	"drop_saves\x18\x16 \x03(\x04R\tdropSaves\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
 	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01B\f\n" +
@@ -1321,10 +1547,24 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\bManifest\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x04R\x04step\x12/\n" +
 	"\x05parts\x18\x02 \x03(\v2\x19.optstate.storage.v1.PartR\x05parts\x122\n" +
-	"\x06shards\x18\x03 \x03(\v2\x1a.optstate.storage.v1.ShardR\x06shards\"0\n" +
+	"\x06shards\x18\x03 \x03(\v2\x1a.optstate.storage.v1.ShardR\x06shards\"O\n" +
 	"\x04Part\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xcd\x01\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x1d\n" +
+	"\n" +
+	"pack_bytes\x18\x03 \x01(\x04R\tpackBytes\"0\n" +
+	"\x04Pack\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"]\n" +
+	"\x04Save\x12\x10\n" +
+	"\x03seq\x18\x01 \x01(\x04R\x03seq\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\x04R\x04step\x12/\n" +
+	"\x05packs\x18\x03 \x03(\v2\x19.optstate.storage.v1.PackR\x05packs\"\xba\x01\n" +
+	"\x06Ticket\x129\n" +
+	"\bmanifest\x18\x01 \x01(\v2\x1d.optstate.storage.v1.ManifestR\bmanifest\x12(\n" +
+	"\x05state\x18\x02 \x01(\v2\x12.optstate.v1.StateR\x05state\x121\n" +
+	"\bposition\x18\x03 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12\x18\n" +
+	"\adamaged\x18\x04 \x03(\tR\adamaged\"\xcd\x01\n" +
 	"\x05Shard\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
 	"\x05dtype\x18\x02 \x01(\x0e2\x12.optstate.v1.DTypeR\x05dtype\x12\x14\n" +
@@ -1346,7 +1586,7 @@ func file_optstate_storage_v1_storage_proto_rawDescGZIP() []byte {
 	return file_optstate_storage_v1_storage_proto_rawDescData
 }
 
-var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Ledger)(nil),                // 0: optstate.storage.v1.Ledger
 	(*Origin)(nil),                // 1: optstate.storage.v1.Origin
@@ -1360,73 +1600,84 @@ var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Request)(nil),               // 9: optstate.storage.v1.Request
 	(*Manifest)(nil),              // 10: optstate.storage.v1.Manifest
 	(*Part)(nil),                  // 11: optstate.storage.v1.Part
-	(*Shard)(nil),                 // 12: optstate.storage.v1.Shard
-	nil,                           // 13: optstate.storage.v1.Ledger.ReceiptsEntry
-	nil,                           // 14: optstate.storage.v1.Ledger.MembersEntry
-	nil,                           // 15: optstate.storage.v1.Edit.WorkerExtraEntry
-	nil,                           // 16: optstate.storage.v1.Note.MembersEntry
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*v1.Settings)(nil),           // 18: optstate.v1.Settings
-	(*v1.Parent)(nil),             // 19: optstate.v1.Parent
-	(*v1.Replacement)(nil),        // 20: optstate.v1.Replacement
-	(*v1.Hyperparameters)(nil),    // 21: optstate.v1.Hyperparameters
-	(*v1.Checkpoint)(nil),         // 22: optstate.v1.Checkpoint
-	(*v1.StepSummary)(nil),        // 23: optstate.v1.StepSummary
-	(*v1.Contributor)(nil),        // 24: optstate.v1.Contributor
-	(*v1.RequestId)(nil),          // 25: optstate.v1.RequestId
-	(*v1.Tensor)(nil),             // 26: optstate.v1.Tensor
-	(v1.DType)(0),                 // 27: optstate.v1.DType
-	(*v1.MetricSeries)(nil),       // 28: optstate.v1.MetricSeries
-	(*v1.Box)(nil),                // 29: optstate.v1.Box
+	(*Pack)(nil),                  // 12: optstate.storage.v1.Pack
+	(*Save)(nil),                  // 13: optstate.storage.v1.Save
+	(*Ticket)(nil),                // 14: optstate.storage.v1.Ticket
+	(*Shard)(nil),                 // 15: optstate.storage.v1.Shard
+	nil,                           // 16: optstate.storage.v1.Ledger.ReceiptsEntry
+	nil,                           // 17: optstate.storage.v1.Ledger.MembersEntry
+	nil,                           // 18: optstate.storage.v1.Edit.WorkerExtraEntry
+	nil,                           // 19: optstate.storage.v1.Note.MembersEntry
+	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
+	(*v1.Settings)(nil),           // 21: optstate.v1.Settings
+	(*v1.Parent)(nil),             // 22: optstate.v1.Parent
+	(*v1.Replacement)(nil),        // 23: optstate.v1.Replacement
+	(*v1.Hyperparameters)(nil),    // 24: optstate.v1.Hyperparameters
+	(*v1.Checkpoint)(nil),         // 25: optstate.v1.Checkpoint
+	(*v1.StepSummary)(nil),        // 26: optstate.v1.StepSummary
+	(*v1.Contributor)(nil),        // 27: optstate.v1.Contributor
+	(*v1.RequestId)(nil),          // 28: optstate.v1.RequestId
+	(*v1.Tensor)(nil),             // 29: optstate.v1.Tensor
+	(v1.DType)(0),                 // 30: optstate.v1.DType
+	(*v1.MetricSeries)(nil),       // 31: optstate.v1.MetricSeries
+	(*v1.State)(nil),              // 32: optstate.v1.State
+	(*v1.Position)(nil),           // 33: optstate.v1.Position
+	(*v1.Box)(nil),                // 34: optstate.v1.Box
 }
 var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
-	17, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
-	17, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
-	18, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
-	19, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
+	20, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
+	20, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
+	21, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
+	22, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
 	1,  // 4: optstate.storage.v1.Ledger.origin:type_name -> optstate.storage.v1.Origin
 	3,  // 5: optstate.storage.v1.Ledger.lineage:type_name -> optstate.storage.v1.Span
 	4,  // 6: optstate.storage.v1.Ledger.checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	13, // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
-	14, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
-	2,  // 9: optstate.storage.v1.Ledger.last_whole:type_name -> optstate.storage.v1.Mark
-	20, // 10: optstate.storage.v1.Ledger.last_replacement:type_name -> optstate.v1.Replacement
-	21, // 11: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
-	1,  // 12: optstate.storage.v1.Origin.earlier:type_name -> optstate.storage.v1.Origin
-	22, // 13: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
-	23, // 14: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
-	17, // 15: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
-	24, // 16: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
-	25, // 17: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
-	24, // 18: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
-	21, // 19: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	21, // 20: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
-	26, // 21: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
-	15, // 22: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
-	10, // 23: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
-	27, // 24: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
-	23, // 25: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
-	9,  // 26: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
-	4,  // 27: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	18, // 28: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
-	1,  // 29: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
-	16, // 30: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
-	2,  // 31: optstate.storage.v1.Note.last_whole:type_name -> optstate.storage.v1.Mark
-	20, // 32: optstate.storage.v1.Note.replacement:type_name -> optstate.v1.Replacement
-	28, // 33: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
-	25, // 34: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
-	11, // 35: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
-	12, // 36: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
-	27, // 37: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
-	29, // 38: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
-	5,  // 39: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
-	6,  // 40: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	6,  // 41: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	16, // 7: optstate.storage.v1.Ledger.receipts:type_name -> optstate.storage.v1.Ledger.ReceiptsEntry
+	17, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
+	13, // 9: optstate.storage.v1.Ledger.saves:type_name -> optstate.storage.v1.Save
+	2,  // 10: optstate.storage.v1.Ledger.last_whole:type_name -> optstate.storage.v1.Mark
+	23, // 11: optstate.storage.v1.Ledger.last_replacement:type_name -> optstate.v1.Replacement
+	24, // 12: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
+	1,  // 13: optstate.storage.v1.Origin.earlier:type_name -> optstate.storage.v1.Origin
+	25, // 14: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
+	26, // 15: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
+	20, // 16: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
+	27, // 17: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
+	28, // 18: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
+	27, // 19: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
+	24, // 20: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	24, // 21: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
+	29, // 22: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
+	18, // 23: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
+	10, // 24: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
+	30, // 25: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
+	26, // 26: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
+	9,  // 27: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
+	4,  // 28: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	21, // 29: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
+	1,  // 30: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
+	19, // 31: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
+	2,  // 32: optstate.storage.v1.Note.last_whole:type_name -> optstate.storage.v1.Mark
+	23, // 33: optstate.storage.v1.Note.replacement:type_name -> optstate.v1.Replacement
+	31, // 34: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
+	13, // 35: optstate.storage.v1.Note.save:type_name -> optstate.storage.v1.Save
+	28, // 36: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
+	11, // 37: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
+	15, // 38: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
+	12, // 39: optstate.storage.v1.Save.packs:type_name -> optstate.storage.v1.Pack
+	10, // 40: optstate.storage.v1.Ticket.manifest:type_name -> optstate.storage.v1.Manifest
+	32, // 41: optstate.storage.v1.Ticket.state:type_name -> optstate.v1.State
+	33, // 42: optstate.storage.v1.Ticket.position:type_name -> optstate.v1.Position
+	30, // 43: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
+	34, // 44: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
+	5,  // 45: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
+	6,  // 46: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	6,  // 47: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	48, // [48:48] is the sub-list for method output_type
+	48, // [48:48] is the sub-list for method input_type
+	48, // [48:48] is the sub-list for extension type_name
+	48, // [48:48] is the sub-list for extension extendee
+	0,  // [0:48] is the sub-list for field type_name
 }
 
 func init() { file_optstate_storage_v1_storage_proto_init() }
@@ -1442,7 +1693,7 @@ func file_optstate_storage_v1_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_storage_v1_storage_proto_rawDesc), len(file_optstate_storage_v1_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

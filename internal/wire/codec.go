@@ -104,6 +104,16 @@ func Unmarshal(encoded []byte, message proto.Message) error {
 			m.Data = data
 			return nil
 		})
+	case *pb.SaveRequest:
+		return unmarshalExcept(encoded, m, 5, func(data []byte) error {
+			m.Data = data
+			return nil
+		})
+	case *pb.LoadResponse:
+		return unmarshalExcept(encoded, m, 5, func(data []byte) error {
+			m.Data = data
+			return nil
+		})
 	case *pb.State:
 		return unmarshalChunks(encoded, m, 5, &m.Chunks)
 	case *pb.CreateSessionRequest:

@@ -77,7 +77,7 @@ func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.En
 		return nil, fault.New(pb.Reason_REASON_FORBIDDEN, "there is no session %q, and token %q has the role contributor, "+
 			"which may not create one; start it first with a token of the role worker", c.name, key.Name)
 	}
-	memory := s.sessions.NewMemory()
+	memory := s.sessions.NewMemoryFor(c.name)
 	defer func() {
 		if entry == nil {
 			memory.Close()
@@ -197,9 +197,11 @@ func (s *Service) Import(stream pb.OptimizerService_ImportServer) error {
 			return content.Request(first.GetId()), err
 		},
 		seed: func(pool *state.Pool) (committer.Seed, error) {
-			state, origin, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())
-			seed := committer.Seed{State: state, Origin: origin, Settings: first.GetSettings(), Cause: "import"}
-			if origin != nil {
+			read, err := statefile.Import(file, pool, first.GetChanges(), first.GetBuffers())
+			seed := committer.Seed{State: read.State, Origin: read.Origin, Settings: &pb.Settings{}, Cause: "import"}
+			proto.Merge(seed.Settings, first.GetSettings())
+			seed.Settings.Rounds = cmp.Or(seed.Settings.GetRounds(), read.Rounds)
+			if origin := read.Origin; origin != nil {
 				seed.NoisedSteps, origin.NoisedSteps = origin.GetNoisedSteps(), 0
 			}
 			return seed, err

@@ -103,7 +103,7 @@ func (s *Service) Export(request *pb.ExportRequest, stream pb.OptimizerService_E
 	return s.reading(stream.Context(), request, at, func(kept *committer.Kept, now *ledger.Ledger) error {
 		origin := proto.CloneOf(kept.Ledger.GetOrigin())
 		origin.NoisedSteps = now.GetNoisedSteps()
-		file, err := statefile.Export(kept.State, origin)
+		file, err := statefile.Export(kept.State, origin, now.GetSettings().GetRounds())
 		if err != nil {
 			return err
 		}

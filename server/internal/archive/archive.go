@@ -17,6 +17,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fair"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
+	"github.com/optstate/optstate/server/internal/parts"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/store"
@@ -44,6 +45,9 @@ func (v *Version) LastWhole() *ledger.Mark {
 	if v.Ledger.Unfinished() {
 		return v.Ledger.GetLastWhole()
 	}
+	if save := v.Ledger.LastSave(); save != nil {
+		return &ledger.Mark{Seq: save.GetSeq(), Step: save.GetStep()}
+	}
 	return &ledger.Mark{Seq: v.StateSeq, Step: v.State.Step}
 }
 
@@ -65,6 +69,9 @@ func within(span *storagev1.Span, seq uint64) bool {
 
 // Archive is one session's log and snapshots.
 type Archive struct {
+	// InDoubt reports whether the log may end in an entry that the latest version does not reflect.
+	InDoubt func() bool
+
 	name string
 	pool *state.Pool
 	// latest returns nil while the session is not loaded. The archive never reads that state's values.
@@ -81,6 +88,9 @@ type Archive struct {
 func New(name string, log store.Log, pool *state.Pool, latest func() *Version) *Archive {
 	a := &Archive{name: name, pool: pool, latest: latest, files: fair.NewLock()}
 	a.log.Store(&log)
+	if pool.Shelf == nil {
+		pool.Shelf = parts.NewShelf(log)
+	}
 	return a
 }
 
@@ -122,6 +132,7 @@ func (a *Archive) Reopen(open func() (store.Log, error)) error {
 		log, err := open()
 		if err == nil {
 			a.log.Store(&log)
+			a.pool.Shelf.Reopen(log)
 		}
 		return err
 	})
@@ -132,12 +143,16 @@ func (a *Archive) Close(cause error) error {
 	a.files.MustAcquire()
 	defer a.files.Release()
 	a.closed = cause
+	a.pool.Shelf.Close(cause)
 	return a.Log().Close()
 }
 
-// StoredBytes returns the size of the snapshots and the log.
+// StoredBytes returns the size of the snapshots, the log and the kept saves.
 func (a *Archive) StoredBytes() uint64 {
 	var bytes int64
+	if latest := a.latest(); latest != nil {
+		bytes = usedBy(latest.Ledger.GetSaves()).bytes
+	}
 	for _, snapshot := range a.Log().Snapshots() {
 		bytes += snapshot.Bytes + snapshot.LogBytes
 	}

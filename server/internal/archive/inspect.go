@@ -44,6 +44,10 @@ func (a *Archive) Inspect(ctx context.Context, request *pb.InspectStepRequest) (
 // stretchInto finds the stretch that holds the record of a step.
 func (a *Archive) stretchInto(step uint64) (stretch, error) {
 	latest := a.latest()
+	if latest.State.IsSaved() {
+		return stretch{}, fault.Invalid("session %q has no rule, so the server has seen none of its gradients; "+
+			"read the states that it saved instead", a.name)
+	}
 	nearest := uint64(0)
 	for _, s := range a.stretches(latest) {
 		if s.step < step && step <= s.lastStep {

@@ -48,6 +48,9 @@ func (a *Archive) stretches(v *Version) []stretch {
 
 // KeptSteps returns the steps that can be read, up to a version's last whole one.
 func (a *Archive) KeptSteps(v *Version) []*pb.StepRange {
+	if v.State.IsSaved() {
+		return v.savedSteps()
+	}
 	whole := v.LastWhole().GetStep()
 	var ranges []*pb.StepRange
 	for _, s := range append(a.stretches(v), stretch{step: whole, lastStep: whole}) {
@@ -106,6 +109,9 @@ func (a *Archive) rebuildPoint(ctx context.Context, latest *Version, point *pb.P
 
 // rebuildStep returns the last whole state that has a step number. Which that is shows only at the step's end.
 func (a *Archive) rebuildStep(ctx context.Context, latest *Version, step uint64) (*replica, error) {
+	if latest.State.IsSaved() {
+		return a.rebuildSave(ctx, latest, step)
+	}
 	stretches := a.stretches(latest)
 	holder := -1
 	for i, s := range stretches {

@@ -23,8 +23,15 @@ type Retention struct {
 	Snapshots int
 }
 
-// Retention returns the retention that is in force at a version.
+// Retention returns the retention that is in force for the log at a version.
 func (v *Version) Retention() Retention {
+	if v.State.IsSaved() {
+		return v.budget().logRetention()
+	}
+	return v.budget()
+}
+
+func (v *Version) budget() Retention {
 	set := v.Ledger.GetSettings().GetRetention()
 	_, stateBytes := v.State.Size()
 	r := Retention{
@@ -70,6 +77,9 @@ func planPruning(snapshots []store.Snapshot, latest *Version, retention Retentio
 // Prune removes the history that a retention does not cover. A pinned state in it first gets a snapshot of its own.
 // Where the disk has no room for that, the entries that rebuild it stay, and the rest goes to make the room.
 func (a *Archive) Prune(ctx context.Context, retention Retention) error {
+	if err := a.collectParts(ctx); err != nil {
+		return err
+	}
 	if !planPruning(a.Log().Snapshots(), a.latest(), retention).frees {
 		return nil
 	}

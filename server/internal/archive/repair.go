@@ -9,12 +9,14 @@ import (
 
 // Salvage is what is left of a damaged session.
 type Salvage struct {
-	// Version is the newest that could be rebuilt, or nil if the session is loaded.
+	// Version is the newest that could be rebuilt, or nil if the loaded one is good.
 	Version *Version
 	// Current says that no entry after it is lost.
 	Current bool
 	// LostCheckpoints names those that cannot be rebuilt.
 	LostCheckpoints []string
+	// LostSaves holds the entries of the saves that cannot be read.
+	LostSaves []uint64
 }
 
 // Repair looks for damage. If it finds any, it has restore commit the last good step, which the caller must name, as a
@@ -36,21 +38,25 @@ func (a *Archive) Repair(ctx context.Context, step uint64, restore func(Salvage)
 		if err := a.rescuePins(ctx, d); err != nil {
 			return err
 		}
-		salvage := Salvage{Current: current, LostCheckpoints: d.lost}
+		salvage := Salvage{Current: current, LostCheckpoints: d.lost, LostSaves: d.saves.lost}
 		good := d.last
 		if d.loaded == nil {
-			newest := d.sound[len(d.sound)-1]
-			found, err := a.replayFrom(ctx, newest.seq, newest.lastSeq, watcher{})
-			if err != nil {
-				return err
-			}
-			defer found.State.Release()
-			salvage.Version, good = &found.Version, newest.lastSeq
+			good = d.sound[len(d.sound)-1].lastSeq
+		}
+		if d.saves.newestLost {
+			salvage.Version, err = a.rebuildFallback(ctx, d)
+		} else if d.loaded == nil {
+			salvage.Version, err = a.newestVersion(ctx, d)
+		}
+		if err != nil {
+			return err
+		} else if salvage.Version != nil {
+			defer salvage.Version.State.Release()
 		}
 		if err := restore(salvage); err != nil {
 			return err
 		}
-		place, err = a.Log().SetAside(d.damage, good)
+		place, err = a.Log().SetAside(d.movable(), good)
 		return err
 	})
 	return place, err

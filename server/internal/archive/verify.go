@@ -8,6 +8,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/ledger"
+	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -24,7 +25,8 @@ type audit struct {
 	// ledger is that of the newest state that is in memory or can be rebuilt, if there is one.
 	ledger *ledger.Ledger
 	// lost names the checkpoints that cannot be rebuilt.
-	lost []string
+	lost  []string
+	saves savesAudit
 }
 
 // collect keeps damage, and passes on any other error.
@@ -51,6 +53,11 @@ func (d *audit) reaching(seq uint64) (stretch, bool) {
 
 // lastGood returns the newest step that can be had, if any can, and whether it is the last that was committed.
 func (d *audit) lastGood() (step *uint64, current bool) {
+	if d.saves.newestLost && d.saves.fallback == nil {
+		return nil, false
+	} else if d.saves.newestLost {
+		return new(d.saves.fallback.GetStep()), false
+	}
 	if d.loaded != nil { // Whatever the files hold, the state in memory can be written again.
 		return new(d.loaded.State.Step), true
 	}
@@ -76,8 +83,11 @@ func (a *Archive) audit(ctx context.Context) (*audit, error) {
 	if d.ledger == nil {
 		return d, nil
 	}
+	if err := a.auditSaves(ctx, d); err != nil {
+		return nil, err
+	}
 	for _, pinned := range d.ledger.GetCheckpoints() {
-		if _, ok := d.reaching(pinned.GetSeq()); !ok {
+		if _, ok := d.reaching(pinned.GetSeq()); !ok || slices.Contains(d.saves.lost, pinned.GetSeq()) {
 			name := pinned.GetCheckpoint().GetName()
 			d.lost = append(d.lost, name)
 			d.damage = append(d.damage, a.inconsistent("checkpoint %s cannot be rebuilt", name))
@@ -139,7 +149,7 @@ func (a *Archive) auditSnapshot(d *audit, replayed *replica, snapshot store.Snap
 		return replayed, d.collect(err)
 	}
 	// Digests are compared, and not the states, so that only one is in memory.
-	want, err := replayed.State.Digest()
+	want, err := identify(replayed.State)
 	replayed.State.Release()
 	if err != nil {
 		return nil, err
@@ -148,11 +158,19 @@ func (a *Archive) auditSnapshot(d *audit, replayed *replica, snapshot store.Snap
 	if err != nil {
 		return nil, d.collect(err)
 	}
-	got, err := found.State.Digest()
+	got, err := identify(found.State)
 	if err == nil && got != want {
 		err = a.inconsistent("the log replays to another state than the snapshot of step %d", snapshot.Step)
 	}
 	return found, d.collect(err)
+}
+
+// identify returns a state's digest, or for a saved one the hash of its checksums, which takes no reading.
+func identify(held *state.State) (string, error) {
+	if held.IsSaved() {
+		return held.Values.Content(), nil
+	}
+	return held.Digest()
 }
 
 // Verify checks all of the session's files, and changes nothing.
@@ -164,6 +182,9 @@ func (a *Archive) Verify(ctx context.Context) (*pb.VerifySessionResponse, error)
 			return err
 		}
 		report.Snapshots, report.Records, report.StoredBytes = uint32(len(d.snapshots)), d.records, a.StoredBytes()
+		if d.loaded == nil && d.ledger != nil {
+			report.StoredBytes += uint64(usedBy(d.ledger.GetSaves()).bytes)
+		}
 		report.LastGoodStep, report.Current = d.lastGood()
 		for _, damage := range d.damage {
 			report.Problems = append(report.Problems, damage.Error())

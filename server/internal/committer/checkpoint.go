@@ -2,8 +2,10 @@ package committer
 
 import (
 	"context"
+	"slices"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 )
@@ -33,16 +35,8 @@ func (c *change) checkpoint(name string, replace bool) (*pb.Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	existing, count := view.Ledger.Checkpoint(name), len(view.Ledger.GetCheckpoints())
-	switch {
-	case existing != nil && !replace:
-		return nil, fault.New(pb.Reason_REASON_CHECKPOINT_EXISTS,
-			"session %q already has a checkpoint %q, at step %d; ask to replace it, or choose another name",
-			c.name, name, existing.GetCheckpoint().GetStep())
-	case existing != nil:
-		note.DeleteCheckpoints = []string{name}
-	case count >= maxCheckpoints:
-		return nil, fault.Limit("session %q has %d checkpoints, which is the limit; delete some", c.name, count)
+	if err := c.claimCheckpoint(view, note, name, replace); err != nil {
+		return nil, err
 	}
 	whole := view.LastWhole()
 	note.Summary.Position.Step = whole.GetStep() // A repeat is answered from the receipt.
@@ -55,10 +49,32 @@ func (c *change) checkpoint(name string, replace bool) (*pb.Checkpoint, error) {
 	if err := c.appendNote(note, false); err != nil {
 		return nil, err
 	}
-	if existing != nil {
+	if len(note.GetDeleteCheckpoints()) > 0 {
 		c.pruneInBackground()
 	}
 	return made, nil
+}
+
+// claimCheckpoint makes a note free a name for a new checkpoint, or refuses that.
+func (c *change) claimCheckpoint(view *View, note *ledger.Note, name string, replace bool) error {
+	if err := fault.CheckName("checkpoint", name); err != nil {
+		return err
+	}
+	isNamed := func(added *storagev1.Checkpoint) bool { return added.GetCheckpoint().GetName() == name }
+	existing, count := view.Ledger.Checkpoint(name), len(view.Ledger.GetCheckpoints())+len(note.GetAddCheckpoints())
+	switch {
+	case slices.ContainsFunc(note.GetAddCheckpoints(), isNamed):
+		return fault.Invalid("the checkpoint %q is asked for twice", name)
+	case existing != nil && !replace:
+		return fault.New(pb.Reason_REASON_CHECKPOINT_EXISTS,
+			"session %q already has a checkpoint %q, at step %d; ask to replace it, or choose another name",
+			c.name, name, existing.GetCheckpoint().GetStep())
+	case existing != nil:
+		note.DeleteCheckpoints = append(note.DeleteCheckpoints, name)
+	case count >= maxCheckpoints:
+		return fault.Limit("session %q has %d checkpoints, which is the limit; delete some", c.name, count)
+	}
+	return nil
 }
 
 // saveWholeWhileStepping commits the last whole state as a base while steps, which do not use the log, go on.

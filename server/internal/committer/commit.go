@@ -50,6 +50,7 @@ func (s *Session) reopenIfInDoubt() error {
 
 // commitRecord ends a record with its note, and publishes the view that they lead to.
 func (s *Session) commitRecord(record *archive.Record, note *ledger.Note, next *View, maySnapshot bool) error {
+	dropSaves(&next.Version, note)
 	began := time.Now()
 	err := record.Commit(note, s.storedSummary(&next.Version))
 	if s.options.Synced != nil {
@@ -81,8 +82,11 @@ func (s *Session) appendNote(note *ledger.Note, urgent bool) error {
 // writeBase stores a version, with a note applied, as the next entry. Where steps do not use the log, it needs only
 // the lock on changes.
 func (s *Session) writeBase(from archive.Version, note *ledger.Note) (*archive.Version, error) {
+	noteSave(note, from.State, s.archive.Log().Last()+1)
 	from.Ledger = from.Ledger.After(note)
+	dropSaves(&from, note)
 	base, err := s.archive.WriteBase(&from, s.storedSummary(&from))
+	keepParts(from.State, err)
 	if err != nil {
 		return nil, s.noteFailure(err)
 	}

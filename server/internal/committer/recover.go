@@ -58,11 +58,11 @@ func (s *Session) restore(salvage archive.Salvage) error {
 	found := salvage.Version
 	if found == nil {
 		note := s.view.Load().Ledger.NewNote(s.view.Load().State.Step)
-		note.DeleteCheckpoints = salvage.LostCheckpoints
+		note.DeleteCheckpoints, note.DropSaves = salvage.LostCheckpoints, salvage.LostSaves
 		return s.saveReopened(note)
 	}
 	note := found.Ledger.NewNote(found.State.Step)
-	note.DeleteCheckpoints, note.Unsaved = salvage.LostCheckpoints, new(false)
+	note.DeleteCheckpoints, note.DropSaves, note.Unsaved = salvage.LostCheckpoints, salvage.LostSaves, new(false)
 	if !salvage.Current || found.Ledger.GetUnsaved() {
 		cause := fmt.Sprintf("recovery from damage lost what came after step %d", found.State.Step)
 		ledger.ReplaceState(note, cause, nil)

@@ -28,6 +28,9 @@ type replacement struct {
 
 // replace commits a replacement, and keeps the last whole state as an automatic checkpoint. It needs the turn.
 func (c *change) replace(r replacement, note *ledger.Note) error {
+	if err := c.checkSameKind(c.view.Load().State, r.state); err != nil {
+		return err
+	}
 	if _, err := ledger.CheckSettings(c.view.Load().Ledger.GetSettings(), r.state.Rule); err != nil {
 		return err
 	}

@@ -66,6 +66,9 @@ func differ(origin *storagev1.Origin, held, wanted *state.State) []string {
 	if origin.GetRule() != string(wanted.Rule) {
 		return []string{fmt.Sprintf("its rule is %s, not %s", origin.GetRule(), wanted.Rule)}
 	}
+	if wanted.IsSaved() { // Its tensors are the script's to compare.
+		return nil
+	}
 	var differences []string
 	for _, t := range wanted.Tensors {
 		if i, found := held.Find(t.Name); !found {
@@ -101,6 +104,9 @@ func (s *Session) Override(ctx context.Context, request *ledger.Request, wanted 
 	_, err := s.change(ctx, request, func(c *change) error {
 		view, note, err := c.takeTurnToReplace()
 		if err != nil {
+			return err
+		}
+		if err := s.checkSameKind(view.State, wanted); err != nil {
 			return err
 		}
 		merged, err := s.merge(view, wanted)

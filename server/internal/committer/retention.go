@@ -54,6 +54,9 @@ func (s *Session) snapshotIsDue(view *View) bool {
 	}
 	dueBytes := cmp.Or(s.options.SnapshotBytes, max(interval, snapshotStates*retention.StateBytes, minSnapshotInterval))
 	dueRecords := cmp.Or(s.options.SnapshotRecords, defaultSnapshotRecords)
+	if view.State.IsSaved() {
+		dueRecords = min(dueRecords, savesPerSnapshot)
+	}
 	if view.Ledger.Unfinished() { // Once its log is pruned, a snapshot is of use only if it ends an iteration.
 		dueBytes, dueRecords = 2*dueBytes, 2*dueRecords
 	}

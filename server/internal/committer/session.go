@@ -83,6 +83,7 @@ func newSession(name string, log store.Log, pool *state.Pool, options Options) *
 		}
 		return nil
 	})
+	s.archive.InDoubt = s.inDoubt.Load
 	return s
 }
 
@@ -115,7 +116,7 @@ func Create(name string, seed Seed, pool *state.Pool, options Options) (*Session
 		return nil, err
 	}
 	settings.Rounds = roundsettings.Declare(settings.GetRounds())
-	log, err := options.Store.Create(name)
+	log, err := newLog(name, pool, options.Store)
 	if err != nil {
 		return nil, err
 	}
@@ -132,6 +133,15 @@ func Create(name string, seed Seed, pool *state.Pool, options Options) (*Session
 		return nil, errors.Join(err, log.Close())
 	}
 	return s, nil
+}
+
+// newLog takes over the log that holds a saved seed's parts, or else creates one.
+func newLog(name string, pool *state.Pool, in store.Store) (store.Log, error) {
+	pool.NewShelf = nil
+	if pool.Shelf != nil {
+		return pool.Shelf.Log(), nil
+	}
+	return in.Create(name)
 }
 
 // Pool returns the session's memory.
@@ -186,6 +196,10 @@ func (s *Session) load() error {
 		if err == nil {
 			err = s.startFrom(*found, note)
 		}
+		if err == nil && found.State.IsSaved() {
+			s.pruneInBackground()
+		}
+		note.Save, note.DropSaves = nil, nil // They go only with the base.
 		if !errors.Is(err, store.ErrFull) {
 			return err
 		}
@@ -194,6 +208,9 @@ func (s *Session) load() error {
 	}
 	s.resetBacklog(replayed)
 	s.publish(&View{Version: *found})
+	if found.State.IsSaved() { // A crash may have left parts that nothing names.
+		s.pruneInBackground()
+	}
 	return nil
 }
 

@@ -33,7 +33,8 @@ func (l *Ledger) DescribeCheckpoints() []*pb.Checkpoint {
 	return described
 }
 
-// Pins returns the entries that must stay rebuildable, in order: the checkpoints and the last whole state.
+// Pins returns the entries that must stay rebuildable, in order: the checkpoints, the last whole state and the
+// kept saves.
 func (l *Ledger) Pins() []uint64 {
 	var pins []uint64
 	for _, pinned := range l.GetCheckpoints() {
@@ -41,6 +42,9 @@ func (l *Ledger) Pins() []uint64 {
 	}
 	if seq := l.GetLastWhole().GetSeq(); seq > 0 {
 		pins = append(pins, seq)
+	}
+	for _, save := range l.GetSaves() {
+		pins = append(pins, save.GetSeq())
 	}
 	slices.Sort(pins)
 	return slices.Compact(pins)

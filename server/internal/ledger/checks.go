@@ -26,7 +26,15 @@ func CheckMetrics(metrics map[string]float64) error {
 
 // CheckPosition refuses a request that was made for another state than the current one.
 func CheckPosition(name string, claimed, current *pb.Position, timelineCause string) error {
-	const remedy = "read its state again and compute the gradient there"
+	return checkPosition(name, claimed, current, timelineCause, "read its state again and compute the gradient there")
+}
+
+// CheckSavePosition is CheckPosition for a save.
+func CheckSavePosition(name string, claimed, current *pb.Position, timelineCause string) error {
+	return checkPosition(name, claimed, current, timelineCause, "another process has changed it, so load its state again")
+}
+
+func checkPosition(name string, claimed, current *pb.Position, timelineCause, remedy string) error {
 	var refusal *fault.Error
 	switch {
 	case claimed.GetTimeline() != "" && claimed.GetTimeline() != current.GetTimeline():

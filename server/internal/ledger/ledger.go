@@ -124,6 +124,7 @@ func (l *Ledger) After(note *Note) *Ledger {
 	if note.GetStepped() {
 		next.Recent = append(next.Recent[max(0, len(next.Recent)+1-recentSteps):], note.GetSummary())
 	}
+	next.Saves = savesAfter(l.GetSaves(), note)
 	next.receipts = l.receipts.after(note)
 	return next
 }

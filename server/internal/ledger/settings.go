@@ -7,6 +7,7 @@ import (
 	"github.com/optstate/optstate/optimizer"
 	"github.com/optstate/optstate/server/internal/fault"
 	roundsettings "github.com/optstate/optstate/server/internal/round/settings"
+	"github.com/optstate/optstate/server/internal/state"
 )
 
 // CheckSettings refuses settings that make no sense for a rule, and returns them as they are stored, which is
@@ -15,6 +16,10 @@ func CheckSettings(settings *pb.Settings, rule optimizer.Rule) (*pb.Settings, er
 	durability := cmp.Or(settings.GetDurability(), pb.Durability_DURABILITY_STEP)
 	if _, known := pb.Durability_name[int32(durability)]; !known {
 		return nil, fault.Invalid("the durability %d is unknown", durability)
+	}
+	if rule == state.NoRule && (durability != pb.Durability_DURABILITY_STEP || settings.GetRounds() != nil) {
+		return nil, fault.Invalid("a session without a rule has no workers, and makes every save durable; " +
+			"leave out the rounds and the durability")
 	}
 	retention, err := checkRetention(settings.GetRetention())
 	if err != nil {

@@ -181,6 +181,9 @@ func (s *Guards) Intercept(service any, stream grpc.ServerStream, info *grpc.Str
 	g.allowance, g.minRate = g.timeout, s.MinTransferRate
 	g.ctx = context.WithValue(stream.Context(), guardKey{}, g)
 	g.sendStalled = fault.Interrupted("the client read nothing for %v, or less than %d bytes a second", g.timeout, g.minRate)
+	if info.FullMethod == pb.OptimizerService_Save_FullMethodName {
+		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the save with the same id", g.sendStalled)
+	}
 	if info.FullMethod == pb.OptimizerService_Step_FullMethodName {
 		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the step with the same id", g.sendStalled)
 	}

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -41,17 +42,18 @@ type Memory struct {
 func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g, since: time.Now()}
 	m.Pool = &state.Pool{
-		Admit:       m.admit,
-		AdmitBeside: func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) },
-		MaxTensors:  g.MaxTensors,
-		Spill:       func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) },
-		Cache:       &g.copies,
+		Admit:         m.admit,
+		AdmitBeside:   func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) },
+		MaxTensors:    g.MaxTensors,
+		MaxSavedBytes: g.MaxSessionBytes,
+		Spill:         func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) },
+		Cache:         &g.copies,
 	}
 	return m
 }
 
 func (m *Memory) admit(stateBytes int64) error {
-	if most := m.registry.MaxSessionBytes; stateBytes > most {
+	if most := cmp.Or(m.registry.MaxSessionBytes, m.registry.MemoryBudget/2); stateBytes > most {
 		return fault.Limit("the session's state would take %s, and this server's limit is %s; "+
 			"raise --max-session-bytes and --memory-budget", size(stateBytes), size(most))
 	}
@@ -85,6 +87,7 @@ func (m *Memory) grow(part *int64, to int64) error {
 
 // Close gives the share back.
 func (m *Memory) Close() {
+	m.closeUnusedLog()
 	g := m.registry
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -19,6 +19,8 @@ type Attempt struct {
 	sources    []Tensor
 	modelBytes int64
 	norms      optimizer.SquaredNorms
+	// saving is set if the next state is a saved one.
+	saving *saving
 }
 
 // Begin starts a step or an amendment. The caller retains the state until the attempt has ended.
@@ -26,10 +28,18 @@ func (s *State) Begin(edit *Edit) (*Attempt, error) { return s.begin(edit, false
 
 // Replay is Begin for a stored record and a state that nobody else holds. The state is used up, whether the
 // attempt commits or not.
-func (s *State) Replay(edit *Edit) (*Attempt, error) { return s.begin(edit, true) }
+func (s *State) Replay(edit *Edit) (*Attempt, error) {
+	if edit.GetSave() != nil {
+		return s.replaySave(edit)
+	}
+	return s.begin(edit, true)
+}
 
 // Load starts to build a state from its description. Chunks in the description are left to the caller.
 func (p *Pool) Load(description *pb.State, stored bool) (*Attempt, error) {
+	if description.GetRule() == string(NoRule) {
+		return p.loadSaved(description)
+	}
 	rule, err := optimizer.ParseRule(description.GetRule())
 	switch {
 	case err != nil:
@@ -51,6 +61,9 @@ func (p *Pool) Load(description *pb.State, stored bool) (*Attempt, error) {
 }
 
 func (s *State) begin(edit *Edit, stored bool) (*Attempt, error) {
+	if s.IsSaved() {
+		return nil, refuseStep()
+	}
 	if s.Step >= maxCount && !edit.GetAmend() {
 		return nil, fault.Limit("the session is at step 2^53, which is the limit; upload its state with a lower step")
 	}
@@ -68,6 +81,9 @@ func (a *Attempt) Next() *State { return a.next }
 
 // AddWorkerExtra takes harness state that arrives after the description of a state that is being loaded.
 func (a *Attempt) AddWorkerExtra(extra map[string][]byte) error {
+	if a.saving != nil {
+		return errNoWorkers
+	}
 	return a.next.edit(&Edit{WorkerExtra: extra})
 }
 
@@ -76,6 +92,9 @@ func (a *Attempt) Apply(p Piece) error {
 	first, err := a.Accept(p)
 	if err != nil {
 		return err
+	}
+	if a.saving != nil {
+		return a.applySaved(p, first)
 	}
 	if p.Slot != Gradient {
 		return a.replace(p, first)
@@ -156,6 +175,9 @@ func (a *Attempt) Finish() (Outcome, error) {
 	if err := a.Complete(); err != nil {
 		return outcome, err
 	}
+	if a.saving != nil {
+		return outcome, a.finishSaved()
+	}
 	for _, name := range a.edit.GetRemoveTensors() {
 		outcome.Moved = outcome.Moved || !a.base.Tensors[a.base.index[name]].Buffer
 	}
@@ -216,6 +238,7 @@ func (s *State) checkProbe(t *Tensor) error {
 func (a *Attempt) Commit() *State {
 	next := a.next
 	a.next = nil
+	a.saving.close()
 	return next
 }
 

@@ -59,6 +59,9 @@ func (s *State) Derive(pool *Pool, changes *pb.Changes) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.IsSaved() && pool == s.pool {
+		return s.withChanges(description)
+	}
 	rule := optimizer.Rule(description.GetRule())
 	source := func(index int, slot pb.Slot) *Tensor {
 		if slot != Parameters && changes.GetZeroVelocity() {
@@ -86,6 +89,9 @@ func (s *State) Derive(pool *Pool, changes *pb.Changes) (*State, error) {
 }
 
 func (s *State) describeChanged(changes *pb.Changes) (*pb.State, error) {
+	if s.IsSaved() {
+		return s.changedSaved(changes)
+	}
 	rule, err := optimizer.ParseRule(cmp.Or(changes.GetRule(), string(s.Rule)))
 	switch convert, zero := changes.GetConvertVelocity(), changes.GetZeroVelocity(); {
 	case err != nil:
@@ -133,6 +139,9 @@ func (s *State) Equal(other *State) (bool, error) {
 	if s.Rule != other.Rule || s.Step != other.Step || len(s.Tensors) != len(other.Tensors) || !proto.Equal(mine, theirs) ||
 		!bytes.Equal(s.Extra, other.Extra) || !maps.EqualFunc(s.WorkerExtra, other.WorkerExtra, bytes.Equal) {
 		return false, nil
+	}
+	if s.IsSaved() && s.Values == other.Values {
+		return true, nil
 	}
 	piece := make([]byte, PieceBytes)
 	for _, t := range s.Tensors {

@@ -5,8 +5,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"strings"
-	"unicode/utf8"
 
 	"google.golang.org/protobuf/proto"
 
@@ -23,8 +21,7 @@ const (
 	// MaxWorkers is the most worker names in a session.
 	MaxWorkers = 4096
 
-	maxNameBytes = 512
-	maxRank      = 32
+	maxRank = 32
 	// recordBytes is roughly what a state and its spare spend on keeping track of one tensor or group.
 	recordBytes = 1 << 10
 	// maxDescription lets a state's description, harness state and first chunks share a 4 MiB message.
@@ -132,9 +129,16 @@ func (s *State) removeTensors(names []string) error {
 	return nil
 }
 
-func (s *State) addTensors(added []*pb.Tensor) error {
-	if count, most := len(s.Tensors)+len(added), s.pool.MaxTensors; most > 0 && count > most {
+func (p *Pool) checkTensorCount(count int) error {
+	if most := p.MaxTensors; most > 0 && count > most {
 		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, or raise --max-tensors", count, most)
+	}
+	return nil
+}
+
+func (s *State) addTensors(added []*pb.Tensor) error {
+	if err := s.pool.checkTensorCount(len(s.Tensors) + len(added)); err != nil {
+		return err
 	}
 	index := make(map[string]int, len(s.Tensors)+len(added))
 	maps.Copy(index, s.index)
@@ -162,12 +166,9 @@ func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 	name, dtype := described.GetName(), cmp.Or(described.GetDtype(), tensor.Float64)
 	_, repeated := s.index[name]
 	count, countable := tensor.Count(dtype, described.GetShape())
-	var err error
+	err := fault.CheckTensorName(name)
 	switch momentum := described.GetProbeMomentum(); {
-	case name == "" || len(name) > maxNameBytes || !utf8.ValidString(name):
-		err = fault.Invalid("the tensor name %.80q is not 1 to %d bytes of UTF-8", name, maxNameBytes)
-	case name == "__metadata__" || strings.HasPrefix(name, "optstate/"):
-		err = fault.Invalid("the tensor name %q is reserved; choose another", name)
+	case err != nil:
 	case repeated:
 		err = fault.Invalid("tensor %q is declared twice; a tied weight is one tensor", name)
 	case tensor.Size(dtype) == 0:
@@ -180,7 +181,7 @@ func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 		err = fault.Invalid("tensor %q is %s, and the shape %v does not fill whole bytes", name, tensor.TypeName(dtype), described.GetShape())
 	case !countable:
 		err = fault.Limit("tensor %q has the shape %v, which is past any limit on size", name, described.GetShape())
-	case int(described.GetGroup()) >= len(s.Groups):
+	case int(described.GetGroup()) >= max(len(s.Groups), 1):
 		err = fault.Invalid("tensor %q is in group %d, but the last group is %d", name, described.GetGroup(), len(s.Groups)-1)
 	case described.GetUpdates() > maxCount:
 		err = fault.Invalid("tensor %q has had %d updates, and the limit is 2^53", name, described.GetUpdates())

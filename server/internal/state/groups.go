@@ -27,6 +27,9 @@ func change(rule optimizer.Rule, h *optimizer.Hyperparameters, sent *pb.Hyperpar
 
 // DescribeGroups returns the hyperparameters that the rule reads.
 func (s *State) DescribeGroups() []*pb.Hyperparameters {
+	if s.IsSaved() {
+		return s.changes
+	}
 	uses := s.Rule.Uses()
 	described := make([]*pb.Hyperparameters, len(s.Groups))
 	for i := range s.Groups {

@@ -10,6 +10,9 @@ import (
 
 // Origin returns what a resume must match, for a session that is created from the state.
 func (s *State) Origin() *storagev1.Origin {
+	if s.IsSaved() { // Its tensors are the script's to change.
+		return &storagev1.Origin{Rule: string(s.Rule)}
+	}
 	origin := &storagev1.Origin{Rule: string(s.Rule), Groups: s.DescribeGroups()}
 	for _, t := range s.Tensors {
 		origin.Tensors = append(origin.Tensors, t.Name)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/offheap"
+	"github.com/optstate/optstate/server/internal/parts"
 )
 
 // Spilled is bytes that were moved out of memory.
@@ -26,6 +27,11 @@ type Pool struct {
 	AdmitBeside func(use Use, bytes int64) error
 	// MaxTensors, if set, bounds the tensors in a state.
 	MaxTensors int
+	// Shelf holds the values of saved states. For a session that is being created, NewShelf makes it when needed.
+	Shelf    *parts.Shelf
+	NewShelf func() (*parts.Shelf, error)
+	// MaxSavedBytes, if set, bounds a saved state.
+	MaxSavedBytes int64
 	// Spill takes a copy of bytes that a slow reader still needs.
 	Spill func([]byte) (Spilled, error)
 	// Cache, if set, keeps the third copy of a cheap state from one snapshot to the next. Sessions share it.

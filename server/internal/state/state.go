@@ -15,6 +15,7 @@ import (
 	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/optimizer"
+	"github.com/optstate/optstate/server/internal/parts"
 )
 
 // State is a run at one moment. Whoever is handed one must Release it.
@@ -25,10 +26,14 @@ type State struct {
 	Tensors     []Tensor
 	Extra       []byte
 	WorkerExtra map[string][]byte
+	// Values is set for a saved state.
+	Values *parts.Values
 
-	index map[string]int
-	pool  *Pool
-	refs  atomic.Int32
+	// changes stand in a saved state for its groups.
+	changes []*pb.Hyperparameters
+	index   map[string]int
+	pool    *Pool
+	refs    atomic.Int32
 }
 
 // Spec is what never changes about a tensor.
@@ -48,6 +53,9 @@ type Tensor struct {
 	ProbeMomentum float64
 	// blocks is indexed by place. One that has never been written is nil, and reads as zeros.
 	blocks [storedPlaces]*block
+	// saved takes their place in a saved state.
+	saved      *parts.Values
+	savedIndex int
 }
 
 // Retain keeps the state readable until one more Release.
@@ -60,6 +68,7 @@ func (s *State) Retain() *State {
 func (s *State) Release() {
 	if s != nil && s.refs.Add(-1) == 0 {
 		s.eachBlock((*block).release)
+		s.Values.Release()
 	}
 }
 
@@ -113,6 +122,9 @@ func (s *State) Size() (elements, bytes int64) {
 	for i := range s.Tensors {
 		elements += s.Tensors[i].Count
 	}
+	if s.Values != nil {
+		return elements, s.Values.Bytes
+	}
 	s.eachBlock(func(b *block) { bytes += b.size })
 	return elements, bytes
 }
@@ -144,7 +156,9 @@ func (s *State) Has(t *Tensor, slot pb.Slot) bool {
 }
 
 // Holds reports whether a stored slot has been written.
-func (t *Tensor) Holds(slot pb.Slot) bool { return t.block(slot) != nil }
+func (t *Tensor) Holds(slot pb.Slot) bool {
+	return t.block(slot) != nil || t.saved != nil && slot == Parameters
+}
 
 // block returns nil for a slot that has not been written, or is not stored.
 func (t *Tensor) block(slot pb.Slot) *block {
@@ -187,6 +201,9 @@ func (s *Spec) Fits(other *Spec) bool {
 func (t *Tensor) Read(slot pb.Slot, dst []byte, index int64) error {
 	if slot == Held && !t.Holds(Held) {
 		slot = Parameters
+	}
+	if t.saved != nil && slot == Parameters {
+		return t.saved.Read(t.savedIndex, nil, dst, index*t.ElementSize())
 	}
 	if slot != Probe {
 		return t.block(slot).read(dst, index*t.ElementSize())

@@ -30,8 +30,12 @@ func ReadSnapshot(r io.Reader, pool *state.Pool) (*state.State, *storagev1.Ledge
 	if err := cmp.Or(parse(header, stateKey, description), parse(header, ledgerKey, ledger)); err != nil {
 		return nil, nil, err
 	}
-	state, err := load(r, header, description, pool, true)
-	return state, ledger, err
+	if description.GetRule() == string(state.NoRule) {
+		held, err := loadManifest(r, header, description, pool)
+		return held, ledger, err
+	}
+	held, err := load(r, header, description, pool, true)
+	return held, ledger, err
 }
 
 // ReadLedger reads only a snapshot's ledger.
@@ -44,33 +48,47 @@ func ReadLedger(r io.Reader) (*storagev1.Ledger, error) {
 	return ledger, parse(header, ledgerKey, ledger)
 }
 
-// Import loads an export or a plain file of weights, with changes. Only an export has an origin.
-func Import(r io.Reader, pool *state.Pool, changes *pb.Changes, buffers []string) (*state.State, *storagev1.Origin, error) {
+// Imported is what a file holds. Only an export has an origin, and only one of a session with workers has rounds.
+type Imported struct {
+	State  *state.State
+	Origin *storagev1.Origin
+	Rounds *pb.Rounds
+}
+
+// Import loads an export or a plain file of weights, with changes.
+func Import(r io.Reader, pool *state.Pool, changes *pb.Changes, buffers []string) (Imported, error) {
 	header, err := readHeader(r)
 	if err != nil {
-		return nil, nil, err
+		return Imported{}, err
 	}
 	if _, ours := header.Metadata[formatKey]; !ours {
 		description, err := describeWeights(header, changes, buffers)
 		if err != nil {
-			return nil, nil, err
+			return Imported{}, err
 		}
 		held, err := load(r, header, description, pool, false)
-		return held, nil, err
+		return Imported{State: held}, err
 	}
 	if len(buffers) > 0 {
-		return nil, nil, fault.Invalid("the file is an export, which says itself what its buffers are")
+		return Imported{}, fault.Invalid("the file is an export, which says itself what its buffers are")
+	}
+	var rounds *pb.Rounds
+	if _, has := header.Metadata[roundsKey]; has {
+		rounds = &pb.Rounds{}
+		if err := parse(header, roundsKey, rounds); err != nil {
+			return Imported{}, err
+		}
 	}
 	held, origin, err := readExport(r, header, pool)
 	if err != nil || proto.Size(changes) == 0 {
-		return held, origin, err
+		return Imported{held, origin, rounds}, err
 	}
 	defer held.Release()
 	changed, err := held.Derive(pool, changes)
 	if err != nil {
-		return nil, nil, err
+		return Imported{}, err
 	}
-	return changed, state.OriginAfter(origin, held, changed), nil
+	return Imported{changed, state.OriginAfter(origin, held, changed), rounds}, nil
 }
 
 func readExport(r io.Reader, header *safetensors.Header, pool *state.Pool) (*state.State, *storagev1.Origin, error) {
@@ -103,8 +121,9 @@ func readHeader(r io.Reader) (*safetensors.Header, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	if version, ours := header.Metadata[formatKey]; ours && version != formatVersion {
-		return nil, fault.Invalid("the file is in format %.20q, and this optstate knows format %s; upgrade it", version, formatVersion)
+	if version, ours := header.Metadata[formatKey]; ours && version != firstFormat && version != currentFormat {
+		return nil, fault.Invalid("the file is in format %.20q, and this optstate knows formats up to %s; upgrade it",
+			version, currentFormat)
 	}
 	return header, nil
 }
@@ -120,6 +139,8 @@ func describeWeights(header *safetensors.Header, changes *pb.Changes, buffers []
 	switch {
 	case slices.ContainsFunc(header.Entries, func(e safetensors.Entry) bool { return strings.HasPrefix(e.Name, "optstate/") }):
 		return nil, fault.Invalid("the file is an export that has lost its metadata; export it again, or save its weights alone")
+	case changes.GetRule() == string(state.NoRule):
+		return describePlainSave(header, changes)
 	case !changes.GetZeroVelocity() || changes.GetConvertVelocity():
 		return nil, fault.Invalid("the file holds weights and no optimizer state; to start from it, ask for zero velocity and name a rule")
 	case changes.GetRule() == "":

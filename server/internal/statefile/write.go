@@ -6,7 +6,8 @@
 //	optstate/worker_extra/WORKER    a worker's harness state
 //
 // The metadata holds the format number, and the description of the state as protobuf JSON. A snapshot adds the
-// ledger. An export adds the origin, the digest and a checksum of all that the digest does not cover.
+// ledger, and for a saved state has its manifest in place of the tensors. An export adds the origin, the settings of
+// rounds if it has any, the digest and a checksum of all that the digest does not cover.
 package statefile
 
 import (
@@ -30,12 +31,14 @@ import (
 )
 
 const (
-	formatVersion = "1"
+	// An export that needs nothing of the current format says firstFormat, so that every release imports it.
+	firstFormat, currentFormat = "1", "2"
 
 	formatKey   = "optstate.format"
 	stateKey    = "optstate.state"
 	ledgerKey   = "optstate.ledger"
 	originKey   = "optstate.origin"
+	roundsKey   = "optstate.rounds"
 	digestKey   = "optstate.digest"
 	checksumKey = "optstate.checksum"
 
@@ -75,14 +78,23 @@ func Snapshot(state *state.State, ledger *storagev1.Ledger) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
+	if state.IsSaved() {
+		return layOutManifest(state, metadata)
+	}
 	return layOut(state, metadata)
 }
 
-// Export lays out a state for a user to keep.
-func Export(state *state.State, origin *storagev1.Origin) (*File, error) {
+// Export lays out a state for a user to keep. The rounds may be nil.
+func Export(state *state.State, origin *storagev1.Origin, rounds *pb.Rounds) (*File, error) {
 	metadata, err := describe(state, originKey, origin)
+	if err == nil && rounds != nil {
+		metadata[roundsKey], err = compactJSON(rounds)
+	}
 	if err != nil {
 		return nil, err
+	}
+	if rounds == nil && !state.IsSaved() {
+		metadata[formatKey] = firstFormat
 	}
 	if metadata[digestKey], err = state.Digest(); err != nil {
 		return nil, err
@@ -94,19 +106,28 @@ func Export(state *state.State, origin *storagev1.Origin) (*File, error) {
 func describe(state *state.State, key string, companion proto.Message) (map[string]string, error) {
 	description := state.Describe()
 	description.Extra = nil
-	metadata := map[string]string{formatKey: formatVersion, "format": "pt"} // Transformers asks for the latter.
+	if state.IsSaved() && key == ledgerKey {
+		description.Tensors = nil
+	}
+	metadata := map[string]string{formatKey: currentFormat, "format": "pt"} // Transformers asks for the latter.
 	for key, message := range map[string]proto.Message{stateKey: description, key: companion} {
-		text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(message)
+		text, err := compactJSON(message)
 		if err != nil {
 			return nil, err
 		}
-		var compact bytes.Buffer // protojson varies its spacing on purpose.
-		if err := json.Compact(&compact, text); err != nil {
-			return nil, err
-		}
-		metadata[key] = compact.String()
+		metadata[key] = text
 	}
 	return metadata, nil
+}
+
+func compactJSON(message proto.Message) (string, error) {
+	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(message)
+	if err != nil {
+		return "", err
+	}
+	var compact bytes.Buffer // protojson varies its spacing on purpose.
+	err = json.Compact(&compact, text)
+	return compact.String(), err
 }
 
 func checksum(metadata map[string]string, state *state.State) string {
@@ -117,6 +138,9 @@ func checksum(metadata map[string]string, state *state.State) string {
 	}
 	for _, key := range []string{stateKey, originKey, digestKey} {
 		add([]byte(metadata[key]))
+	}
+	if rounds, has := metadata[roundsKey]; has {
+		add([]byte(rounds))
 	}
 	add(state.Extra)
 	for _, worker := range state.Workers() {
@@ -137,28 +161,32 @@ func layOut(held *state.State, metadata map[string]string) (*File, error) {
 			}
 		}
 	}
-	addBytes := func(name string, data []byte) {
-		entry := safetensors.Entry{Name: name, DType: tensor.Uint8, Shape: []uint64{uint64(len(data))}, Bytes: int64(len(data))}
-		file.parts = append(file.parts, part{Entry: entry, bytes: data})
-	}
 	if len(held.Extra) > 0 {
-		addBytes(extraEntry, held.Extra)
+		file.addBytes(extraEntry, held.Extra)
 	}
 	for _, worker := range held.Workers() {
-		addBytes(workerExtraPrefix+worker, held.WorkerExtra[worker])
+		file.addBytes(workerExtraPrefix+worker, held.WorkerExtra[worker])
 	}
 	// Wide types come first, so that every tensor is aligned for readers that map the file.
 	slices.SortStableFunc(file.parts, func(a, b part) int { return cmp.Compare(tensor.Size(b.DType), tensor.Size(a.DType)) })
+	return file, file.encodeHeader(metadata)
+}
 
+func (f *File) addBytes(name string, data []byte) {
+	size := int64(len(data))
+	entry := safetensors.Entry{Name: name, DType: tensor.Uint8, Shape: []uint64{uint64(size)}, Bytes: size}
+	f.parts = append(f.parts, part{Entry: entry, bytes: data})
+}
+
+func (f *File) encodeHeader(metadata map[string]string) (err error) {
 	header := safetensors.Header{Metadata: metadata}
-	for _, p := range file.parts {
+	for _, p := range f.parts {
 		header.Entries = append(header.Entries, p.Entry)
-		file.Size += p.Bytes
+		f.Size += p.Bytes
 	}
-	var err error
-	file.header, err = header.Encode()
-	file.Size += int64(len(file.header))
-	return file, err
+	f.header, err = header.Encode()
+	f.Size += int64(len(f.header))
+	return err
 }
 
 // Write writes the whole file.
