@@ -135,6 +135,10 @@ func WithRestart() StepOption { return func(r *stepRequest) { r.header.Restart =
 // names the state in between.
 func Unfinished() StepOption { return func(r *stepRequest) { r.header.Unfinished = true } }
 
+// Noised says that the gradients have noise for differential privacy. [Info] counts such steps, and no rewind
+// lowers that count.
+func Noised() StepOption { return func(r *stepRequest) { r.header.Noised = true } }
+
 // WithExtra replaces the harness state, or a worker's own, with up to 1 MiB.
 func WithExtra(extra []byte) StepOption {
 	// Never nil, which would leave the old state in place.

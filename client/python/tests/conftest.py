@@ -81,3 +81,10 @@ def make(client, name):
     from models import maker
 
     return maker(client, name)
+
+
+@pytest.fixture
+def join(client, name):
+    from diloco_workers import joiner
+
+    return joiner(client, name)

@@ -1,4 +1,4 @@
-"""What the worker processes of the DiLoCo tests run."""
+"""What the DiLoCo tests share, and what their worker processes run."""
 
 import multiprocessing
 import os
@@ -11,6 +11,28 @@ from torch.nn.parallel import DistributedDataParallel
 import optstate.torch
 
 ROUNDS, EVERY, WEIGHTS = 20, 3, {"a": 600, "b": 250, "c": 150}
+PLAIN = {"lr": 1, "momentum": 0}  # With one worker, a round then changes nothing but rounding.
+
+
+def joiner(client, session):
+    """Returns a function that makes a worker, by default the only one, around SGD with lr 0.1."""
+
+    def join(model, worker="a", inner=None, **options):
+        defaults = {"client": client, "session": session, "workers": 1, "every": 2}
+        inner = inner or torch.optim.SGD(model.parameters(), lr=0.1)
+        return optstate.torch.DiLoCo(model, inner, worker=worker, **defaults | options)
+
+    return join
+
+
+def scalar(value=0.0, dtype=torch.float32):
+    return nn.ParameterDict({"w": nn.Parameter(torch.tensor(value, dtype=dtype))})
+
+
+def push(model, opt, gradient):
+    model["w"].grad = torch.full_like(model["w"], gradient)
+    opt.step()
+    return model["w"].item()
 
 
 def start(target, *arguments):

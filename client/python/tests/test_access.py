@@ -142,7 +142,7 @@ def test_a_token_file_is_rotated_in_mid_run(serve, tmp_path, tokens, token):
         s = train(client)
         file.write_text("")
         assert s.info().step == 2
-        file.write_text(command("token", "create", "heir", "--role", "worker", "--tokens", tokens))
+        file.write_text(command("token", "create", "heir", "--role", "worker", "--tokens", tokens), "utf-16")
         command("token", "revoke", "trainer", "--tokens", tokens)
         with pytest.raises(optstate.Unauthenticated):
             wait_until(lambda: not with_old.sessions())

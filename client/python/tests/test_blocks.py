@@ -15,8 +15,9 @@ def by_definition(values, wire):
     limit, data, decoded = {"int8": 127, "int4": 7}[wire], b"", []
     for start in range(0, len(values), 128):
         block = [*values[start : start + 128], *[np.float32(0)] * 128][:128]
-        scale = max(map(abs, block)) / np.float32(limit)
-        codes = [max(-limit, min(limit, round(float(x / scale)))) if scale else 0 for x in block]
+        scale = max(map(abs, block)) * (np.float32(1) / np.float32(limit))
+        scale = np.frombuffer(b"\0" + scale.tobytes()[1:], np.float32)[0] if scale >= 2**-100 else np.float32(0)
+        codes = [round(float(x / scale)) if scale else 0 for x in block]
         data += struct.pack("<f", scale)
         if wire == "int8":
             data += struct.pack("128b", *codes)
@@ -32,7 +33,7 @@ def by_definition(values, wire):
 def test_blocks_follow_their_definition(wire, size, library):
     values = np.random.default_rng(size).standard_normal(size, np.float32)
     values[128:256] = 0
-    values[256:384] *= np.float32(1e-43)  # The scale underflows, or rounds by much.
+    values[256:384] *= np.float32(1e-35)  # Too small to have a scale.
     values[384:389] = np.float32([7, 0.5, 1.5, -2.5, -7])[: len(values[384:389])]
     data, decoded = by_definition(values, wire)
     blocks, residual = quantize(library.asarray(values.copy()), ENCODINGS[wire], library)

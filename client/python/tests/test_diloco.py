@@ -4,33 +4,12 @@ import math
 
 import pytest
 import torch
+from diloco_workers import PLAIN, push, scalar
 from models import assert_same, backward, network, train
 from servers import interrupt_when, wait_until
 from torch import nn
 
 import optstate
-from optstate.torch import DiLoCo
-
-PLAIN = {"lr": 1, "momentum": 0}  # With one worker, a round then changes nothing but rounding.
-
-
-@pytest.fixture
-def join(client, name):
-    def join(model, worker="a", inner=None, **options):
-        defaults = {"client": client, "session": name, "workers": 1, "every": 2}
-        return DiLoCo(model, inner or torch.optim.SGD(model.parameters(), lr=0.1), worker=worker, **defaults | options)
-
-    return join
-
-
-def scalar(value=0.0, dtype=torch.float32):
-    return nn.ParameterDict({"w": nn.Parameter(torch.tensor(value, dtype=dtype))})
-
-
-def push(model, opt, gradient):
-    model["w"].grad = torch.full_like(model["w"], gradient)
-    opt.step()
-    return model["w"].item()
 
 
 def test_the_outer_step_is_nesterov_with_the_papers_values(join):
@@ -226,17 +205,14 @@ def test_an_interrupted_round_counts_once(client, name, join, background, closes
     assert (first["w"].item(), second["w"].item(), a.round, a.counted) == (-2, -2, 1, True)
 
 
-def test_a_rewind_is_refused_until_reload(client, name, join):
+def test_a_worker_follows_a_rewind_by_its_own_handle(join):
     model = scalar()
     opt = join(model, every=1, **PLAIN)
-    for rewound, error in ((client.open(name), optstate.TimelineChanged), (opt.session, optstate.StaleStep)):
-        opt.extra = "after round 1"
-        push(model, opt, 10)
-        rewound.rewind(step=0)
-        with pytest.raises(error):
-            push(model, opt, 10)
-        opt.reload()
-        assert (model["w"].item(), opt.round, opt.extra) == (0, 0, None)
+    opt.extra = "after round 1"
+    push(model, opt, 10)
+    opt.session.rewind(step=0)
+    assert (push(model, opt, 10), opt.round, opt.counted, opt.extra) == (0, 0, False, None)
+    assert (push(model, opt, 30), opt.round, opt.counted) == (-3, 1, True)
 
 
 def test_outer_changes_and_metrics_are_kept(join):
@@ -268,6 +244,14 @@ def test_a_worker_that_closes_is_not_waited_for(join):
         ({"worker": None}, "worker"),
         ({"worker": "a b"}, "worker"),
         ({"workers": None}, "workers"),
+        ({"seconds": 1}, "not both"),
+        ({"every": None, "seconds": -1}, "seconds"),
+        ({"fragments": 3}, "only every=2"),
+        ({"fragments": 2, "overlap": 1}, "at most 0"),
+        ({"every": None, "overlap": 1}, "overlap needs"),
+        ({"mix": 1}, "mix"),
+        ({"wait_for": 0}, "wait_for"),
+        ({"aggregate": "mode"}, "'mean', 'median' or 'trimmed'"),
         ({"quorum": 2}, "quorum"),
         ({"client": "127.0.0.1:7420"}, "client"),
         ({"inner": torch.optim.SGD}, "optimizer"),
@@ -281,7 +265,7 @@ def test_bad_arguments_are_named(join, options, words):
     assert join(scalar()).round == 0
 
 
-def test_a_worker_that_disagrees_with_the_session_is_told(join, caplog):
+def test_a_worker_that_disagrees_with_the_session_is_told(join):
     opt = join(network())
     model = network(seed=1)
     with pytest.raises(optstate.ResumeMismatch, match="lr"):
@@ -291,8 +275,6 @@ def test_a_worker_that_disagrees_with_the_session_is_told(join, caplog):
     with pytest.raises(optstate.ResumeMismatch, match='"w"'):
         join(scalar(), "b")
     assert_same(model, network(seed=1))
-    join(model, "b", workers=2)
-    assert "expects 1 workers, not 2" in caplog.text
     with pytest.raises(optstate.Unsupported, match="state_dict"):
         copy.deepcopy(opt)
 

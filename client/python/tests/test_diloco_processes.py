@@ -54,7 +54,7 @@ def test_workers_match_a_plain_loop_though_one_and_the_server_are_killed(server,
 def test_the_ranks_of_a_wrapped_model_are_one_worker(client, name, tmp_path):
     alone = normalized()
     inner = torch.optim.SGD(alone.parameters(), lr=0.1)
-    optstate.torch.DiLoCo(alone, inner, client=client, session=name, worker="first", workers=1, every=1).close()
+    optstate.torch.DiLoCo(alone, inner, client=client, session=name, worker="first", workers=1, every=EVERY).close()
     for process in [start(work_as_rank, client.address, name, rank, tmp_path) for rank in range(2)]:
         process.join()
         assert process.exitcode == 0

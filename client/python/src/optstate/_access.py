@@ -1,5 +1,6 @@
 """Tokens and TLS: every channel is made here, so that each has them under the same rules."""
 
+import codecs
 import ipaddress
 import os
 import re
@@ -103,8 +104,10 @@ def _token_in(path: Path) -> str:
 
 
 def _read(path: str | os.PathLike[str]) -> str:
-    with blame(f"cannot read {path} as UTF-8 text"):
-        return Path(path).expanduser().read_text("utf-8-sig")
+    """Reads UTF-8, or the UTF-16 that Windows PowerShell's ">" writes."""
+    with blame(f"cannot read {path} as text"):
+        data = Path(path).expanduser().read_bytes()
+        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
 
 
 def _credentials(ca: File, cert: File, key: File) -> Any:

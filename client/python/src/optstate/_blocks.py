@@ -12,6 +12,8 @@ BLOCK = 128
 ENCODINGS = {"int8": state_pb2.D_TYPE_BLOCK_INT8, "int4": state_pb2.D_TYPE_BLOCK_INT4}
 _LIMITS = {state_pb2.D_TYPE_BLOCK_INT8: 127, state_pb2.D_TYPE_BLOCK_INT4: 7}
 _SCALE_BYTES = 4
+_SCALE_MASK = -256  # Without its lowest eight bits, a scale times a code is exact.
+_SMALLEST_SCALE = 2.0**-100
 BLOCK_BYTES: dict[int, int] = {
     state_pb2.D_TYPE_BLOCK_INT8: _SCALE_BYTES + BLOCK,
     state_pb2.D_TYPE_BLOCK_INT4: _SCALE_BYTES + BLOCK // 2,
@@ -40,9 +42,12 @@ def quantize(
         flat = xp.concatenate([flat, xp.broadcast_to(xp.zeros_like(flat[:1]), (-size % BLOCK,))])
     blocks = flat.reshape(flat.shape[0] // BLOCK, BLOCK)
     with np.errstate(invalid="ignore"):
-        scales = xp.amax(xp.abs(blocks), 1)[:, None] / limit
-        codes = blocks / xp.where(scales > 0, scales, xp.ones_like(scales))
-        xp.clip(xp.round(codes, out=codes), -limit, limit, out=codes)
+        scales = xp.amax(xp.abs(blocks), 1)[:, None] * float(np.float32(1) / np.float32(limit))
+        scales = (scales.view(xp.int32) & _SCALE_MASK).view(xp.float32)
+        is_zero = scales < _SMALLEST_SCALE
+        scales *= ~is_zero
+        codes = blocks / (scales + is_zero)
+        xp.round(codes, out=codes)
         packed = xp.asarray(codes, dtype=xp.int8).view(xp.uint8)
         codes *= scales
         residual = xp.subtract(blocks, codes, out=codes)

@@ -57,7 +57,7 @@ def connect(
         raise InvalidArgument(f"the address is {address!r}; give HOST:PORT or unix:PATH")
     connection = Connection(address.strip(), retry_for, Access.read(token, tls, ca, cert, key, token_file))
     try:
-        connection.call("ListSessions", within=timeout, page_size=1)
+        connection.call("LocateSession", within=timeout)  # Every role may.
     except BaseException:
         connection.close()
         raise

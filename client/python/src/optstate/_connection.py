@@ -140,7 +140,7 @@ class Connection:
         reply = self.retry(
             lambda: self._fleet.channel(session, within).unary_unary(_SERVICE + method)(data, timeout=within),
             session,
-            mutates=not method.startswith(("Get", "List", "Inspect", "Verify", "Heartbeat")),
+            mutates=not method.startswith(("Get", "List", "Inspect", "Verify", "Locate", "Heartbeat")),
             retry_for=within,
         )
         return _parse(method, reply)

@@ -37,7 +37,7 @@ def read_wire(wire: Wire) -> tuple[str | None, str | None]:
         raise InvalidArgument(
             f"wire is {wire!r}; give 'bfloat16', 'float16', 'int8', 'int4' or None, or a pair (gradients, replies)"
         )
-    return gradients, replies  # type: ignore[return-value]
+    return gradients, replies
 
 
 def _duration(seconds: float | timedelta) -> Duration:
@@ -98,7 +98,7 @@ def take_settings_and_wire(options: dict[str, Any], wire: Wire) -> session_pb2.S
 
 def read_round_settings(rounds: session_pb2.Rounds) -> dict[str, Any]:
     """Returns those that are set, as the keywords that would set them."""
-    words = {"aggregate": _AGGREGATES, "wire": ENCODINGS}
+    words: dict[str, Mapping[str, int]] = {"aggregate": _AGGREGATES, "wire": ENCODINGS}
     settings: dict[str, Any] = {}
     for field, value in rounds.ListFields():
         if field.name in words:

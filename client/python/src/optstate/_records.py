@@ -137,6 +137,8 @@ class SessionInfo:
     """While the current state is unfinished, the step of the last one that ended an iteration."""
     rounds: dict[str, Any]
     """The round settings that are set, such as `quorum`."""
+    noised_steps: int
+    """How many steps with `noised=True` the session and its ancestors have ever taken."""
 
     @classmethod
     def read(cls, session: session_pb2.Session) -> Self:
@@ -163,6 +165,7 @@ class SessionInfo:
             Round.read(session.round) if session.HasField("round") else None,
             session.whole_step if session.HasField("whole_step") else None,
             read_round_settings(session.settings.rounds),
+            session.noised_steps,
         )
 
 

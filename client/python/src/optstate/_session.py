@@ -164,6 +164,7 @@ class Session(History):
         metrics: Mapping[str, float] | None = None,
         restart: bool = False,
         unfinished: bool = False,
+        noised: bool = False,
         weight: float | None = None,
         inner_steps: int = 0,
         wait_for: float | None = None,
@@ -183,6 +184,8 @@ class Session(History):
             restart: Zero the velocity after the update.
             unfinished: A later step or amendment ends this iteration. No checkpoint, export, fork or rewind
                 names the state in between.
+            noised: The gradients have noise for differential privacy. `info().noised_steps` counts such steps, and
+                no rewind lowers it.
             weight: A worker's weight in its round's mean.
             inner_steps: How many steps of its own a worker took for this contribution. It is only recorded.
             wait_for: Seconds after which the round closes, or raises BelowQuorum if it lacks its quorum.
@@ -198,6 +201,8 @@ class Session(History):
             header.MergeFrom(step_pb2.StepHeader(wait_for=write_wait(wait_for)))
         if unfinished:
             header.unfinished = True
+        if noised:
+            header.noised = True
         if remove:
             _write_removals(header, remove)
         return self._send(header, gradients, parameters, buffers, add, groups, extra, hyperparameters, on_wait)

@@ -62,7 +62,7 @@ class Worker(Session):
 
     @property
     def fragments(self) -> list[list[str]]:
-        return [list(names) for names in self._fragments or [self._order]]
+        return [list(names) for names in self._fragments] or [list(self._order)]
 
     @property
     def residuals(self) -> Mapping[str, Array]:
@@ -159,9 +159,14 @@ class Worker(Session):
         order = {tensor.name: index for index, tensor in enumerate(download.head.tensors)}
         if self._fragments and self._order and order != self._order:
             self._join()  # The fragments have changed with the tensors.
+        if self._order and download.position.timeline != self._view.timeline:
+            self._forget_timeline()
         self._order = order
         self._view = View.of(download, self._own_extra(download) if extra is None else extra)
         self._drop_unfit_residuals()
+
+    def _forget_timeline(self) -> None:
+        self._residuals, self.counted_step = {}, 0
 
     def _own_extra(self, download: Download) -> bytes:
         return download.head.worker_extra.get(self.worker, b"")
@@ -198,7 +203,7 @@ class Worker(Session):
         waits = on_wait or WaitLog(self.worker, len(self._fragments) or 1)
         result = super()._commit(header, runs, sent, waits)
         if self._view.timeline != sent.timeline:
-            self._residuals = {}
+            self._forget_timeline()
             self._view = self._view._replace(extra=self._own_extra(self._download(omit_values=True)))
         elif not result.late:
             self._residuals = self._residuals | self._residuals_if_counted

@@ -161,11 +161,11 @@ class _RefusedInDoubt(OutcomeUnknown):
 
 
 @cache
-def _in_doubt_kind(refusal: type[Error]) -> type[Error]:
+def _in_doubt_kind(refusal: type) -> type[Error]:
     return type(f"{refusal.__name__}OutcomeUnknown", (refusal, _RefusedInDoubt), {"__module__": __name__})
 
 
-def _rebuild(refusal: type[Error], message: str) -> Error:
+def _rebuild(refusal: type, message: str) -> Error:
     return _in_doubt_kind(refusal)(message)
 
 
@@ -176,7 +176,8 @@ def in_doubt(error: Error, remark: str = "the request may have been applied") ->
         return error
     if type(error) in (Error, Unavailable):
         return OutcomeUnknown(message, error.metadata)
-    joined = _in_doubt_kind(type(error))(message, error.metadata)
+    refusal: type = type(error)
+    joined = _in_doubt_kind(refusal)(message, error.metadata)
     joined.reason = error.reason
     return joined
 

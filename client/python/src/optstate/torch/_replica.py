@@ -1,161 +1,111 @@
-"""One worker's copy of a shared model, and its exchanges with the session."""
+"""A PyTorch module as the model of a DiLoCo worker."""
 
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
+import xxhash
 from torch import Tensor
 
 from optstate import errors
 from optstate._arrays import Array
-from optstate._client import Client
-from optstate._records import Round, Takeover
-from optstate._session import Session
+from optstate._diloco.model import Declaration
 from optstate.torch._ranks import Ranks
 from optstate.torch._tensors import as_tensor, check_parameter, edits, plain_name, state_type, to_array, to_state, write
 
-_log = logging.getLogger("optstate")
+T = TypeVar("T")
 
 
-@dataclass
-class Place:
-    """The session as it was when the model last took its weights. Every rank of the worker has a copy."""
+class TorchModel:
+    """Implements optstate._diloco.model.Model."""
 
-    round: int
-    timeline: str
-    outer: dict[str, Any]
-    extra: Any
-    takeover: Takeover | None
-    counted: bool | None
+    xp: Any = torch
 
+    def __init__(self, module: torch.nn.Module, inner: torch.optim.Optimizer, ranks: Ranks) -> None:
+        self._module, self._inner, self._ranks = module, inner, ranks
+        self._parameters = self._find_parameters()
 
-class Replica:
-    """Under DistributedDataParallel every rank makes the same calls, and only the first has a session."""
+    def declare(self) -> Declaration:
+        for name, parameter in self._parameters.items():
+            check_parameter(name, parameter)
+        shared = {id(parameter) for parameter in self._parameters.values()}
+        return Declaration(
+            {name: to_state(parameter, parameter) for name, parameter in self._parameters.items()},
+            {name: to_array(buffer) for name, buffer in self._buffers().items()},
+            {plain_name(key): _checksum(p) for key, p in self._module.named_parameters() if id(p) not in shared},
+            [name for name, parameter in self._parameters.items() if not parameter.requires_grad],
+        )
 
-    session: Session
-    place: Place
-    local_steps: int
-    metrics: dict[str, float]
-    _unanswered: bool
+    def check_shares(self, parameters: Collection[str], session: str) -> None:
+        found = self._find_parameters()
+        for name in sorted(found.keys() ^ parameters):
+            raise errors.Unsupported(
+                f"the model and session {session!r} differ in whether they train {name!r}; give the inner "
+                "optimizer every parameter that will ever be trained, frozen or not, before making DiLoCo"
+            )
+        self._parameters = found
 
-    def __init__(self, model: torch.nn.Module, inner: torch.optim.Optimizer, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._model, self._inner = model, inner
-        self._start: Mapping[str, Array] = {}
-        self._untouched = True
-
-    def join(self, client: Client | None, name: str, options: Mapping[str, Any]) -> None:
-        """Creates or opens the session, and gives the model its weights."""
-
-        def create() -> None:
-            if not isinstance(client, Client):
-                raise errors.InvalidArgument(f"client is {client!r}; give the result of optstate.connect")
-            parameters = self._parameters()
-            for key, parameter in parameters.items():
-                check_parameter(key, parameter)
-            arrays = {key: to_state(parameter, parameter) for key, parameter in parameters.items()}
-            self.session = client.create(name, arrays, buffers=self._buffer_values(), **options)
-            if (expected := self.session.info().workers) != options["workers"]:
-                advice = "session %r expects %s workers, not %s; its configure(workers=...) changes that"
-                _log.warning(advice, name, expected, options["workers"])
-
-        self._move(create)
-
-    def reload(self) -> None:
-        self._move(lambda: self.session.refresh())
-
-    def contribute(self, weight: float, on_wait: Callable[[Round], object] | None) -> None:
-        """Sends global minus local weights, waits for the round, and gives the model its result."""
-        self._move(lambda: self._exchange(weight, on_wait))
-
-    def check_start(self) -> None:
+    def check_untouched(self, start: Mapping[str, Array], session: str) -> None:
         """Refuses weights that were loaded over the session's: the first round would take the jump for training."""
-        if self._untouched:
-            self.ranks.lead(self._check_untouched)
-            self._untouched = False
-
-    def _check_untouched(self) -> None:
+        self.check_shares(start.keys(), session)
         # An embedding with max_norm changes its own weights in the forward pass.
-        exempt = {id(p) for m in self._model.modules() if getattr(m, "max_norm", None) for p in m.parameters()}
-        for name, parameter in self._shared_parameters().items():
-            if id(parameter) not in exempt and edits(name, parameter, self._start[name]) is not None:
+        exempt = {id(p) for m in self._module.modules() if getattr(m, "max_norm", None) for p in m.parameters()}
+        for name, parameter in self._parameters.items():
+            if id(parameter) not in exempt and edits(name, parameter, start[name]) is not None:
                 raise errors.ResumeMismatch(
-                    f"parameter {name!r} was changed between joining session {self.session.name!r} and the first "
+                    f"parameter {name!r} was changed between joining session {session!r} and the first "
                     "step; load weights before making DiLoCo, or call its reload() to return to the session's"
                 )
 
-    def _exchange(self, weight: float, on_wait: Callable[[Round], object] | None) -> bool:
-        """Returns whether the contribution counted."""
-        session, place = self.session, self.place
-        if (session.step_count, session.timeline) == (place.round, place.timeline):
-            differences = {name: self._difference(name, p) for name, p in self._shared_parameters().items()}
-            (current,) = session.groups
-            changes = {name: value for name, value in place.outer.items() if value != current.get(name)}
-            buffers, self._unanswered = self._buffer_values(), True
-            counted = not session.step(
-                differences,
-                buffers=buffers,
-                weight=weight,
-                extra=place.extra,
-                metrics=self.metrics,
-                on_wait=on_wait or self._log_wait,
-                **changes,
-            ).late
-        elif self._unanswered and session.takeover and session.timeline == place.timeline:
-            # An earlier call was broken off, and its round has closed since. The handle has joined again to find out.
-            counted = (session.takeover.counted_step or 0) > place.round
-        else:
-            raise errors.StaleStep(
-                f"the model began at round {place.round}, but session {session.name!r} was moved to round "
-                f"{session.step_count}; call DiLoCo's reload() to continue from there"
-            )
-        if not counted:
-            warning = "worker %r was late for round %d, so its %d steps did not count; it continues after round %d"
-            _log.warning(warning, session.worker, place.round + 1, self.local_steps, session.step_count)
-        return counted
+    def differences(self, start: Mapping[str, Array], *, on_host: bool) -> Iterator[tuple[str, Tensor]]:
+        for name, array in start.items():
+            own = self._parameters[name].detach()
+            own = own.cpu() if on_host else own
+            # From the weights as the model held them, or a half-precision model's rounding would count as training.
+            yield name, as_tensor(array).to(own.device, own.dtype).to(state_type(own)) - own
 
-    def _difference(self, name: str, parameter: Tensor) -> Array:
-        # From the weights as the model held them, or the rounding of a half-precision model would count as training.
-        start = as_tensor(self._start[name]).to(parameter.dtype).to(state_type(parameter))
-        return (start - parameter.detach().cpu()).numpy()
+    def buffer_values(self, names: Collection[str]) -> dict[str, Array]:
+        return {name: to_array(buffer).copy() for name, buffer in self._buffers().items() if name in names}
 
-    def _log_wait(self, round: Round) -> None:
-        awaited = [*round.missing, *([f"{round.unnamed} more to join"] if round.unnamed else [])]
-        _log.info("worker %r waits in round %d for %s", self.session.worker, round.step + 1, ", ".join(awaited))
+    def mixed(self, values: Mapping[str, Array], mix: float) -> dict[str, Tensor]:
+        mixed = {}
+        for name, array in values.items():
+            own = self._parameters[name].detach()
+            mixed[name] = torch.lerp(as_tensor(array).to(own.device), own.to(state_type(own)), mix).to(own.dtype)
+        return mixed
 
-    def _move(self, action: Callable[[], bool | None]) -> None:
-        """Runs an action on the session, and if it succeeds begins a round from the session's weights."""
+    def write(self, arrays: Mapping[str, Array], tensors: Mapping[str, Tensor]) -> None:
+        targets = self._tensors()
+        for name in sorted(arrays.keys() - targets.keys()):
+            raise errors.ResumeMismatch(f"the session has the tensor {name!r}, but the model does not share it")
+        write((name, targets[name], array) for name, array in arrays.items())
+        for name, tensor in tensors.items():
+            targets[name].detach().copy_(tensor)
 
-        def lead() -> Place:
-            counted = action()
-            try:
-                self._adopt(counted)
-            except KeyboardInterrupt:  # It must not leave a model that is part local and part global.
-                self._adopt(counted)
-                raise
-            return self.place
+    def to_host(self, tensor: Tensor | Array) -> Array:
+        return to_array(tensor) if isinstance(tensor, Tensor) else tensor
 
-        self._begin(self.ranks.lead(lead))
-        self.ranks.share([*self._parameters().values(), *self._buffers().values()])
+    def beside(self, name: str, values: Tensor | Array) -> Tensor:
+        tensor = values if isinstance(values, Tensor) else as_tensor(values)
+        return tensor.to(self._parameters[name].device, copy=True)
 
-    def _adopt(self, counted: bool | None) -> None:
-        session = self.session
-        self._start = session.probe
-        values = {**self._start, **session.buffers}
-        write((name, tensor, values[name]) for name, tensor in (self._shared_parameters() | self._buffers()).items())
-        outer = dict(session.groups[0])
-        self._begin(Place(session.step_count, session.timeline, outer, session.extra, session.takeover, counted))
+    def lead(self, action: Callable[[], T]) -> T:
+        return self._ranks.lead(action)
 
-    def _begin(self, place: Place) -> None:
-        self.place, self.local_steps, self.metrics, self._unanswered = place, 0, {}, False
+    def share(self, names: Collection[str]) -> None:
+        if self._ranks.size > 1:
+            tensors = self._tensors()
+            self._ranks.share([tensors[name] for name in names])
 
-    def _parameters(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Tensor]:
+        self._parameters = self._find_parameters()  # A module may have been given new ones, or moved.
+        return self._parameters | self._buffers()
+
+    def _find_parameters(self) -> dict[str, Tensor]:
         """Returns the parameters that training can move, whether by the inner optimizer or by another."""
         stepped = {id(p): p for group in self._inner.param_groups for p in group["params"]}
         found: dict[str, Tensor] = {}
-        for key, parameter in self._model.named_parameters():
+        for key, parameter in self._module.named_parameters():
             if stepped.pop(id(parameter), None) is not None or parameter.requires_grad:
                 found[key if plain_name(key) in found else plain_name(key)] = parameter
         for stranger in stepped.values():
@@ -165,19 +115,16 @@ class Replica:
             )
         return found
 
-    def _shared_parameters(self) -> dict[str, Tensor]:
-        parameters = self._parameters()
-        for name in sorted(parameters.keys() ^ self._start.keys()):
-            raise errors.Unsupported(
-                f"the model and session {self.session.name!r} differ in whether they train {name!r}; give the inner "
-                "optimizer every parameter that will ever be trained, frozen or not, before making DiLoCo"
-            )
-        return parameters
-
     def _buffers(self) -> dict[str, Tensor]:
         """Looks the persistent buffers up anew, since a module may assign to one."""
-        saved = self._model.state_dict(keep_vars=True)
-        return {plain_name(key): buffer for key, buffer in self._model.named_buffers() if key in saved}
+        saved = self._module.state_dict(keep_vars=True)
+        return {plain_name(key): buffer for key, buffer in self._module.named_buffers() if key in saved}
 
-    def _buffer_values(self) -> dict[str, Array]:
-        return {name: to_array(buffer) for name, buffer in self._buffers().items()}
+
+def _checksum(parameter: Tensor) -> int:
+    """It is 0 for a parameter that has no values to read here, such as a quantized or sharded one."""
+    is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ and parameter.layout == torch.strided
+    if not is_plain or parameter.is_meta or torch.nn.parameter.is_lazy(parameter):
+        return 0
+    data = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return xxhash.xxh3_64_intdigest(data.numpy().data) & 0xFFFFFFFF

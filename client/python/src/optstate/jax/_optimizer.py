@@ -9,9 +9,7 @@ import numpy as np
 from optstate._arrays import Array
 from optstate._client import Client
 from optstate._session import Session
-from optstate.errors import InvalidArgument
-
-__all__ = ["Optimizer"]
+from optstate.jax._tree import flatten, form_of
 
 
 class Optimizer:
@@ -23,8 +21,8 @@ class Optimizer:
     """
 
     def __init__(self, parameters: Any, *, client: Client, session: str, **options: Any) -> None:
-        leaves, self._structure = _flatten(parameters)
-        self._forms = {name: _form_of(leaf) for name, leaf in leaves.items()}
+        leaves, self._structure = flatten(parameters)
+        self._forms = {name: form_of(leaf) for name, leaf in leaves.items()}
         arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
         buffers = {name: array for name, array in arrays.items() if array.dtype.kind in "iub"}
         trained = {name: array for name, array in arrays.items() if name not in buffers}
@@ -48,7 +46,7 @@ class Optimizer:
 
         `options` are those of `Session.step`, such as lr and extra.
         """
-        leaves, _ = _flatten(gradients, none_is_leaf=True)
+        leaves, _ = flatten(gradients, none_is_leaf=True)
         given = {name: leaf for name, leaf in leaves.items() if leaf is not None and name not in self.session.buffers}
         self.session.step(jax.device_get(given), **options)
         return self.probe
@@ -56,25 +54,3 @@ class Optimizer:
     def _tree(self, trained: Mapping[str, Array]) -> Any:
         arrays = {**trained, **self.session.buffers}
         return jax.tree.unflatten(self._structure, [restore(arrays[name]) for name, restore in self._forms.items()])
-
-
-def _flatten(tree: Any, *, none_is_leaf: bool = False) -> tuple[dict[str, Any], Any]:
-    pairs, structure = jax.tree_util.tree_flatten_with_path(tree, lambda leaf: none_is_leaf and leaf is None)
-    leaves = {}
-    for path, leaf in pairs:
-        name = jax.tree_util.keystr(path, simple=True, separator="/") or "parameters"
-        if name in leaves:
-            raise InvalidArgument(f"two leaves of the tree have the path {name!r}; rename one")
-        leaves[name] = leaf
-    return leaves, structure
-
-
-def _form_of(leaf: Any) -> Any:
-    """Returns a function that gives an array a leaf's type, without keeping the leaf alive."""
-    kind, dtype = type(leaf), getattr(leaf, "dtype", None)
-    if isinstance(leaf, jax.Array):
-        sharding = leaf.sharding if leaf.committed else None
-        return lambda array: jax.device_put(array.astype(dtype, copy=False), sharding)
-    if isinstance(leaf, np.ndarray):
-        return lambda array: array.astype(dtype, copy=False)
-    return lambda array: kind(array.item())

@@ -1,0 +1,337 @@
+"""One worker's way through the rounds.
+
+The session's step s takes fragment s mod F. A fragment is packed when it is due, travels, and lands `overlap` inner
+steps later. Only steps decide that, never the time of the answer. At most one fragment is under way.
+
+With a keeper, a fragment is packed at the end of the script's iteration, and leaves once the keeper has saved the
+worker with it. So whatever the session has counted, the saved worker knows of.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from optstate import errors
+from optstate._arrays import Array
+from optstate._blocks import Blocks, quantize
+from optstate._diloco.flight import Flight, Parcel
+from optstate._diloco.model import Model
+from optstate._diloco.plan import Plan
+from optstate._records import Takeover
+from optstate._round_records import Round
+from optstate._worker import Worker
+
+_log = logging.getLogger("optstate")
+
+Keeper = Callable[[], Callable[[], object]]
+"""Starts a save of the worker as it is now. What it returns waits, on any thread, until that is durable."""
+
+
+@dataclass
+class Place:
+    """Where the worker stands. Each of its processes has a copy."""
+
+    step: int = 0
+    """The session's, when the model last took weights from it."""
+    timeline: str = ""
+    steps: int = 0
+    """The inner steps since the last fragment that has landed was packed."""
+    ages: list[int] = field(default_factory=list)
+    """For each fragment, the inner steps that its next contribution will hold."""
+    due: bool = False
+    packed_at: int | None = None
+    """The value of `steps` when the fragment that is under way was packed."""
+    finishing: bool = False
+    """All the round's remaining fragments are due."""
+    sessions_outer: dict[str, Any] = field(default_factory=dict)
+    outer: dict[str, Any] = field(default_factory=dict)
+    extra: Any = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    counted: bool | None = None
+
+
+class Replica:
+    """Every process of a worker makes the same calls, and only the first has a session."""
+
+    def __init__(self, model: Model, plan: Plan, on_wait: Callable[[Round], object] | None) -> None:
+        self.model, self.plan, self.on_wait = model, plan, on_wait
+        self.keeper: Keeper | None = None
+        self.place = Place()
+        self.takeover: Takeover | None = None
+        self.start: Mapping[str, Array] = {}
+        """The session's weights at `place`."""
+        self._session: Worker | None = None
+        self._residuals: dict[str, Any] = {}
+        self._parcel: Parcel | None = None
+        self._unanswered: Parcel | None = None
+        self._flight: Flight[Parcel | None] | None = None
+        self._launched = self._in_iteration = False
+        self._clock = self._clock_if_landed = time.monotonic()
+
+    @property
+    def session(self) -> Worker:
+        if self._session is None:
+            raise errors.Error("only the worker's first rank holds the session")
+        return self._session
+
+    @property
+    def fragment(self) -> int:
+        return self.place.step % self.plan.fragments
+
+    def join(self, open_session: Callable[[], Worker]) -> None:
+        def lead() -> Takeover | None:
+            self._session = session = open_session()
+            if len(session.fragments) != self.plan.fragments:
+                session.close()
+                raise errors.ResumeMismatch(
+                    f"session {session.name!r} has fragments={len(session.fragments)}, not {self.plan.fragments}"
+                )
+            return session.takeover
+
+        self.takeover = self.model.lead(lead)
+
+    def begin(self) -> None:
+        """Starts afresh from the weights that the session's handle has."""
+        self.place = Place()
+        self._move(lambda: None)
+        self.place.counted = None
+
+    def reload(self) -> None:
+        self.model.lead(self._catch_up)
+        self._launched, self.place.packed_at = False, None
+        self.begin()
+
+    def count_step(self) -> None:
+        """Follows an inner step."""
+        place = self.place
+        if self.keeper and self._in_iteration and place.due:
+            raise errors.Unsupported(
+                "a contribution is due, but it leaves only at the end of one of the Run's iterations; take each step "
+                "in the Run's batches(), steps() or cycle(), or call its commit() after it"
+            )
+        self._in_iteration = True
+        place.steps += 1
+        place.ages = [age + 1 for age in place.ages]
+        if place.packed_at is not None and place.steps >= place.packed_at + self.plan.overlap:
+            self._land()
+        if self.place.packed_at is None:
+            self.place.due = self._is_due()
+        if not self.keeper:
+            self.end_iteration()
+
+    def sync(self) -> None:
+        self.place.finishing = True
+        if not (self.keeper and self._in_iteration):
+            self.end_iteration()
+
+    def end_iteration(self) -> None:
+        """Sends what is due, and waits for it unless it is to overlap with the next steps."""
+        self._in_iteration = False
+        while self.place.due or self.place.finishing or self.place.packed_at is not None:
+            waits = self.place.finishing or not self.plan.overlap
+            if not self._launched:
+                self._launch(background=not waits)
+            if not waits:
+                return
+            self._land()
+
+    def close(self, *, waits: bool) -> None:
+        """Leaves. With `waits`, a fragment that is under way lands first."""
+        try:
+            if waits and self._launched:
+                self._land()
+        finally:
+            self._launched, self.place.packed_at = False, None
+            if self._session:
+                self._session.close()
+
+    def state(self) -> dict[str, Any]:
+        """Returns all that a keeper must save of the worker, beside the model."""
+        parcel = self._parcel.state() if self._parcel else None
+        return {"place": dict(vars(self.place)), "residuals": dict(self._residuals), "parcel": parcel}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a `state`, with the model as it was then."""
+
+        def lead() -> tuple[Place, bool]:
+            if self._flight:
+                self._catch_up()
+            place, session = Place(**deepcopy(state["place"])), self.session
+            self.start, self._residuals = session.probe, self._on_device(state["residuals"])
+            self._parcel = self._unanswered = state["parcel"] and Parcel.read(state["parcel"], self.model.to_host)
+            if self._parcel:
+                self._parcel.residuals = self._on_device(self._parcel.residuals)
+            return place, (session.step_count, session.timeline) != (place.step, place.timeline)
+
+        self.place, has_moved = self.model.lead(lead)
+        self._launched, self._clock = False, time.monotonic()
+        if has_moved and self.place.packed_at is None:
+            self._move(lambda: None)
+        self.end_iteration()
+
+    def _on_device(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.model.beside(name, values) for name, values in tensors.items()}
+
+    def _catch_up(self) -> None:
+        if self._flight:
+            self._flight.abandon(self.session.interrupt)
+        self._flight = self._parcel = None
+        self.session.refresh()
+
+    def _is_due(self) -> bool:
+        def ask() -> bool:
+            return self.plan.is_due(self.fragment, self.place.steps, time.monotonic() - self._clock)
+
+        return self.model.lead(ask) if self.plan.seconds else ask()  # Each process has its own clock.
+
+    def _launch(self, *, background: bool) -> None:
+        place, durable = self.place, None
+        self._clock_if_landed = time.monotonic()
+        try:
+            if place.packed_at is None:  # Otherwise the keeper has brought it back.
+                self.model.lead(self._pack)
+                place.packed_at, place.due, place.metrics = place.steps, False, {}
+                durable = self.keeper() if self.keeper else None
+            if parcel := self._parcel:
+                self._flight = Flight(lambda: self._exchange(parcel, place, durable), background=background)
+            self._launched = True
+        except BaseException:
+            self._turn_back()
+            raise
+
+    def _pack(self) -> None:
+        place, session, model = self.place, self.session, self.model
+        model.check_shares(self.start.keys(), session.name)
+        names = session.fragments[self.fragment]
+        start = {name: self.start[name] for name in names if name in self.start}
+        gradients: dict[str, Array | Blocks] = {}
+        residuals = {}
+        for name, difference in model.differences(start, on_host=not session.quantized_as):
+            if session.quantized_as and start[name].dtype == np.float32 and start[name].size:
+                if name in self._residuals:
+                    difference += self._residuals[name]
+                gradients[name], residuals[name] = quantize(difference, session.quantized_as, model.xp, model.to_host)
+            else:
+                gradients[name] = model.to_host(difference)
+        changes = {name: value for name, value in place.outer.items() if value != place.sessions_outer.get(name)}
+        weight = self.plan.weight_of(place.ages[self.fragment])
+        buffers, extra = model.buffer_values(set(names)), deepcopy(place.extra)
+        self._parcel = Parcel(gradients, buffers, residuals, weight, place.steps, place.metrics, extra, changes)
+
+    def _exchange(self, parcel: Parcel, place: Place, durable: Callable[[], object] | None) -> Parcel | None:
+        """Returns the parcel that counted, if one did."""
+        session = self.session
+        if durable:
+            durable()
+        if (session.step_count, session.timeline) == (place.step, place.timeline):
+            self._unanswered = parcel
+            result = session.step(
+                parcel.gradients,  # type: ignore[arg-type]
+                buffers=parcel.buffers,
+                weight=parcel.weight,
+                inner_steps=parcel.inner_steps,
+                extra=parcel.extra,
+                metrics=parcel.metrics,
+                on_wait=self.on_wait,
+                **parcel.changes,
+            )
+            if result.outcome == "late":
+                self._log_late(parcel, place)
+            return None if result.late else parcel
+        # The session has moved. If an earlier try was broken off, the handle has joined again to learn its fate.
+        if self._unanswered and session.timeline == place.timeline and session.counted_step > place.step:
+            return self._unanswered
+        self._log_late(parcel, place)
+        return None
+
+    def _log_late(self, parcel: Parcel, place: Place) -> None:
+        session, fragments = self.session, self.plan.fragments
+        warning = "worker %r was late for round %d, so its %d steps did not count; it continues after round %d"
+        rounds = (place.step // fragments + 1, parcel.inner_steps, session.step_count // fragments)
+        _log.warning(warning, session.worker, *rounds)
+
+    def _land(self) -> None:
+        began = time.monotonic()
+        try:
+            self._move(lambda: self._flight.result() if self._flight else None)
+        except BaseException:
+            if not (self._flight and self._flight.can_succeed):
+                self._turn_back()
+            raise
+        self._clock = self._clock_if_landed + time.monotonic() - began  # Waiting is not training.
+
+    def _turn_back(self) -> None:
+        """Forgets a contribution that failed. The next step finds its fragment due, and packs it anew."""
+        if self._parcel:
+            self.place.metrics = self._parcel.metrics | self.place.metrics
+        self._flight, self._parcel, self._launched = None, None, False
+        self.place.packed_at, self.place.due, self.place.finishing = None, False, False
+
+    def _move(self, outcome: Callable[[], Parcel | None]) -> None:
+        """Waits for the parcel that counted, if any, and gives the model what has changed in the session."""
+
+        def lead() -> tuple[Place, list[str]]:
+            counted = outcome()
+            place, fragments = self._next_place(counted)
+            session = self.session
+            names = [name for fragment in fragments for name in session.fragments[fragment]]
+            values = {**session.probe, **session.buffers}
+            own = counted.gradients if counted and self.plan.mix and place.timeline == self.place.timeline else {}
+            mixed = self.model.mixed({name: values[name] for name in own}, self.plan.mix)
+            arrays = {name: values[name] for name in names if name not in mixed}
+            residuals = self._residuals | (counted.residuals if counted else {})
+            residuals = residuals if place.timeline == self.place.timeline else {}
+
+            def adopt() -> None:
+                self.model.write(arrays, mixed)
+                self.start, self._residuals, self._unanswered = session.probe, residuals, None
+                self._arrive(place)
+
+            try:
+                adopt()
+            except KeyboardInterrupt:  # It must not leave a model that is part local and part global.
+                adopt()
+                raise
+            return place, names
+
+        place, names = self.model.lead(lead)
+        self._arrive(place)
+        self.model.share(names)
+
+    def _arrive(self, place: Place) -> None:
+        self.place, self._parcel, self._flight, self._launched = place, None, None, False
+        self._clock = time.monotonic()
+
+    def _next_place(self, counted: Parcel | None) -> tuple[Place, list[int]]:
+        """Returns the place at the session's position, and the fragments that have changed on the way there."""
+        before, session, count = self.place, self.session, self.plan.fragments
+        moved = session.step_count - before.step if session.timeline == before.timeline else count + 1
+        changed = [(before.step + index) % count for index in range(min(max(moved, 1), count))]
+        overlapped = 0 if before.packed_at is None else before.steps - before.packed_at
+        ages = [0 if fragment in changed else before.ages[fragment] for fragment in range(count)]
+        if counted:
+            ages[self.fragment] = overlapped
+        outer = dict(session.groups[0])
+        # What the script has changed since the parcel was packed goes with the next.
+        packed = before.sessions_outer | self._parcel.changes if self._parcel else before.outer
+        wished = {name: value for name, value in before.outer.items() if value != packed.get(name)}
+        place = replace(
+            before,
+            step=session.step_count,
+            timeline=session.timeline,
+            steps=overlapped,
+            ages=ages,
+            due=False,
+            packed_at=None,
+            finishing=before.finishing and moved == 1 and session.step_count % count != 0,
+            sessions_outer=outer,
+            outer=outer | wished,
+            extra=before.extra if counted else session.extra,
+            counted=counted is not None,
+        )
+        return place, changed
