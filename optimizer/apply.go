@@ -44,7 +44,7 @@ func (e *NotFiniteError) Error() string {
 // error is a [*NotFiniteError] and the contents of dst are unspecified.
 //
 // Up to 1 MiB a slot, Apply neither allocates nor starts goroutines. Longer
-// slices use all cores.
+// slices use all cores. [Update.OnCores] changes that.
 func Apply[T Float](u Update, dst, src Slots[T], gradient []T) (SquaredNorms, error) {
 	return apply(u, dst, src, gradient, nil)
 }
@@ -59,6 +59,9 @@ func Exchange[T Float](u Update, dst, src Slots[T], kept, buffer []T) (SquaredNo
 	}
 	return apply(u, dst, src, kept, buffer)
 }
+
+// leastSplitBytes is the least work that is worth sharing with cores that are already waiting for it.
+const leastSplitBytes = 128 << 10
 
 // operands is the arguments of one call. exchanged is nil except under Exchange.
 type operands[T Float] struct {
@@ -76,10 +79,13 @@ func apply[T Float](u Update, dst, src Slots[T], gradient, exchanged []T) (Squar
 	}
 	bytes := len(gradient) * int(unsafe.Sizeof(T(0)))
 	o := operands[T]{u.ForModelSize(int64(bytes)), dst, src, gradient, exchanged}
+	if u.cores == 0 && bytes > kernel.SerialBytes {
+		u.cores = kernel.Cores()
+	}
 	var sums kernel.Sums
-	if bytes > kernel.SerialBytes {
+	if u.cores > 1 && bytes >= leastSplitBytes {
 		onHeap := o
-		sums = kernel.InParallel(len(gradient), onHeap.run)
+		sums = kernel.InParallel(u.cores, len(gradient), onHeap.run)
 	} else {
 		sums = o.run(0, len(gradient))
 	}

@@ -1,11 +1,16 @@
 package optimizer_test
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"github.com/zeebo/xxh3"
 
+	"github.com/optstate/optstate/internal/kernel"
+	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/optimizer"
 )
 
@@ -67,5 +72,38 @@ func BenchmarkProbe(b *testing.B) {
 				optimizer.Probe(probe, x, v, 0.9)
 			}
 		})
+	}
+}
+
+// BenchmarkChunksOnCores does to each chunk what a server does: it updates it, hashes it twice, and copies it for the log.
+func BenchmarkChunksOnCores(b *testing.B) {
+	const n, chunk = 25_000_000, 128 << 10
+	array := func() []float32 { return slices.Repeat([]float32{1}, n) }
+	src := optimizer.Slots[float32]{Parameters: array(), Velocity: array(), SecondMoment: array()}
+	dst := optimizer.Slots[float32]{Parameters: array(), Velocity: array(), SecondMoment: array()}
+	gradient, kept, log := array(), make([]float32, chunk), array()
+	for _, rule := range []optimizer.Rule{optimizer.SGD, optimizer.AdamW} {
+		for cores := 1; cores <= kernel.Cores(); cores *= 2 {
+			u := rule.Plan(typical(rule), optimizer.Progress{HasVelocity: true}).ForModelSize(4 * n).OnCores(cores)
+			b.Run(fmt.Sprintf("%s/%d", rule, cores), func(b *testing.B) {
+				for b.Loop() {
+					for at := 0; at+chunk <= n; at += chunk {
+						cut := func(s optimizer.Slots[float32]) optimizer.Slots[float32] {
+							end := at + chunk
+							return optimizer.Slots[float32]{
+								Parameters: s.Parameters[at:end], Velocity: s.Velocity[at:end], SecondMoment: s.SecondMoment[at:end],
+							}
+						}
+						copy(kept, gradient[at:])
+						if _, err := optimizer.Apply(u, cut(dst), cut(src), kept); err != nil {
+							b.Fatal(err)
+						}
+						xxh3.Hash(tensor.Bytes(kept))
+						xxh3.Hash(tensor.Bytes(kept))
+						kernel.CopyPastCache(tensor.Bytes(log[at:]), tensor.Bytes(kept))
+					}
+				}
+			})
+		}
 	}
 }

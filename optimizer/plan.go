@@ -28,6 +28,7 @@ type Update struct {
 	h      Hyperparameters
 	step   kernel.Step
 	writes SlotSet
+	cores  int
 	next   Progress
 }
 
@@ -61,6 +62,13 @@ const streamingBytes = 12 << 20
 // is written to a spare copy faster, in chunks that start on a multiple of 64 bytes.
 func (u Update) ForModelSize(bytes int64) Update {
 	u.step.Streams = u.step.Streams || bytes >= streamingBytes
+	return u
+}
+
+// OnCores has [Apply] share each chunk among so many cores, however short the chunks are. That pays when they come
+// in quick succession, the model is too large for the cache, and the cores are idle. It changes no bit of the state.
+func (u Update) OnCores(cores int) Update {
+	u.cores = cores
 	return u
 }
 

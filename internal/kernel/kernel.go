@@ -93,7 +93,7 @@ func Probe[T Float](dst, x, v []T, beta float64) {
 		probeRange(dst, x, v, T(beta))
 		return
 	}
-	InParallel(len(dst), func(from, to int) Sums {
+	InParallel(Cores(), len(dst), func(from, to int) Sums {
 		probeRange(dst[from:to], x[from:to], v[from:to], T(beta))
 		return Sums{}
 	})

@@ -12,9 +12,15 @@ const (
 	SerialBytes = 1 << 20
 	// blockLength is the number of elements that a core claims at a time.
 	blockLength = 1 << 14
-	// spinTime bounds every busy wait. It is longer than a block takes.
-	spinTime = 50 * time.Microsecond
+	// spinTime bounds every busy wait. It is longer than a block takes, and than a server spends between two chunks.
+	spinTime = 200 * time.Microsecond
 )
+
+// processors is the limit that Go found at start-up, which a server raises only for goroutines that wait for a disk.
+var processors = min(runtime.GOMAXPROCS(0), runtime.NumCPU())
+
+// Cores returns how many cores the process can keep busy.
+func Cores() int { return min(processors, runtime.GOMAXPROCS(0)) }
 
 func isLarge[T Float](s []T) bool {
 	return len(s) > SerialBytes/int(unsafe.Sizeof(s[0]))
@@ -58,11 +64,11 @@ var (
 	helpers atomic.Int64        // the goroutines in help
 )
 
-// InParallel covers [0, length) with calls of work. It adds the blocks' sums in
+// InParallel covers [0, length) with calls of work on up to so many cores. It adds the blocks' sums in
 // order, so the total does not depend on who took which.
-func InParallel(length int, work func(from, to int) Sums) Sums {
+func InParallel(cores, length int, work func(from, to int) Sums) Sums {
 	blocks := (length + blockLength - 1) / blockLength
-	cores := min(runtime.GOMAXPROCS(0), blocks)
+	cores = min(cores, blocks)
 	j := &job{length: length, work: work, shares: make([]share, cores), sums: make([]Sums, blocks), finished: make(chan struct{})}
 	j.unfinished.Store(int64(blocks))
 	for i := range j.shares {

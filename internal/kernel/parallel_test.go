@@ -22,7 +22,7 @@ func TestConcurrentJobsCoverEachElementOnce(t *testing.T) {
 				const jobs = 10
 				visits := make([]uint8, (3*caller+1)*blockLength+caller)
 				for range jobs {
-					total := InParallel(len(visits), func(from, to int) Sums {
+					total := InParallel(cores, len(visits), func(from, to int) Sums {
 						for i := from; i < to; i++ {
 							visits[i]++
 						}
@@ -40,7 +40,7 @@ func TestConcurrentJobsCoverEachElementOnce(t *testing.T) {
 func TestHelpersEndWhileTheClockStandsStill(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
 	synctest.Test(t, func(t *testing.T) {
-		InParallel(4*blockLength, func(int, int) Sums { return Sums{} })
+		InParallel(2, 4*blockLength, func(int, int) Sums { return Sums{} })
 		synctest.Wait()
 		assert.Zero(t, helpers.Load())
 	})
