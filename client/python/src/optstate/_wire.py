@@ -9,7 +9,7 @@ import numpy as np
 
 from optstate._arrays import Array, code_of, dtype_of, frozen, pack, packed_bits, unpack
 from optstate._blocks import BLOCK, BLOCK_BYTES, decode
-from optstate._half import narrow
+from optstate._half import narrow, widen
 from optstate.v1 import state_pb2, step_pb2
 
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
@@ -224,8 +224,11 @@ class Assembler:
             values = decode(encoding, np.frombuffer(data, np.uint8))[: array.size - offset]
             place = slice(offset, offset + values.size)
             np.add(self._tensors[tensor].ravel()[place], values, out=array.ravel()[place])
+        elif encoding:
+            values = np.frombuffer(data, dtype_of(encoding))
+            widen(array.ravel()[offset : offset + values.size], values)
         else:
-            values = np.frombuffer(data, dtype_of(encoding) if encoding else array.dtype)
+            values = np.frombuffer(data, array.dtype)
             array.ravel()[offset : offset + values.size] = values
 
     def discard(self) -> None:
