@@ -128,6 +128,9 @@ type ImportOptions struct {
 // Import starts a session from an exported file or from a safetensors file of plain weights.
 // [Client.Open] opens it. It can retry after a broken connection only if r can seek.
 func (c *Client) Import(ctx context.Context, name string, r io.Reader, options ImportOptions) (info *Info, err error) {
+	if err := checkWhole(r); err != nil {
+		return nil, err
+	}
 	file, err := newImportSource(r)
 	if err != nil {
 		return nil, err

@@ -2,12 +2,8 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
-	"errors"
-	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -50,52 +46,4 @@ func exportCommand() *cobra.Command {
 	pointFlags(cmd, &options.At)
 	cmd.Flags().BoolVarP(&force, "force", "f", false, "overwrite the file if it exists")
 	return cmd
-}
-
-// writeAtomically makes the whole file appear at path, durably, or leaves path as it was.
-func writeAtomically(path string, overwrite bool, write func(io.Writer) error) error {
-	if err := checkVacant(path, overwrite); err != nil {
-		return err
-	}
-	// Not os.CreateTemp, whose files ignore the umask.
-	temporary := filepath.Join(filepath.Dir(path), ".optstate-"+rand.Text()+".partial")
-	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return fmt.Errorf("cannot write %s: %w", path, errors.Unwrap(err))
-	}
-	defer os.Remove(temporary)
-	defer file.Close()
-	if err := write(file); err != nil {
-		return err
-	}
-	if err := errors.Join(file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	if err := checkVacant(path, overwrite); err != nil { // It may have been taken during a long export.
-		return err
-	}
-	if err := os.Rename(temporary, path); err != nil {
-		return err
-	}
-	directory, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer directory.Close()
-	return directory.Sync()
-}
-
-func checkVacant(path string, overwrite bool) error {
-	switch info, err := os.Lstat(path); {
-	case errors.Is(err, os.ErrNotExist):
-		return nil
-	case err != nil:
-		return err
-	case !info.Mode().IsRegular():
-		return failf(errUsage, "%s is a directory, link or device; name a file, or - for standard output", path)
-	case !overwrite:
-		return failf(os.ErrExist, "%s exists; overwrite it with --force", path)
-	default:
-		return nil
-	}
 }

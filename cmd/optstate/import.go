@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/optstate/optstate/client"
+	"github.com/optstate/optstate/internal/shards"
 )
 
 func importCommand() *cobra.Command {
@@ -19,24 +21,20 @@ func importCommand() *cobra.Command {
 		Use:   "import SESSION FILE",
 		Short: "Start a session from an export, or from a safetensors file of weights",
 		Long: "Start a session from an export, or with - from standard input. A plain file of weights has no\n" +
-			"optimizer state, so it needs --rule and --zero-velocity.",
+			"optimizer state, so it needs --rule and --zero-velocity. For a model that was saved in shards,\n" +
+			"FILE is its folder or its index file.",
 		Example: "  optstate import run run.safetensors\n" +
 			"  optstate import tuned model.safetensors --zero-velocity --rule adamw --lr 1e-4 --buffer '*.running_*'",
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: complete(sessionNames, nil),
 		Annotations:       map[string]string{fillsAnnotation: "yes"},
 	}, func(ctx context.Context, in *invocation) error {
-		file, err := openImport(in.args[0], in.args[1])
-		if err != nil {
-			return err
-		}
-		defer file.Close()
 		if settings.given() {
 			options.Settings = settings.over(nil)
 		}
 		progress, finish := progressBar("importing")
 		options.Progress = progress
-		info, err := in.client.Import(ctx, in.args[0], file, options)
+		info, err := importPath(ctx, in.client, in.args[0], in.args[1], options)
 		finish()
 		if err != nil {
 			return err
@@ -50,18 +48,33 @@ func importCommand() *cobra.Command {
 	return cmd
 }
 
-func openImport(session, path string) (*os.File, error) {
+func importPath(ctx context.Context, c *client.Client, session, path string, options client.ImportOptions) (*client.Info, error) {
 	if path == "-" {
 		if term.IsTerminal(int(os.Stdin.Fd())) {
 			return nil, failf(errUsage, "standard input is a terminal; redirect it, or name a file")
 		}
-		return os.Stdin, nil
+		return c.Import(ctx, session, os.Stdin, options)
 	}
-	file, err := os.Open(path)
-	if errors.Is(err, os.ErrNotExist) {
-		if _, statErr := os.Stat(session); statErr == nil {
-			return nil, fmt.Errorf("%w; the session's name comes first, then the file", err)
-		}
+	info, err := c.ImportFile(ctx, session, path, options)
+	if _, statErr := os.Stat(session); errors.Is(err, os.ErrNotExist) && statErr == nil {
+		return nil, fmt.Errorf("%w; the session's name comes first, then the file", err)
 	}
-	return file, err
+	return info, err
+}
+
+// layoutCommand is how the Python client imports a model in shards.
+func layoutCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    "layout PATH",
+		Short:  "Print, as JSON, how a model's shards make one file, or null if PATH is that file",
+		Args:   cobra.ExactArgs(1),
+		Hidden: true,
+		RunE: func(_ *cobra.Command, args []string) error {
+			layout, err := shards.Find(args[0])
+			if err != nil {
+				return err
+			}
+			return json.NewEncoder(os.Stdout).Encode(layout)
+		},
+	}
 }

@@ -100,7 +100,7 @@ func rootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("optstate {{.Version}}\n")
 	root.AddCommand(
-		serveCommand(), localCommand(), pageCommand(), tokenCommand(), traceCommand(), versionCommand(),
+		serveCommand(), localCommand(), layoutCommand(), pageCommand(), tokenCommand(), traceCommand(), versionCommand(),
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
 		stepsCommand(), inspectCommand(), verifyCommand(), recoverCommand(), retentionCommand(),

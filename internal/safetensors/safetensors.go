@@ -105,7 +105,7 @@ func guessKind(prefix []byte) string {
 		"\x80":       "a pickle; save it with the safetensors library",
 		"version h":  "a Git LFS pointer; fetch the real file with git lfs pull",
 		"\x1f\x8b":   "a gzip file; unpack it first",
-		"{":          "JSON, such as the index of a sharded model; merge the shards into one file",
+		"{":          "JSON, such as the index of a sharded model; import that by its path, or import the model's folder",
 		"<":          "a web page; download the raw file",
 		"GGUF":       "a GGUF file",
 		"\x89HDF":    "an HDF5 file",

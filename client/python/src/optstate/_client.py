@@ -11,6 +11,7 @@ from typing import Any, Self
 from optstate._access import Access, File
 from optstate._blocks import ENCODINGS
 from optstate._connection import Connection, Writer
+from optstate._files import Model
 from optstate._local import LocalServer
 from optstate._options import Wire, read_wire, take_settings, take_settings_and_wire, write_changes
 from optstate._records import SessionInfo, Verdict
@@ -186,24 +187,22 @@ class Client:
         """Starts a session from an exported file, with the changes that `Session.fork` takes.
 
         A plain safetensors file of weights needs a `rule` and `velocity="zero"`. `buffers` names more of its
-        tensors to treat as buffers, by patterns in which * stands for any text.
+        tensors to treat as buffers, by patterns in which * stands for any text. For a model that was saved in shards,
+        `path` is its folder or its index file.
         """
         settings, writer = take_settings(options), Writer()
         changes = write_changes(rule, velocity, groups, options)
         patterns = [buffers] if isinstance(buffers, str) else buffers
-        with blame(f"cannot import {path}"), Path(path).expanduser().open("rb") as file:
+        with blame(f"cannot import {path}"):
+            model = Model(Path(path).expanduser())
             first = pb.ImportRequest(
                 session=name, id=writer.next_id(), changes=changes, settings=settings, buffers=patterns
             )
 
             def messages() -> Iterator[bytes]:
                 yield first.SerializeToString()
-                offset = 0
-                while data := os.pread(file.fileno(), MESSAGE_BYTES, offset):
-                    yield import_message(data)
-                    offset += len(data)
+                yield from map(import_message, model.pieces(MESSAGE_BYTES))
 
-            os.pread(file.fileno(), 1, 0)  # A pipe must fail here, not on the sending thread.
             self._connection.upload("Import", name, messages)
         with after_change(f"session {name!r} was imported"):
             return self._open(name, writer, None, None, resumed=False)

@@ -2,13 +2,13 @@
 
 import os
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from optstate._connection import Connection, StreamEnded, Writer
+from optstate._files import appearing_whole
 from optstate._options import ROUND_SETTINGS, take_settings
 from optstate._records import Checkpoint, SessionInfo, StepDetail, StepSummary
 from optstate._round_records import WorkerInfo
@@ -97,17 +97,8 @@ class History:
             target = Path(path).expanduser()
             if target.exists() and not replace:
                 raise InvalidArgument(f"{target} exists; pass replace=True to overwrite it")
-            partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-            try:
-                self._connection.download("Export", request, lambda replies: _save(replies, partial))
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-            directory = os.open(target.parent, os.O_RDONLY)
-            try:
-                os.fsync(directory)
-            finally:
-                os.close(directory)
+            with appearing_whole(target) as file:
+                self._connection.download("Export", request, lambda replies: _save(replies, file))
 
     def _settle(self) -> None:
         """Makes sure that no earlier request of this writer can still be applied."""
@@ -130,13 +121,12 @@ class History:
         return self._connection.download("DownloadState", request, Download.receive)
 
 
-def _save(replies: Iterator[bytes], path: Path) -> None:
-    with open(path, "wb") as file:
-        if (first := next(replies, None)) is None:
-            raise StreamEnded
-        for reply in chain([first], replies):
-            file.writelines(split(reply, EXPORT_DATA)[0])
-        if file.tell() != pb.ExportResponse.FromString(first).total_bytes:
-            raise StreamEnded
-        file.flush()
-        os.fsync(file.fileno())
+def _save(replies: Iterator[bytes], file: BinaryIO) -> None:
+    file.seek(0)
+    file.truncate()  # An earlier try may have written to it.
+    if (first := next(replies, None)) is None:
+        raise StreamEnded
+    for reply in chain([first], replies):
+        file.writelines(split(reply, EXPORT_DATA)[0])
+    if file.tell() != pb.ExportResponse.FromString(first).total_bytes:
+        raise StreamEnded
