@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from bench.arena import Arena
 from bench.rows import Row
-from bench.suites import operations, rounds, scale, steps
+from bench.suites import federation, operations, rounds, scale, steps
 
 SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "steps": steps.steps,
@@ -17,6 +17,7 @@ SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "in-process": steps.in_process,
     "rounds": rounds.rounds,
     "workers": rounds.within_the_budget,
+    "flower": federation.flower,
     "operations": operations.operations,
     "memory": scale.memory,
     "scale": scale.scale,

@@ -61,6 +61,19 @@ def test_it_resumes_with_what_the_nodes_last_saw_and_stores_none_of_their_metric
     assert [step.metrics for step in strategy.session.history()] == [{"round": n} | PRIVATE for n in (1, 2)]
 
 
+def test_no_rewind_fork_or_restart_lowers_the_count_of_noised_rounds(server, direct):
+    def train(session, rounds):
+        run(strategy := FedAdam(client=direct, session=session, resume=True, **PRIVATE), CLIMBERS, ZERO, rounds)
+        return strategy
+
+    train("run", 3).session.rewind(step=1)
+    server.restart()
+    strategy = train("run", 2)
+    assert (strategy.round, strategy.noised_rounds) == (2, 4)
+    strategy.session.fork("branch", step=1)
+    assert train("branch", 2).noised_rounds == 5
+
+
 @pytest.mark.parametrize("opened", [False, True])
 @pytest.mark.parametrize(
     "wrap",

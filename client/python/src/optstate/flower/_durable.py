@@ -88,6 +88,11 @@ class Durable(FedAvg):
         """The last round that was trained. `session.step_count` leaves out those that had no replies."""
         return Progress.of(self.session).round
 
+    @property
+    def noised_rounds(self) -> int:
+        """The private rounds that this run has released, also those that a rewind has undone."""
+        return self.session.info().noised_steps
+
     def open(self, initial_arrays: ArrayRecord) -> ArrayRecord:
         """Creates or resumes the session, and returns the arrays for round `round` + 1. `start` calls it."""
         options = {"rule": self._rule, **self._hyperparameters(), **self._storage}
@@ -179,6 +184,7 @@ class Durable(FedAvg):
             buffers=update.buffers,
             extra=progress.after(server_round, evaluated=False, train_metrics_clientapp=metrics).extra(),
             metrics={"round": server_round} | (vars(self._privacy) if self._privacy else recorded),
+            noised=self._privacy is not None,
             **hyperparameters,
         )
         return self._model.record(), metrics
