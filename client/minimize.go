@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"math"
+	"slices"
 
 	"github.com/optstate/optstate/internal/tensor"
 )
@@ -48,9 +49,15 @@ func (s *Session) Minimize(ctx context.Context, gradient GradientFunc, until Unt
 	if until.Steps == 0 && !m.tests() {
 		return m.Minimized, invalid("Minimize would never stop: give it a step count or a tolerance")
 	}
+	if until.Steps == 0 && slices.ContainsFunc(s.Groups(), decays) {
+		return m.Minimized, invalid("Minimize may never stop: under weight decay the function's gradient does not " +
+			"vanish where the run comes to rest; give a step count, or set weight_decay to 0 and add it to the function")
+	}
 	err := m.run(ctx)
 	return m.Minimized, err
 }
+
+func decays(group *Hyperparameters) bool { return group.GetWeightDecay() != 0 }
 
 type minimizer struct {
 	Minimized

@@ -106,3 +106,11 @@ func TestMinimizeErrors(t *testing.T) {
 		assert.False(t, result.Converged)
 	}
 }
+
+func TestMinimizeRefusesAToleranceThatWeightDecayKeepsOutOfReach(t *testing.T) {
+	s := create(t, connect(t), "run", &client.State{Rule: optimizer.AdamW, Parameters: w(4)})
+	_, err := s.Minimize(t.Context(), identity, client.Until{AbsTol: 1e-9})
+	require.ErrorIs(t, err, client.ErrInvalid)
+	assert.ErrorContains(t, err, "weight decay")
+	assert.False(t, minimize(t, s, identity, client.Until{AbsTol: 1e-9, Steps: 2}).Converged)
+}
