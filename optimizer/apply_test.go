@@ -27,9 +27,9 @@ func testChunks[T optimizer.Float](t *testing.T, rule optimizer.Rule) {
 	want := zeroSlots[T](n)
 	wantNorms, err := optimizer.Apply(plan(rule), want, src, gradient)
 	require.NoError(t, err)
-	for _, chunk := range []int{3, 1001, 1 << 16} {
+	for chunk, cores := range map[int]int{3: 1, 1001: 0, 1 << 16: 1, 1<<16 + 1: 2, 1 << 17: 5} {
 		got := zeroSlots[T](n)
-		norms, err := applyInChunks(plan(rule).ForModelSize(1<<30), got, src, gradient, chunk)
+		norms, err := applyInChunks(plan(rule).ForModelSize(1<<30).OnCores(cores), got, src, gradient, chunk)
 		require.NoError(t, err)
 		assert.True(t, slices.Equal(want.Parameters, got.Parameters) && slices.Equal(want.Velocity, got.Velocity) &&
 			slices.Equal(want.SecondMoment, got.SecondMoment), "chunks of %d", chunk)

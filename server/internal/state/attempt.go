@@ -18,6 +18,7 @@ type Attempt struct {
 	// sources holds, for each tensor whose gradient has begun, what its update reads.
 	sources    []Tensor
 	modelBytes int64
+	cores      int
 	norms      optimizer.SquaredNorms
 	// saving is set if the next state is a saved one.
 	saving *saving

@@ -32,6 +32,7 @@ func (a *Attempt) beginUpdate(index int) error {
 		for i := range a.next.Tensors {
 			a.modelBytes += a.next.Tensors[i].Bytes()
 		}
+		a.cores = updateCores(a.modelBytes, a.stored)
 	}
 	a.sources[index] = *t
 	plan := a.plan(index)
@@ -55,7 +56,8 @@ func (a *Attempt) beginUpdate(index int) error {
 func (a *Attempt) plan(index int) optimizer.Update {
 	source := &a.sources[index]
 	const crowding = 4 // Transfers, and a client on this machine, leave the state about a quarter of the cache.
-	return a.next.Rule.Plan(a.next.Groups[source.Group], source.progress()).ForModelSize(crowding * a.modelBytes)
+	plan := a.next.Rule.Plan(a.next.Groups[source.Group], source.progress())
+	return plan.ForModelSize(crowding * a.modelBytes).OnCores(a.cores)
 }
 
 // update runs the rule on one piece of a gradient.
