@@ -72,15 +72,12 @@ func probeVectors[T Float](dst, x, v []T, beta T) (done int) {
 	return done
 }
 
-func copyLines(dst, src []byte, pastCache bool) (done int) {
-	switch done = len(dst) &^ (cacheLine - 1); {
-	case done == 0 || vectorBytes == 0:
+func streamLines(dst, src []byte) (done int) {
+	done = len(dst) &^ (cacheLine - 1)
+	if done == 0 || vectorBytes == 0 {
 		return 0
-	case pastCache:
-		streamAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
-	default:
-		copyAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
 	}
+	streamAVX2(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), done)
 	return done
 }
 
@@ -119,9 +116,6 @@ func probeFloat64x4(dst, x, v unsafe.Pointer, size int, beta float64)
 
 //go:noescape
 func probeFloat64x8(dst, x, v unsafe.Pointer, size int, beta float64)
-
-//go:noescape
-func copyAVX2(dst, src unsafe.Pointer, count int)
 
 //go:noescape
 func streamAVX2(dst, src unsafe.Pointer, count int)

@@ -6028,26 +6028,6 @@ TEXT ·addCodes4AVX2(SB), NOSPLIT, $0-28
 	VZEROUPPER
 	RET
 
-// func copyAVX2(dst *byte, src *byte, count int)
-// Requires: AVX, MMX+
-TEXT ·copyAVX2(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), AX
-	MOVQ src+8(FP), CX
-	MOVQ count+16(FP), BX
-	XORQ DX, DX
-
-again518:
-	PREFETCHT0 4096(CX)(DX*1)
-	VMOVDQU    (CX)(DX*1), Y0
-	VMOVDQA    Y0, (AX)(DX*1)
-	VMOVDQU    32(CX)(DX*1), Y0
-	VMOVDQA    Y0, 32(AX)(DX*1)
-	ADDQ       $0x40, DX
-	CMPQ       DX, BX
-	JB         again518
-	VZEROUPPER
-	RET
-
 // func streamAVX2(dst *byte, src *byte, count int)
 // Requires: AVX, MMX+
 TEXT ·streamAVX2(SB), NOSPLIT, $0-24
@@ -6056,7 +6036,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-24
 	MOVQ count+16(FP), BX
 	XORQ DX, DX
 
-again519:
+again518:
 	PREFETCHT0 4096(CX)(DX*1)
 	VMOVDQU    (CX)(DX*1), Y0
 	VMOVNTDQ   Y0, (AX)(DX*1)
@@ -6064,7 +6044,7 @@ again519:
 	VMOVNTDQ   Y0, 32(AX)(DX*1)
 	ADDQ       $0x40, DX
 	CMPQ       DX, BX
-	JB         again519
+	JB         again518
 	VZEROUPPER
 	SFENCE
 	RET

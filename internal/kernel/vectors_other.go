@@ -18,7 +18,7 @@ func widenVectors[T Float]([]T, []uint16, Half) (done int) { return 0 }
 
 func narrowVectors([]uint16, []uint32, Half) (largest uint32, done int) { return 0, 0 }
 
-func copyLines(_, _ []byte, _ bool) (done int) { return 0 }
+func streamLines(_, _ []byte) (done int) { return 0 }
 
 func addSquaresVectors[T Float](*[SquareLanes]float64, []T) (done int) { return 0 }
 

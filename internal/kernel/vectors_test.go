@@ -172,17 +172,16 @@ func TestProbeMatchesLoop(t *testing.T) {
 	}
 }
 
-func TestBulkCopiesAreCopy(t *testing.T) {
+func TestCopyPastCacheIsCopy(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
-	for i := range 600 {
-		bulkCopy := [...]func(dst, src []byte) int{kernel.Copy, kernel.CopyPastCache}[i%2]
+	for range 300 {
 		src := newGuarded(awkward[float32](rng, rng.IntN(3000), true), rng.IntN(64))
 		blank, offset := make([]float32, rng.IntN(3000)), rng.IntN(64)
 		want, got := newGuarded(blank, offset), newGuarded(blank, offset)
 		bytesOf := func(g guarded[float32]) []byte {
 			return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(g.values))), 4*len(g.values))
 		}
-		require.Equal(t, copy(bytesOf(want), bytesOf(src)), bulkCopy(bytesOf(got), bytesOf(src)))
+		require.Equal(t, copy(bytesOf(want), bytesOf(src)), kernel.CopyPastCache(bytesOf(got), bytesOf(src)))
 		require.True(t, bytes.Equal(want.buffer, got.buffer))
 	}
 }

@@ -10,7 +10,6 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
-	"github.com/optstate/optstate/internal/kernel"
 )
 
 // MaxChunks is the most chunks in one message. It bounds the memory that parsing a message can take.
@@ -62,7 +61,7 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 	buffer := bufpool.Get(data.Len())
 	room := *buffer
 	for _, frame := range data {
-		room = room[kernel.Copy(room, frame.ReadOnlyData()):]
+		room = room[copy(room, frame.ReadOnlyData()):]
 	}
 	if c.requests {
 		if err := checkParts(*buffer, MessageOf(v)); err != nil {

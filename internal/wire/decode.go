@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/tensor"
 )
 
@@ -42,7 +41,7 @@ func IsPlain(chunk *pb.Chunk, dtype pb.DType) bool {
 func Decode(dst []byte, dtype pb.DType, chunk *pb.Chunk) error {
 	switch {
 	case IsPlain(chunk, dtype):
-		kernel.Copy(dst, chunk.GetData())
+		copy(dst, chunk.GetData())
 	case len(chunk.GetValues()) > 0:
 		return tensor.FromValues(dst, dtype, chunk.GetValues())
 	default:

@@ -7,7 +7,6 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
-	"github.com/optstate/optstate/internal/kernel"
 )
 
 // The numbers of the fields that the codec reads or writes by hand.
@@ -76,6 +75,6 @@ func take(buffers []*[]byte, data []byte) (taken *[]byte, later []*[]byte) {
 		}
 	}
 	taken = bufpool.Get(len(data))
-	kernel.Copy(*taken, data)
+	copy(*taken, data)
 	return taken, buffers
 }

@@ -4,7 +4,6 @@ import (
 	"runtime"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
-	"github.com/optstate/optstate/internal/kernel"
 )
 
 // MinExtent is the least shared memory that a message may lend.
@@ -76,7 +75,7 @@ func (s *sharing) place(chunk *pb.Chunk) {
 		return
 	}
 	if home := s.next(len(data)); &home[0] != &data[0] {
-		kernel.Copy(home, data)
+		copy(home, data)
 	}
 	chunk.Data, chunk.Shared = nil, &pb.Extent{Offset: s.extent.GetOffset() + uint32(s.filled), Length: uint32(len(data))}
 	s.filled += wholeLines(len(data))

@@ -8,25 +8,19 @@ import (
 // copyPrefetchBytes is a page, at whose end the CPU's own prefetching stops.
 const copyPrefetchBytes = 4 << 10
 
-// The functions of copy.go in package kernel. They copy whole cache lines to an aligned dst.
-func copyFunctions() {
-	copyLines("copyAVX2", func(value, to operand.Op) { asm.VMOVDQA(value, to) })
-	asm.RET()
-	copyLines("streamAVX2", asm.VMOVNTDQ)
-	asm.SFENCE()
-	asm.RET()
-}
-
-func copyLines(name string, store func(value, to operand.Op)) {
-	declare(name, "func(dst, src *byte, count int)")
+// streamFunction copies whole cache lines to an aligned dst, past the cache.
+func streamFunction() {
+	declare("streamAVX2", "func(dst, src *byte, count int)")
 	dst, src := argument("dst"), argument("src")
 	countUp(64, func(index reg.Register) {
 		asm.PREFETCHT0(operand.Mem{Base: src, Index: index, Scale: 1, Disp: copyPrefetchBytes})
 		for _, half := range []int{0, 32} {
 			value := asm.YMM()
 			asm.VMOVDQU(operand.Mem{Base: src, Index: index, Scale: 1, Disp: half}, value)
-			store(value, operand.Mem{Base: dst, Index: index, Scale: 1, Disp: half})
+			asm.VMOVNTDQ(value, operand.Mem{Base: dst, Index: index, Scale: 1, Disp: half})
 		}
 	})
 	asm.VZEROUPPER()
+	asm.SFENCE()
+	asm.RET()
 }

@@ -34,7 +34,7 @@ func main() {
 	roundFunctions()
 	halfFunctions()
 	blockFunctions()
-	copyFunctions()
+	streamFunction()
 	config := flags.Config()
 	config.Passes = slices.Insert(config.Passes, 0, pass.Interface(pass.Func(func(file *ir.File) error {
 		file.Includes = append(file.Includes, "go_asm.h")

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -137,7 +136,7 @@ func (r *extentReader) read(shard int, dst []byte, offset int64) error {
 			return err
 		}
 		_, bytes := r.values.place(id)
-		n := kernel.Copy(dst, r.held.data[bytes.start-r.held.start : bytes.end-r.held.start][offset%blockBytes:])
+		n := copy(dst, r.held.data[bytes.start-r.held.start : bytes.end-r.held.start][offset%blockBytes:])
 		dst, offset = dst[n:], offset+int64(n)
 	}
 	return nil

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"maps"
 
-	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -221,7 +220,7 @@ func (w *Writer) Write(in *Incoming, data []byte) error {
 			}
 		}
 		start := int64(len(w.buffer)) - filled
-		n := kernel.Copy(w.buffer[len(w.buffer):start+length], data)
+		n := copy(w.buffer[len(w.buffer):start+length], data)
 		w.buffer, data = w.buffer[:len(w.buffer)+n], data[n:]
 		in.Missing -= int64(n)
 		if filled+int64(n) < length {

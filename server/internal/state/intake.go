@@ -20,9 +20,9 @@ type Piece struct {
 	// Offset is in elements.
 	Offset int64
 	Data   []byte
-	// Shared, if set, is a buffer of the caller's that holds this piece of a gradient. Applying the piece reads it
+	// Exchange, if set, is a buffer of the caller's that holds this piece of a gradient. Applying the piece reads it
 	// once, moves it to Data, and leaves the new parameters in its place.
-	Shared []byte
+	Exchange []byte
 	// Codes, if set, receives the quantized difference that workers add to their weights. See held.go.
 	Codes []byte
 }

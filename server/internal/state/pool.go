@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/server/internal/offheap"
 	"github.com/optstate/optstate/server/internal/parts"
 )
@@ -291,6 +290,6 @@ func (b *block) read(dst []byte, offset int64) error {
 		_, err := b.spilled.ReadAt(dst, offset)
 		return err
 	}
-	kernel.Copy(dst, b.data[offset:offset+int64(len(dst))])
+	copy(dst, b.data[offset:offset+int64(len(dst))])
 	return nil
 }

@@ -103,8 +103,8 @@ func apply[T optimizer.Float](plan optimizer.Update, t, source *Tensor, p Piece)
 			clear(*src.At(slot))
 		}
 	}
-	if p.Shared != nil {
-		return optimizer.Exchange(plan, dst, src, tensor.View[T](p.Data), tensor.View[T](p.Shared))
+	if p.Exchange != nil {
+		return optimizer.Exchange(plan, dst, src, tensor.View[T](p.Data), tensor.View[T](p.Exchange))
 	}
 	return optimizer.Apply(plan, dst, src, tensor.View[T](p.Data))
 }

@@ -7,7 +7,6 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/bufpool"
-	"github.com/optstate/optstate/internal/kernel"
 	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/server/internal/fault"
@@ -84,7 +83,7 @@ func (s *sharedMemory) unpack(out *Reply, take takeFunc) error {
 			if mayOverwrite && len(data) > 0 && answersInPlace(out, chunk) {
 				inPlace = &extent{data, place}
 			} else {
-				kernel.Copy(*private, data)
+				copy(*private, data)
 			}
 			chunk.Data, chunk.Shared = *private, nil
 		}

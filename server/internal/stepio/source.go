@@ -144,7 +144,7 @@ func (in *Stream) Pipe(step Step, out *Reply) error {
 	err := in.read(out, func(chunk *pb.Chunk, inPlace *extent) error {
 		return step.Decode(chunk, func(p state.Piece) error {
 			if inPlace != nil {
-				p.Shared = inPlace.bytes
+				p.Exchange = inPlace.bytes
 			}
 			if err := step.Apply(p); err != nil || p.Slot != state.Gradient {
 				return err

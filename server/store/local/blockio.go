@@ -181,7 +181,7 @@ func (r *blockReader) Read(p []byte) (int, error) {
 			return 0, err
 		}
 	}
-	n := kernel.Copy(p, (*r.window)[r.offset-r.start:])
+	n := copy(p, (*r.window)[r.offset-r.start:])
 	r.offset += int64(n)
 	return n, nil
 }

@@ -316,7 +316,9 @@ func (s *simulation) whilePaused(change func()) {
 }
 
 func (s *simulation) seat(p *process) {
-	s.amend(func(account *machine.Account) { s.check(account.Seat(s.now, p.name, p.writer) == nil, "a name is free") })
+	s.amend(func(account *machine.Account) {
+		s.check(account.Seat(s.now, p.name, p.writer) == nil, "a name is free")
+	})
 }
 
 // startProcess starts a worker. One that had the name runs on until it is told.
