@@ -7,7 +7,7 @@ import (
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 )
 
-// Checkpoint names the current state, which is then kept until the name is deleted.
+// Checkpoint names the last whole state, which is usually the current one. It is kept until the name is deleted.
 func (h *Handle) Checkpoint(ctx context.Context, name string) (*Checkpoint, error) {
 	return h.checkpoint(ctx, &pb.CreateCheckpointRequest{Session: h.name, Name: name})
 }
@@ -36,7 +36,7 @@ func (h *Handle) DeleteCheckpoint(ctx context.Context, name string) error {
 }
 
 // Rewind returns to a kept step or restores a checkpoint, on a new timeline. The state that it leaves stays
-// as an automatic checkpoint.
+// as an automatic checkpoint. If the session already has the state that is asked for, nothing changes.
 func (h *Handle) Rewind(ctx context.Context, to Point) (*Info, error) {
 	request := &pb.RewindRequest{Session: h.name, To: to.message}
 	response, err := changeWithID(ctx, h, h.client.api.Rewind, request, &request.Id)
@@ -61,10 +61,27 @@ func (h *Handle) Fork(ctx context.Context, name string, options ForkOptions) (*I
 	return response.GetSession(), err
 }
 
-// Steps yields the summaries of the kept steps above after, in ascending order. An error ends it.
+// Steps yields the summaries of the steps above after, in ascending order. They are those that led to the current
+// state, and stay for the session's life. An error ends it.
 func (h *Handle) Steps(ctx context.Context, after uint64) iter.Seq2[*StepSummary, error] {
+	return h.steps(ctx, &after)
+}
+
+// AllSteps is [Handle.Steps] from the start, with any metrics that were recorded before the first step.
+func (h *Handle) AllSteps(ctx context.Context) iter.Seq2[*StepSummary, error] {
+	return h.steps(ctx, nil)
+}
+
+// LatestSteps returns the summaries of up to 1000 of the latest steps, in ascending order.
+func (h *Handle) LatestSteps(ctx context.Context, count uint32) ([]*StepSummary, error) {
+	page, err := read(ctx, h.client, h.client.api.ListSteps, &pb.ListStepsRequest{Session: h.name, Limit: count})
+	return page.GetSteps(), err
+}
+
+func (h *Handle) steps(ctx context.Context, after *uint64) iter.Seq2[*StepSummary, error] {
 	return func(yield func(*StepSummary, error) bool) {
-		for request := (&pb.ListStepsRequest{Session: h.name, After: new(after)}); ; {
+		request := &pb.ListStepsRequest{Session: h.name, After: after, FromStart: after == nil}
+		for {
 			page, err := read(ctx, h.client, h.client.api.ListSteps, request)
 			if err != nil {
 				yield(nil, err)

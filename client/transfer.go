@@ -7,6 +7,8 @@ import (
 	"hash/crc32"
 	"io"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/wire"
 )
@@ -20,23 +22,30 @@ func (p Progress) report(done, total int64) {
 	}
 }
 
-// ExportOptions say what to export. The zero value exports the current state.
+// ExportOptions say what to export. The zero value exports the last whole state.
 type ExportOptions struct {
-	At       Point
+	At Point
+	// Weights, if set, asks for a plain file of one attached module's weights, as its state_dict() has them. In a
+	// session that describes no modules, "model" stands for all tensors.
+	Weights  string
 	Progress Progress
 }
 
 // Exported describes the state that an export holds.
 type Exported struct {
 	Position *Position
-	Digest   string
-	Bytes    int64
+	// Digest is empty for weights.
+	Digest string
+	Bytes  int64
+	// Excluded counts the module's tensors that the session does not store, so that a file of weights lacks them.
+	Excluded int
 }
 
 // Export writes a state as one self-describing safetensors file. After a broken connection it goes on
 // where it was, so w sees each byte once. After an error, discard what was written.
 func (h *Handle) Export(ctx context.Context, w io.Writer, options ExportOptions) (*Exported, error) {
-	e := export{w: w, progress: options.Progress, request: &pb.ExportRequest{Session: h.name, At: options.At.message}}
+	request := &pb.ExportRequest{Session: h.name, At: options.At.message, Weights: options.Weights}
+	e := export{w: w, progress: options.Progress, request: request}
 	if err := h.client.retry(ctx, &e.attempt, func() error { return e.try(ctx, h.client.api) }); err != nil {
 		return nil, err
 	}
@@ -95,11 +104,14 @@ func (e *export) try(ctx context.Context, api pb.OptimizerServiceClient) error {
 func (e *export) begin(head *pb.ExportResponse) bool {
 	if e.file == nil {
 		e.file = &Exported{Position: head.GetPosition(), Digest: head.GetDigest(), Bytes: int64(head.GetTotalBytes())}
+		e.file.Excluded = int(head.GetExcluded())
 	}
 	if e.request.GetAt() == nil {
 		e.request.At = AtStep(head.GetPosition().GetStep()).message
 	}
-	return head.GetDigest() == e.file.Digest && int64(head.GetTotalBytes()) == e.file.Bytes
+	// Weights have no digest, but they change only with the position.
+	samePosition := e.file.Digest != "" || proto.Equal(head.GetPosition(), e.file.Position)
+	return samePosition && head.GetDigest() == e.file.Digest && int64(head.GetTotalBytes()) == e.file.Bytes
 }
 
 func (e *export) write(data []byte) error {

@@ -98,6 +98,7 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 		ours + "ListCheckpoints":  {access.Read, &pb.ListCheckpointsRequest{Session: run}},
 		ours + "Export":           {access.Read, &pb.ExportRequest{Session: run}},
 		ours + "ListSteps":        {access.Read, &pb.ListStepsRequest{Session: run}},
+		ours + "GetCurve":         {access.Read, &pb.GetCurveRequest{Session: run}},
 		ours + "InspectStep":      {access.Read, &pb.InspectStepRequest{Session: run, Step: 1}},
 		ours + "VerifySession":    {access.Read, &pb.VerifySessionRequest{Session: run}},
 		ours + "CreateSession":    {access.Worker, &pb.CreateSessionRequest{Session: "team.new", State: state}},

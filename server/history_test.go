@@ -100,8 +100,9 @@ func TestPruningSparesCheckpointsAndDiskUseLevelsOff(t *testing.T) {
 	h.restart()
 
 	session := h.show("run")
-	oldest := session.GetKept()[1].GetFirst()
-	require.Equal(t, fmt.Sprintf("[5 5][%d 600]", oldest), kept(session))
+	dense := session.GetKept()[len(session.GetKept())-1]
+	oldest := dense.GetFirst()
+	require.EqualValues(t, 600, dense.GetLast())
 	require.InDelta(t, 500, oldest, 75)
 	require.Less(t, session.GetStoredBytes(), uint64(800<<10))
 	require.Equal(t, []float64{5}, h.w("run", atCheckpoint("early")))

@@ -165,7 +165,7 @@ func TestARepeatGetsTheOriginalAnswer(t *testing.T) {
 		h.stepWith(&pb.StepHeader{Session: "run", Step: step + 1, Id: id("b", step+5)}, values("w", 0, 0))
 		h.restart()
 	}
-	require.Greater(t, h.show("run").GetKept()[0].GetFirst(), uint64(1), "the step itself has been pruned")
+	refused(t, second(h.InspectStep(h.ctx, &pb.InspectStepRequest{Session: "run", Step: 1})), "STEP_NOT_KEPT")
 	again := h.stepWith(header, values("w", 1, 2))
 	require.EqualValues(t, 1, again.GetSummary().GetPosition().GetStep())
 	require.EqualValues(t, 10, again.GetPosition().GetStep())

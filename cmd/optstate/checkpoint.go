@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -61,6 +62,8 @@ func (p *page) checkpoints(checkpoints []*client.Checkpoint) {
 		kind := "named"
 		if checkpoint.GetAutomatic() {
 			kind = "automatic"
+		} else if checkpoint.Value != nil {
+			kind = fmt.Sprint("best, at ", checkpoint.GetValue())
 		}
 		p.row(checkpoint.GetName(), checkpoint.GetStep(), formatTime(checkpoint.GetCreateTime()), kind)
 	}

@@ -145,6 +145,21 @@ func retentionFlags(cmd *cobra.Command, retention *client.Retention) {
 		retention.Snapshots = new(uint32(snapshots))
 		return err
 	})
+	cmd.Flags().Func("keep-every", "also keep the state every so many `steps`, or 0 to stop", func(text string) error {
+		steps, err := parseCount(text, 64)
+		retention.KeepEvery = &steps
+		return err
+	})
+	usage := "`METRIC=min`, or =max, keeps the best state as the checkpoint best.METRIC; =off stops that"
+	cmd.Flags().Func("keep-best", usage, func(text string) error {
+		at := strings.LastIndex(text, "=")
+		if at < 0 {
+			return errors.New("write METRIC=min, METRIC=max or METRIC=off")
+		}
+		best := map[string]string{strings.TrimSpace(text[:at]): strings.TrimSpace(text[at+1:])}
+		proto.Merge(retention, &client.Retention{KeepBest: best})
+		return nil
+	})
 }
 
 // settingFlags holds the flags that say how a new session is stored.

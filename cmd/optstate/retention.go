@@ -16,8 +16,9 @@ func retentionCommand() *cobra.Command {
 	cmd := withClient(&cobra.Command{
 		Use:   "retention SESSION",
 		Short: "Show or change how much history a session keeps",
-		Long:  "Show or change how much history a session keeps. Checkpoints are kept beside it, and do not count.",
-		Args:  cobra.ExactArgs(1),
+		Long: "Show or change how much history a session keeps. " +
+			"Checkpoints, metrics and the states of --keep-every are kept beside it, and do not count.",
+		Args: cobra.ExactArgs(1),
 	}, func(ctx context.Context, in *invocation) error {
 		info, err := in.session().Info(ctx)
 		if err == nil && proto.Size(&change) > 0 {
@@ -43,6 +44,12 @@ func (p *page) history(info *client.Info) {
 	}
 	p.row("keep bytes:", size)
 	p.row("keep snapshots:", snapshots)
+	if retention.GetKeepEvery() > 0 {
+		p.row("keep every:", retention.GetKeepEvery())
+	}
+	if len(retention.GetKeepBest()) > 0 {
+		p.row("keep best:", formatPairs(retention.GetKeepBest()))
+	}
 	p.row("stored:", formatBytes(info.GetStoredBytes()))
 	var ranges []string
 	for _, kept := range info.GetKept() {

@@ -53,6 +53,10 @@ type Ledger struct {
 	LastWhole       *Mark           `protobuf:"bytes,15,opt,name=last_whole,json=lastWhole,proto3" json:"last_whole,omitempty"`
 	LastReplacement *v1.Replacement `protobuf:"bytes,16,opt,name=last_replacement,json=lastReplacement,proto3" json:"last_replacement,omitempty"`
 	NoisedSteps     uint64          `protobuf:"varint,17,opt,name=noised_steps,json=noisedSteps,proto3" json:"noised_steps,omitempty"`
+	// Unlike the rest, it does rewind. Unset in format 1.
+	Journal *Journal `protobuf:"bytes,18,opt,name=journal,proto3" json:"journal,omitempty"`
+	// The values that an unfinished iteration has given the metrics of `keep_best`.
+	UnjudgedMetrics map[string]float64 `protobuf:"bytes,19,rep,name=unjudged_metrics,json=unjudgedMetrics,proto3" json:"unjudged_metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -211,6 +215,20 @@ func (x *Ledger) GetNoisedSteps() uint64 {
 		return x.NoisedSteps
 	}
 	return 0
+}
+
+func (x *Ledger) GetJournal() *Journal {
+	if x != nil {
+		return x.Journal
+	}
+	return nil
+}
+
+func (x *Ledger) GetUnjudgedMetrics() map[string]float64 {
+	if x != nil {
+		return x.UnjudgedMetrics
+	}
+	return nil
 }
 
 // Origin is how a session was created, which a resume must match.
@@ -1428,7 +1446,8 @@ var File_optstate_storage_v1_storage_proto protoreflect.FileDescriptor
 
 const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\n" +
-	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\xac\b\n" +
+	"!optstate/storage/v1/storage.proto\x12\x13optstate.storage.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a!optstate/storage/v1/journal.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\"\x85\n" +
+	"\n" +
 	"\x06Ledger\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12;\n" +
 	"\vcreate_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
@@ -1451,13 +1470,18 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\n" +
 	"last_whole\x18\x0f \x01(\v2\x19.optstate.storage.v1.MarkR\tlastWhole\x12C\n" +
 	"\x10last_replacement\x18\x10 \x01(\v2\x18.optstate.v1.ReplacementR\x0flastReplacement\x12!\n" +
-	"\fnoised_steps\x18\x11 \x01(\x04R\vnoisedSteps\x1aY\n" +
+	"\fnoised_steps\x18\x11 \x01(\x04R\vnoisedSteps\x126\n" +
+	"\ajournal\x18\x12 \x01(\v2\x1c.optstate.storage.v1.JournalR\ajournal\x12[\n" +
+	"\x10unjudged_metrics\x18\x13 \x03(\v20.optstate.storage.v1.Ledger.UnjudgedMetricsEntryR\x0funjudgedMetrics\x1aY\n" +
 	"\rReceiptsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
 	"\x05value\x18\x02 \x01(\v2\x1c.optstate.storage.v1.ReceiptR\x05value:\x028\x01\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
-	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01\"\xc6\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01\x1aB\n" +
+	"\x14UnjudgedMetricsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xc6\x01\n" +
 	"\x06Origin\x12\x12\n" +
 	"\x04rule\x18\x01 \x01(\tR\x04rule\x124\n" +
 	"\x06groups\x18\x02 \x03(\v2\x1c.optstate.v1.HyperparametersR\x06groups\x12\x18\n" +
@@ -1586,7 +1610,7 @@ func file_optstate_storage_v1_storage_proto_rawDescGZIP() []byte {
 	return file_optstate_storage_v1_storage_proto_rawDescData
 }
 
-var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_optstate_storage_v1_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Ledger)(nil),                // 0: optstate.storage.v1.Ledger
 	(*Origin)(nil),                // 1: optstate.storage.v1.Origin
@@ -1606,29 +1630,31 @@ var file_optstate_storage_v1_storage_proto_goTypes = []any{
 	(*Shard)(nil),                 // 15: optstate.storage.v1.Shard
 	nil,                           // 16: optstate.storage.v1.Ledger.ReceiptsEntry
 	nil,                           // 17: optstate.storage.v1.Ledger.MembersEntry
-	nil,                           // 18: optstate.storage.v1.Edit.WorkerExtraEntry
-	nil,                           // 19: optstate.storage.v1.Note.MembersEntry
-	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
-	(*v1.Settings)(nil),           // 21: optstate.v1.Settings
-	(*v1.Parent)(nil),             // 22: optstate.v1.Parent
-	(*v1.Replacement)(nil),        // 23: optstate.v1.Replacement
-	(*v1.Hyperparameters)(nil),    // 24: optstate.v1.Hyperparameters
-	(*v1.Checkpoint)(nil),         // 25: optstate.v1.Checkpoint
-	(*v1.StepSummary)(nil),        // 26: optstate.v1.StepSummary
-	(*v1.Contributor)(nil),        // 27: optstate.v1.Contributor
-	(*v1.RequestId)(nil),          // 28: optstate.v1.RequestId
-	(*v1.Tensor)(nil),             // 29: optstate.v1.Tensor
-	(v1.DType)(0),                 // 30: optstate.v1.DType
-	(*v1.MetricSeries)(nil),       // 31: optstate.v1.MetricSeries
-	(*v1.State)(nil),              // 32: optstate.v1.State
-	(*v1.Position)(nil),           // 33: optstate.v1.Position
-	(*v1.Box)(nil),                // 34: optstate.v1.Box
+	nil,                           // 18: optstate.storage.v1.Ledger.UnjudgedMetricsEntry
+	nil,                           // 19: optstate.storage.v1.Edit.WorkerExtraEntry
+	nil,                           // 20: optstate.storage.v1.Note.MembersEntry
+	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
+	(*v1.Settings)(nil),           // 22: optstate.v1.Settings
+	(*v1.Parent)(nil),             // 23: optstate.v1.Parent
+	(*v1.Replacement)(nil),        // 24: optstate.v1.Replacement
+	(*Journal)(nil),               // 25: optstate.storage.v1.Journal
+	(*v1.Hyperparameters)(nil),    // 26: optstate.v1.Hyperparameters
+	(*v1.Checkpoint)(nil),         // 27: optstate.v1.Checkpoint
+	(*v1.StepSummary)(nil),        // 28: optstate.v1.StepSummary
+	(*v1.Contributor)(nil),        // 29: optstate.v1.Contributor
+	(*v1.RequestId)(nil),          // 30: optstate.v1.RequestId
+	(*v1.Tensor)(nil),             // 31: optstate.v1.Tensor
+	(v1.DType)(0),                 // 32: optstate.v1.DType
+	(*v1.MetricSeries)(nil),       // 33: optstate.v1.MetricSeries
+	(*v1.State)(nil),              // 34: optstate.v1.State
+	(*v1.Position)(nil),           // 35: optstate.v1.Position
+	(*v1.Box)(nil),                // 36: optstate.v1.Box
 }
 var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
-	20, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
-	20, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
-	21, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
-	22, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
+	21, // 0: optstate.storage.v1.Ledger.create_time:type_name -> google.protobuf.Timestamp
+	21, // 1: optstate.storage.v1.Ledger.update_time:type_name -> google.protobuf.Timestamp
+	22, // 2: optstate.storage.v1.Ledger.settings:type_name -> optstate.v1.Settings
+	23, // 3: optstate.storage.v1.Ledger.parent:type_name -> optstate.v1.Parent
 	1,  // 4: optstate.storage.v1.Ledger.origin:type_name -> optstate.storage.v1.Origin
 	3,  // 5: optstate.storage.v1.Ledger.lineage:type_name -> optstate.storage.v1.Span
 	4,  // 6: optstate.storage.v1.Ledger.checkpoints:type_name -> optstate.storage.v1.Checkpoint
@@ -1636,48 +1662,50 @@ var file_optstate_storage_v1_storage_proto_depIdxs = []int32{
 	17, // 8: optstate.storage.v1.Ledger.members:type_name -> optstate.storage.v1.Ledger.MembersEntry
 	13, // 9: optstate.storage.v1.Ledger.saves:type_name -> optstate.storage.v1.Save
 	2,  // 10: optstate.storage.v1.Ledger.last_whole:type_name -> optstate.storage.v1.Mark
-	23, // 11: optstate.storage.v1.Ledger.last_replacement:type_name -> optstate.v1.Replacement
-	24, // 12: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
-	1,  // 13: optstate.storage.v1.Origin.earlier:type_name -> optstate.storage.v1.Origin
-	25, // 14: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
-	26, // 15: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
-	20, // 16: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
-	27, // 17: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
-	28, // 18: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
-	27, // 19: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
-	24, // 20: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	24, // 21: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
-	29, // 22: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
-	18, // 23: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
-	10, // 24: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
-	30, // 25: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
-	26, // 26: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
-	9,  // 27: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
-	4,  // 28: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
-	21, // 29: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
-	1,  // 30: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
-	19, // 31: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
-	2,  // 32: optstate.storage.v1.Note.last_whole:type_name -> optstate.storage.v1.Mark
-	23, // 33: optstate.storage.v1.Note.replacement:type_name -> optstate.v1.Replacement
-	31, // 34: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
-	13, // 35: optstate.storage.v1.Note.save:type_name -> optstate.storage.v1.Save
-	28, // 36: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
-	11, // 37: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
-	15, // 38: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
-	12, // 39: optstate.storage.v1.Save.packs:type_name -> optstate.storage.v1.Pack
-	10, // 40: optstate.storage.v1.Ticket.manifest:type_name -> optstate.storage.v1.Manifest
-	32, // 41: optstate.storage.v1.Ticket.state:type_name -> optstate.v1.State
-	33, // 42: optstate.storage.v1.Ticket.position:type_name -> optstate.v1.Position
-	30, // 43: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
-	34, // 44: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
-	5,  // 45: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
-	6,  // 46: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	6,  // 47: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
-	48, // [48:48] is the sub-list for method output_type
-	48, // [48:48] is the sub-list for method input_type
-	48, // [48:48] is the sub-list for extension type_name
-	48, // [48:48] is the sub-list for extension extendee
-	0,  // [0:48] is the sub-list for field type_name
+	24, // 11: optstate.storage.v1.Ledger.last_replacement:type_name -> optstate.v1.Replacement
+	25, // 12: optstate.storage.v1.Ledger.journal:type_name -> optstate.storage.v1.Journal
+	18, // 13: optstate.storage.v1.Ledger.unjudged_metrics:type_name -> optstate.storage.v1.Ledger.UnjudgedMetricsEntry
+	26, // 14: optstate.storage.v1.Origin.groups:type_name -> optstate.v1.Hyperparameters
+	1,  // 15: optstate.storage.v1.Origin.earlier:type_name -> optstate.storage.v1.Origin
+	27, // 16: optstate.storage.v1.Checkpoint.checkpoint:type_name -> optstate.v1.Checkpoint
+	28, // 17: optstate.storage.v1.Receipt.summary:type_name -> optstate.v1.StepSummary
+	21, // 18: optstate.storage.v1.Member.since:type_name -> google.protobuf.Timestamp
+	29, // 19: optstate.storage.v1.Member.last:type_name -> optstate.v1.Contributor
+	30, // 20: optstate.storage.v1.Member.last_id:type_name -> optstate.v1.RequestId
+	29, // 21: optstate.storage.v1.Member.unlisted:type_name -> optstate.v1.Contributor
+	26, // 22: optstate.storage.v1.Edit.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	26, // 23: optstate.storage.v1.Edit.groups:type_name -> optstate.v1.Hyperparameters
+	31, // 24: optstate.storage.v1.Edit.add_tensors:type_name -> optstate.v1.Tensor
+	19, // 25: optstate.storage.v1.Edit.worker_extra:type_name -> optstate.storage.v1.Edit.WorkerExtraEntry
+	10, // 26: optstate.storage.v1.Edit.save:type_name -> optstate.storage.v1.Manifest
+	32, // 27: optstate.storage.v1.Edit.wire:type_name -> optstate.v1.DType
+	28, // 28: optstate.storage.v1.Note.summary:type_name -> optstate.v1.StepSummary
+	9,  // 29: optstate.storage.v1.Note.requests:type_name -> optstate.storage.v1.Request
+	4,  // 30: optstate.storage.v1.Note.add_checkpoints:type_name -> optstate.storage.v1.Checkpoint
+	22, // 31: optstate.storage.v1.Note.settings:type_name -> optstate.v1.Settings
+	1,  // 32: optstate.storage.v1.Note.origin:type_name -> optstate.storage.v1.Origin
+	20, // 33: optstate.storage.v1.Note.members:type_name -> optstate.storage.v1.Note.MembersEntry
+	2,  // 34: optstate.storage.v1.Note.last_whole:type_name -> optstate.storage.v1.Mark
+	24, // 35: optstate.storage.v1.Note.replacement:type_name -> optstate.v1.Replacement
+	33, // 36: optstate.storage.v1.Note.series:type_name -> optstate.v1.MetricSeries
+	13, // 37: optstate.storage.v1.Note.save:type_name -> optstate.storage.v1.Save
+	30, // 38: optstate.storage.v1.Request.id:type_name -> optstate.v1.RequestId
+	11, // 39: optstate.storage.v1.Manifest.parts:type_name -> optstate.storage.v1.Part
+	15, // 40: optstate.storage.v1.Manifest.shards:type_name -> optstate.storage.v1.Shard
+	12, // 41: optstate.storage.v1.Save.packs:type_name -> optstate.storage.v1.Pack
+	10, // 42: optstate.storage.v1.Ticket.manifest:type_name -> optstate.storage.v1.Manifest
+	34, // 43: optstate.storage.v1.Ticket.state:type_name -> optstate.v1.State
+	35, // 44: optstate.storage.v1.Ticket.position:type_name -> optstate.v1.Position
+	32, // 45: optstate.storage.v1.Shard.dtype:type_name -> optstate.v1.DType
+	36, // 46: optstate.storage.v1.Shard.box:type_name -> optstate.v1.Box
+	5,  // 47: optstate.storage.v1.Ledger.ReceiptsEntry.value:type_name -> optstate.storage.v1.Receipt
+	6,  // 48: optstate.storage.v1.Ledger.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	6,  // 49: optstate.storage.v1.Note.MembersEntry.value:type_name -> optstate.storage.v1.Member
+	50, // [50:50] is the sub-list for method output_type
+	50, // [50:50] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_optstate_storage_v1_storage_proto_init() }
@@ -1685,6 +1713,7 @@ func file_optstate_storage_v1_storage_proto_init() {
 	if File_optstate_storage_v1_storage_proto != nil {
 		return
 	}
+	file_optstate_storage_v1_journal_proto_init()
 	file_optstate_storage_v1_storage_proto_msgTypes[7].OneofWrappers = []any{}
 	file_optstate_storage_v1_storage_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
@@ -1693,7 +1722,7 @@ func file_optstate_storage_v1_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_storage_v1_storage_proto_rawDesc), len(file_optstate_storage_v1_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

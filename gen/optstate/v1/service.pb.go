@@ -1708,9 +1708,12 @@ func (x *ForkResponse) GetSession() *Session {
 }
 
 type ExportRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	At            *Point                 `protobuf:"bytes,2,opt,name=at,proto3" json:"at,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	At      *Point                 `protobuf:"bytes,2,opt,name=at,proto3" json:"at,omitempty"`
+	// If set, a plain file of weights is written: those of the attached module of this name, as its state_dict() has them.
+	// In a session that describes no modules, "model" stands for all tensors.
+	Weights       string `protobuf:"bytes,3,opt,name=weights,proto3" json:"weights,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1759,14 +1762,24 @@ func (x *ExportRequest) GetAt() *Point {
 	return nil
 }
 
+func (x *ExportRequest) GetWeights() string {
+	if x != nil {
+		return x.Weights
+	}
+	return ""
+}
+
 // Only the first message of the stream has more than `data`.
 type ExportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next bytes of the file.
-	Data          []byte    `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
-	TotalBytes    uint64    `protobuf:"varint,2,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
-	Position      *Position `protobuf:"bytes,3,opt,name=position,proto3" json:"position,omitempty"`
-	Digest        string    `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
+	Data       []byte    `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	TotalBytes uint64    `protobuf:"varint,2,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
+	Position   *Position `protobuf:"bytes,3,opt,name=position,proto3" json:"position,omitempty"`
+	// Of the whole state. Empty with `weights`.
+	Digest string `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
+	// With `weights`: how many of the module's tensors the session does not store, so that the file lacks them.
+	Excluded      uint32 `protobuf:"varint,5,opt,name=excluded,proto3" json:"excluded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1827,6 +1840,13 @@ func (x *ExportResponse) GetDigest() string {
 		return x.Digest
 	}
 	return ""
+}
+
+func (x *ExportResponse) GetExcluded() uint32 {
+	if x != nil {
+		return x.Excluded
+	}
+	return 0
 }
 
 // Only the first message of the stream has more than `data`.
@@ -1968,7 +1988,9 @@ type ListStepsRequest struct {
 	// Only steps above this. If unset, the most recent ones.
 	After *uint64 `protobuf:"varint,2,opt,name=after,proto3,oneof" json:"after,omitempty"`
 	// At most 1000, which is also the default. Fewer may come, so ask again until none do.
-	Limit         uint32 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	Limit uint32 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	// Without `after`, begin with the oldest. Unlike `after` 0, that includes metrics from before the first step.
+	FromStart     bool `protobuf:"varint,4,opt,name=from_start,json=fromStart,proto3" json:"from_start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2022,6 +2044,13 @@ func (x *ListStepsRequest) GetLimit() uint32 {
 		return x.Limit
 	}
 	return 0
+}
+
+func (x *ListStepsRequest) GetFromStart() bool {
+	if x != nil {
+		return x.FromStart
+	}
+	return false
 }
 
 type ListStepsResponse struct {
@@ -3075,7 +3104,7 @@ var File_optstate_v1_service_proto protoreflect.FileDescriptor
 
 const file_optstate_v1_service_proto_rawDesc = "" +
 	"\n" +
-	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
+	"\x19optstate/v1/service.proto\x12\voptstate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17optstate/v1/curve.proto\x1a\x16optstate/v1/save.proto\x1a\x19optstate/v1/session.proto\x1a\x17optstate/v1/state.proto\x1a\x16optstate/v1/step.proto\"\xe9\x01\n" +
 	"\x14CreateSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12(\n" +
 	"\x05state\x18\x02 \x01(\v2\x12.optstate.v1.StateR\x05state\x121\n" +
@@ -3190,16 +3219,18 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\achanges\x18\x05 \x01(\v2\x14.optstate.v1.ChangesR\achanges\x121\n" +
 	"\bsettings\x18\x06 \x01(\v2\x15.optstate.v1.SettingsR\bsettings\">\n" +
 	"\fForkResponse\x12.\n" +
-	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"M\n" +
+	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"g\n" +
 	"\rExportRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\"\n" +
-	"\x02at\x18\x02 \x01(\v2\x12.optstate.v1.PointR\x02at\"\x90\x01\n" +
+	"\x02at\x18\x02 \x01(\v2\x12.optstate.v1.PointR\x02at\x12\x18\n" +
+	"\aweights\x18\x03 \x01(\tR\aweights\"\xac\x01\n" +
 	"\x0eExportResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x1f\n" +
 	"\vtotal_bytes\x18\x02 \x01(\x04R\n" +
 	"totalBytes\x121\n" +
 	"\bposition\x18\x03 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12\x16\n" +
-	"\x06digest\x18\x04 \x01(\tR\x06digest\"\xe2\x01\n" +
+	"\x06digest\x18\x04 \x01(\tR\x06digest\x12\x1a\n" +
+	"\bexcluded\x18\x05 \x01(\rR\bexcluded\"\xe2\x01\n" +
 	"\rImportRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\x12&\n" +
@@ -3208,11 +3239,13 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\bsettings\x18\x05 \x01(\v2\x15.optstate.v1.SettingsR\bsettings\x12\x18\n" +
 	"\abuffers\x18\x06 \x03(\tR\abuffers\"@\n" +
 	"\x0eImportResponse\x12.\n" +
-	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"g\n" +
+	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"\x86\x01\n" +
 	"\x10ListStepsRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x19\n" +
 	"\x05after\x18\x02 \x01(\x04H\x00R\x05after\x88\x01\x01\x12\x14\n" +
-	"\x05limit\x18\x03 \x01(\rR\x05limitB\b\n" +
+	"\x05limit\x18\x03 \x01(\rR\x05limit\x12\x1d\n" +
+	"\n" +
+	"from_start\x18\x04 \x01(\bR\tfromStartB\b\n" +
 	"\x06_after\"C\n" +
 	"\x11ListStepsResponse\x12.\n" +
 	"\x05steps\x18\x01 \x03(\v2\x18.optstate.v1.StepSummaryR\x05steps\"\x88\x01\n" +
@@ -3289,7 +3322,7 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\"\x0f\n" +
-	"\rLeaveResponse2\xb7\x11\n" +
+	"\rLeaveResponse2\x80\x12\n" +
 	"\x10OptimizerService\x12X\n" +
 	"\rCreateSession\x12!.optstate.v1.CreateSessionRequest\x1a\".optstate.v1.CreateSessionResponse(\x01\x12M\n" +
 	"\n" +
@@ -3312,7 +3345,8 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x04Fork\x12\x18.optstate.v1.ForkRequest\x1a\x19.optstate.v1.ForkResponse\x12C\n" +
 	"\x06Export\x12\x1a.optstate.v1.ExportRequest\x1a\x1b.optstate.v1.ExportResponse0\x01\x12C\n" +
 	"\x06Import\x12\x1a.optstate.v1.ImportRequest\x1a\x1b.optstate.v1.ImportResponse(\x01\x12J\n" +
-	"\tListSteps\x12\x1d.optstate.v1.ListStepsRequest\x1a\x1e.optstate.v1.ListStepsResponse\x12P\n" +
+	"\tListSteps\x12\x1d.optstate.v1.ListStepsRequest\x1a\x1e.optstate.v1.ListStepsResponse\x12G\n" +
+	"\bGetCurve\x12\x1c.optstate.v1.GetCurveRequest\x1a\x1d.optstate.v1.GetCurveResponse\x12P\n" +
 	"\vInspectStep\x12\x1f.optstate.v1.InspectStepRequest\x1a .optstate.v1.InspectStepResponse\x12V\n" +
 	"\rVerifySession\x12!.optstate.v1.VerifySessionRequest\x1a\".optstate.v1.VerifySessionResponse\x12Y\n" +
 	"\x0eRecoverSession\x12\".optstate.v1.RecoverSessionRequest\x1a#.optstate.v1.RecoverSessionResponse\x12;\n" +
@@ -3405,10 +3439,12 @@ var file_optstate_v1_service_proto_goTypes = []any{
 	(*SaveRequest)(nil),              // 67: optstate.v1.SaveRequest
 	(*LoadRequest)(nil),              // 68: optstate.v1.LoadRequest
 	(*GetTicketRequest)(nil),         // 69: optstate.v1.GetTicketRequest
-	(*StepResponse)(nil),             // 70: optstate.v1.StepResponse
-	(*SaveResponse)(nil),             // 71: optstate.v1.SaveResponse
-	(*LoadResponse)(nil),             // 72: optstate.v1.LoadResponse
-	(*GetTicketResponse)(nil),        // 73: optstate.v1.GetTicketResponse
+	(*GetCurveRequest)(nil),          // 70: optstate.v1.GetCurveRequest
+	(*StepResponse)(nil),             // 71: optstate.v1.StepResponse
+	(*SaveResponse)(nil),             // 72: optstate.v1.SaveResponse
+	(*LoadResponse)(nil),             // 73: optstate.v1.LoadResponse
+	(*GetTicketResponse)(nil),        // 74: optstate.v1.GetTicketResponse
+	(*GetCurveResponse)(nil),         // 75: optstate.v1.GetCurveResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
 	50, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
@@ -3487,43 +3523,45 @@ var file_optstate_v1_service_proto_depIdxs = []int32{
 	29, // 73: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
 	31, // 74: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
 	33, // 75: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	35, // 76: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	37, // 77: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	39, // 78: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	41, // 79: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	48, // 80: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	44, // 81: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
-	46, // 82: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
-	1,  // 83: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 84: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	7,  // 85: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	9,  // 86: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	11, // 87: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	5,  // 88: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
-	70, // 89: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	71, // 90: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
-	72, // 91: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
-	73, // 92: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
-	13, // 93: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	15, // 94: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	17, // 95: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	19, // 96: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	21, // 97: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	23, // 98: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	25, // 99: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	28, // 100: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	30, // 101: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	32, // 102: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	34, // 103: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	36, // 104: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	38, // 105: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	40, // 106: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	42, // 107: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	49, // 108: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	45, // 109: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
-	47, // 110: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
-	83, // [83:111] is the sub-list for method output_type
-	55, // [55:83] is the sub-list for method input_type
+	70, // 76: optstate.v1.OptimizerService.GetCurve:input_type -> optstate.v1.GetCurveRequest
+	35, // 77: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	37, // 78: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	39, // 79: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	41, // 80: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	48, // 81: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	44, // 82: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
+	46, // 83: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
+	1,  // 84: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 85: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 86: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	9,  // 87: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	11, // 88: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 89: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	71, // 90: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	72, // 91: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
+	73, // 92: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
+	74, // 93: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
+	13, // 94: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	15, // 95: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	17, // 96: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	19, // 97: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	21, // 98: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	23, // 99: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	25, // 100: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	28, // 101: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	30, // 102: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	32, // 103: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	34, // 104: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	75, // 105: optstate.v1.OptimizerService.GetCurve:output_type -> optstate.v1.GetCurveResponse
+	36, // 106: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	38, // 107: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	40, // 108: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	42, // 109: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	49, // 110: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	45, // 111: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
+	47, // 112: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
+	84, // [84:113] is the sub-list for method output_type
+	55, // [55:84] is the sub-list for method input_type
 	55, // [55:55] is the sub-list for extension type_name
 	55, // [55:55] is the sub-list for extension extendee
 	0,  // [0:55] is the sub-list for field type_name
@@ -3534,6 +3572,7 @@ func file_optstate_v1_service_proto_init() {
 	if File_optstate_v1_service_proto != nil {
 		return
 	}
+	file_optstate_v1_curve_proto_init()
 	file_optstate_v1_save_proto_init()
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()

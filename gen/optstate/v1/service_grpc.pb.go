@@ -40,6 +40,7 @@ const (
 	OptimizerService_Export_FullMethodName           = "/optstate.v1.OptimizerService/Export"
 	OptimizerService_Import_FullMethodName           = "/optstate.v1.OptimizerService/Import"
 	OptimizerService_ListSteps_FullMethodName        = "/optstate.v1.OptimizerService/ListSteps"
+	OptimizerService_GetCurve_FullMethodName         = "/optstate.v1.OptimizerService/GetCurve"
 	OptimizerService_InspectStep_FullMethodName      = "/optstate.v1.OptimizerService/InspectStep"
 	OptimizerService_VerifySession_FullMethodName    = "/optstate.v1.OptimizerService/VerifySession"
 	OptimizerService_RecoverSession_FullMethodName   = "/optstate.v1.OptimizerService/RecoverSession"
@@ -100,8 +101,11 @@ type OptimizerServiceClient interface {
 	Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error)
 	// Import starts a session from an exported file, or from a plain safetensors file of weights.
 	Import(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportRequest, ImportResponse], error)
-	// ListSteps returns the summaries of kept steps in ascending order.
+	// ListSteps returns, in ascending order, the summaries of the steps that led to the current state. They stay for the
+	// session's life, whatever its retention, and a fork begins with its parent's. An amendment's metrics join its step's.
 	ListSteps(ctx context.Context, in *ListStepsRequest, opts ...grpc.CallOption) (*ListStepsResponse, error)
+	// GetCurve sums up the same steps in a bounded number of buckets, for a chart.
+	GetCurve(ctx context.Context, in *GetCurveRequest, opts ...grpc.CallOption) (*GetCurveResponse, error)
 	// InspectStep shows what one kept step did to a slice of one tensor.
 	InspectStep(ctx context.Context, in *InspectStepRequest, opts ...grpc.CallOption) (*InspectStepResponse, error)
 	// VerifySession checks every checksum, and replays the log against the snapshots. It changes nothing.
@@ -374,6 +378,16 @@ func (c *optimizerServiceClient) ListSteps(ctx context.Context, in *ListStepsReq
 	return out, nil
 }
 
+func (c *optimizerServiceClient) GetCurve(ctx context.Context, in *GetCurveRequest, opts ...grpc.CallOption) (*GetCurveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetCurveResponse)
+	err := c.cc.Invoke(ctx, OptimizerService_GetCurve_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *optimizerServiceClient) InspectStep(ctx context.Context, in *InspectStepRequest, opts ...grpc.CallOption) (*InspectStepResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(InspectStepResponse)
@@ -495,8 +509,11 @@ type OptimizerServiceServer interface {
 	Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error
 	// Import starts a session from an exported file, or from a plain safetensors file of weights.
 	Import(grpc.ClientStreamingServer[ImportRequest, ImportResponse]) error
-	// ListSteps returns the summaries of kept steps in ascending order.
+	// ListSteps returns, in ascending order, the summaries of the steps that led to the current state. They stay for the
+	// session's life, whatever its retention, and a fork begins with its parent's. An amendment's metrics join its step's.
 	ListSteps(context.Context, *ListStepsRequest) (*ListStepsResponse, error)
+	// GetCurve sums up the same steps in a bounded number of buckets, for a chart.
+	GetCurve(context.Context, *GetCurveRequest) (*GetCurveResponse, error)
 	// InspectStep shows what one kept step did to a slice of one tensor.
 	InspectStep(context.Context, *InspectStepRequest) (*InspectStepResponse, error)
 	// VerifySession checks every checksum, and replays the log against the snapshots. It changes nothing.
@@ -585,6 +602,9 @@ func (UnimplementedOptimizerServiceServer) Import(grpc.ClientStreamingServer[Imp
 }
 func (UnimplementedOptimizerServiceServer) ListSteps(context.Context, *ListStepsRequest) (*ListStepsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSteps not implemented")
+}
+func (UnimplementedOptimizerServiceServer) GetCurve(context.Context, *GetCurveRequest) (*GetCurveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetCurve not implemented")
 }
 func (UnimplementedOptimizerServiceServer) InspectStep(context.Context, *InspectStepRequest) (*InspectStepResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method InspectStep not implemented")
@@ -926,6 +946,24 @@ func _OptimizerService_ListSteps_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OptimizerService_GetCurve_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetCurveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OptimizerServiceServer).GetCurve(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OptimizerService_GetCurve_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OptimizerServiceServer).GetCurve(ctx, req.(*GetCurveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _OptimizerService_InspectStep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(InspectStepRequest)
 	if err := dec(in); err != nil {
@@ -1110,6 +1148,10 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListSteps",
 			Handler:    _OptimizerService_ListSteps_Handler,
+		},
+		{
+			MethodName: "GetCurve",
+			Handler:    _OptimizerService_GetCurve_Handler,
 		},
 		{
 			MethodName: "InspectStep",

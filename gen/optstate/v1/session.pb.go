@@ -783,7 +783,12 @@ type Retention struct {
 	// The history to keep. If unset, the larger of 1 GiB and ten times the state.
 	Bytes *uint64 `protobuf:"varint,1,opt,name=bytes,proto3,oneof" json:"bytes,omitempty"`
 	// The snapshots to keep whatever their size, at least 1. If unset, 2.
-	Snapshots     *uint32 `protobuf:"varint,2,opt,name=snapshots,proto3,oneof" json:"snapshots,omitempty"`
+	Snapshots *uint32 `protobuf:"varint,2,opt,name=snapshots,proto3,oneof" json:"snapshots,omitempty"`
+	// Keeps the state at each multiple of this many steps, beside `bytes`. 0 keeps none.
+	KeepEvery *uint64 `protobuf:"varint,3,opt,name=keep_every,json=keepEvery,proto3,oneof" json:"keep_every,omitempty"`
+	// Up to 8 metrics, each with "min" or "max". The checkpoint "best.METRIC" follows the state with the best value so
+	// far; a character that a name cannot have becomes "_". In an update, "off" removes a metric.
+	KeepBest      map[string]string `protobuf:"bytes,4,rep,name=keep_best,json=keepBest,proto3" json:"keep_best,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -830,6 +835,20 @@ func (x *Retention) GetSnapshots() uint32 {
 		return *x.Snapshots
 	}
 	return 0
+}
+
+func (x *Retention) GetKeepEvery() uint64 {
+	if x != nil && x.KeepEvery != nil {
+		return *x.KeepEvery
+	}
+	return 0
+}
+
+func (x *Retention) GetKeepBest() map[string]string {
+	if x != nil {
+		return x.KeepBest
+	}
+	return nil
 }
 
 // Rounds says when and how the contributions of several workers become one step.
@@ -1422,7 +1441,9 @@ type Checkpoint struct {
 	Step       uint64                 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// Made by a rewind or upload, of the state that it left. Only the last three of these stay.
-	Automatic     bool `protobuf:"varint,4,opt,name=automatic,proto3" json:"automatic,omitempty"`
+	Automatic bool `protobuf:"varint,4,opt,name=automatic,proto3" json:"automatic,omitempty"`
+	// Set if `Retention.keep_best` made it: the metric's value.
+	Value         *float64 `protobuf:"fixed64,5,opt,name=value,proto3,oneof" json:"value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1483,6 +1504,13 @@ func (x *Checkpoint) GetAutomatic() bool {
 		return x.Automatic
 	}
 	return false
+}
+
+func (x *Checkpoint) GetValue() float64 {
+	if x != nil && x.Value != nil {
+		return *x.Value
+	}
+	return 0
 }
 
 // StepSummary is what the server records about a step beside its values.
@@ -1778,13 +1806,20 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"durability\x18\x01 \x01(\x0e2\x17.optstate.v1.DurabilityR\n" +
 	"durability\x124\n" +
 	"\tretention\x18\x02 \x01(\v2\x16.optstate.v1.RetentionR\tretention\x12+\n" +
-	"\x06rounds\x18\x03 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\"a\n" +
+	"\x06rounds\x18\x03 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\"\x94\x02\n" +
 	"\tRetention\x12\x19\n" +
 	"\x05bytes\x18\x01 \x01(\x04H\x00R\x05bytes\x88\x01\x01\x12!\n" +
-	"\tsnapshots\x18\x02 \x01(\rH\x01R\tsnapshots\x88\x01\x01B\b\n" +
+	"\tsnapshots\x18\x02 \x01(\rH\x01R\tsnapshots\x88\x01\x01\x12\"\n" +
+	"\n" +
+	"keep_every\x18\x03 \x01(\x04H\x02R\tkeepEvery\x88\x01\x01\x12A\n" +
+	"\tkeep_best\x18\x04 \x03(\v2$.optstate.v1.Retention.KeepBestEntryR\bkeepBest\x1a;\n" +
+	"\rKeepBestEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
 	"\x06_bytesB\f\n" +
 	"\n" +
-	"_snapshots\"\xb7\x04\n" +
+	"_snapshotsB\r\n" +
+	"\v_keep_every\"\xb7\x04\n" +
 	"\x06Rounds\x12\x18\n" +
 	"\aworkers\x18\x01 \x01(\rR\aworkers\x12\x1b\n" +
 	"\x06quorum\x18\x02 \x01(\rH\x00R\x06quorum\x88\x01\x01\x125\n" +
@@ -1842,14 +1877,16 @@ const file_optstate_v1_session_proto_rawDesc = "" +
 	"_from_step\"5\n" +
 	"\tStepRange\x12\x14\n" +
 	"\x05first\x18\x01 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x02 \x01(\x04R\x04last\"\x8f\x01\n" +
+	"\x04last\x18\x02 \x01(\x04R\x04last\"\xb4\x01\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\x12;\n" +
 	"\vcreate_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x1c\n" +
-	"\tautomatic\x18\x04 \x01(\bR\tautomatic\"\xe7\x03\n" +
+	"\tautomatic\x18\x04 \x01(\bR\tautomatic\x12\x19\n" +
+	"\x05value\x18\x05 \x01(\x01H\x00R\x05value\x88\x01\x01B\b\n" +
+	"\x06_value\"\xe7\x03\n" +
 	"\vStepSummary\x121\n" +
 	"\bposition\x18\x01 \x01(\v2\x15.optstate.v1.PositionR\bposition\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12#\n" +
@@ -1919,7 +1956,7 @@ func file_optstate_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_optstate_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_optstate_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_optstate_v1_session_proto_goTypes = []any{
 	(Durability)(0),               // 0: optstate.v1.Durability
 	(Aggregate)(0),                // 1: optstate.v1.Aggregate
@@ -1940,22 +1977,23 @@ var file_optstate_v1_session_proto_goTypes = []any{
 	(*Checkpoint)(nil),            // 16: optstate.v1.Checkpoint
 	(*StepSummary)(nil),           // 17: optstate.v1.StepSummary
 	(*Contributor)(nil),           // 18: optstate.v1.Contributor
-	nil,                           // 19: optstate.v1.StepSummary.MetricsEntry
-	nil,                           // 20: optstate.v1.Contributor.MetricsEntry
-	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
-	(*Hyperparameters)(nil),       // 22: optstate.v1.Hyperparameters
-	(*Tensor)(nil),                // 23: optstate.v1.Tensor
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
-	(DType)(0),                    // 25: optstate.v1.DType
+	nil,                           // 19: optstate.v1.Retention.KeepBestEntry
+	nil,                           // 20: optstate.v1.StepSummary.MetricsEntry
+	nil,                           // 21: optstate.v1.Contributor.MetricsEntry
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*Hyperparameters)(nil),       // 23: optstate.v1.Hyperparameters
+	(*Tensor)(nil),                // 24: optstate.v1.Tensor
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(DType)(0),                    // 26: optstate.v1.DType
 }
 var file_optstate_v1_session_proto_depIdxs = []int32{
 	5,  // 0: optstate.v1.Session.position:type_name -> optstate.v1.Position
-	21, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	21, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	22, // 1: optstate.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	22, // 2: optstate.v1.Session.update_time:type_name -> google.protobuf.Timestamp
 	8,  // 3: optstate.v1.Session.settings:type_name -> optstate.v1.Settings
 	13, // 4: optstate.v1.Session.parent:type_name -> optstate.v1.Parent
-	22, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
-	23, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
+	23, // 5: optstate.v1.Session.groups:type_name -> optstate.v1.Hyperparameters
+	24, // 6: optstate.v1.Session.tensors:type_name -> optstate.v1.Tensor
 	15, // 7: optstate.v1.Session.kept:type_name -> optstate.v1.StepRange
 	16, // 8: optstate.v1.Session.checkpoints:type_name -> optstate.v1.Checkpoint
 	11, // 9: optstate.v1.Session.round:type_name -> optstate.v1.Round
@@ -1963,34 +2001,35 @@ var file_optstate_v1_session_proto_depIdxs = []int32{
 	0,  // 11: optstate.v1.Settings.durability:type_name -> optstate.v1.Durability
 	9,  // 12: optstate.v1.Settings.retention:type_name -> optstate.v1.Retention
 	10, // 13: optstate.v1.Settings.rounds:type_name -> optstate.v1.Rounds
-	24, // 14: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
-	24, // 15: optstate.v1.Rounds.worker_timeout:type_name -> google.protobuf.Duration
-	1,  // 16: optstate.v1.Rounds.aggregate:type_name -> optstate.v1.Aggregate
-	25, // 17: optstate.v1.Rounds.wire:type_name -> optstate.v1.DType
-	10, // 18: optstate.v1.Rounds.declared:type_name -> optstate.v1.Rounds
-	21, // 19: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
-	21, // 20: optstate.v1.Round.open_time:type_name -> google.protobuf.Timestamp
-	12, // 21: optstate.v1.Round.absent:type_name -> optstate.v1.Worker
-	2,  // 22: optstate.v1.Worker.state:type_name -> optstate.v1.WorkerState
-	21, // 23: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
-	21, // 24: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
-	18, // 25: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
-	18, // 26: optstate.v1.Worker.unlisted:type_name -> optstate.v1.Contributor
-	21, // 27: optstate.v1.Replacement.time:type_name -> google.protobuf.Timestamp
-	21, // 28: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
-	5,  // 29: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
-	21, // 30: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
-	19, // 31: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
-	18, // 32: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
-	18, // 33: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
-	3,  // 34: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
-	24, // 35: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
-	20, // 36: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	19, // 14: optstate.v1.Retention.keep_best:type_name -> optstate.v1.Retention.KeepBestEntry
+	25, // 15: optstate.v1.Rounds.deadline:type_name -> google.protobuf.Duration
+	25, // 16: optstate.v1.Rounds.worker_timeout:type_name -> google.protobuf.Duration
+	1,  // 17: optstate.v1.Rounds.aggregate:type_name -> optstate.v1.Aggregate
+	26, // 18: optstate.v1.Rounds.wire:type_name -> optstate.v1.DType
+	10, // 19: optstate.v1.Rounds.declared:type_name -> optstate.v1.Rounds
+	22, // 20: optstate.v1.Round.deadline:type_name -> google.protobuf.Timestamp
+	22, // 21: optstate.v1.Round.open_time:type_name -> google.protobuf.Timestamp
+	12, // 22: optstate.v1.Round.absent:type_name -> optstate.v1.Worker
+	2,  // 23: optstate.v1.Worker.state:type_name -> optstate.v1.WorkerState
+	22, // 24: optstate.v1.Worker.since:type_name -> google.protobuf.Timestamp
+	22, // 25: optstate.v1.Worker.heard_time:type_name -> google.protobuf.Timestamp
+	18, // 26: optstate.v1.Worker.last:type_name -> optstate.v1.Contributor
+	18, // 27: optstate.v1.Worker.unlisted:type_name -> optstate.v1.Contributor
+	22, // 28: optstate.v1.Replacement.time:type_name -> google.protobuf.Timestamp
+	22, // 29: optstate.v1.Checkpoint.create_time:type_name -> google.protobuf.Timestamp
+	5,  // 30: optstate.v1.StepSummary.position:type_name -> optstate.v1.Position
+	22, // 31: optstate.v1.StepSummary.time:type_name -> google.protobuf.Timestamp
+	20, // 32: optstate.v1.StepSummary.metrics:type_name -> optstate.v1.StepSummary.MetricsEntry
+	18, // 33: optstate.v1.StepSummary.contributors:type_name -> optstate.v1.Contributor
+	18, // 34: optstate.v1.StepSummary.left_out:type_name -> optstate.v1.Contributor
+	3,  // 35: optstate.v1.Contributor.outcome:type_name -> optstate.v1.Outcome
+	25, // 36: optstate.v1.Contributor.lateness:type_name -> google.protobuf.Duration
+	21, // 37: optstate.v1.Contributor.metrics:type_name -> optstate.v1.Contributor.MetricsEntry
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_session_proto_init() }
@@ -2008,13 +2047,14 @@ func file_optstate_v1_session_proto_init() {
 	file_optstate_v1_session_proto_msgTypes[5].OneofWrappers = []any{}
 	file_optstate_v1_session_proto_msgTypes[6].OneofWrappers = []any{}
 	file_optstate_v1_session_proto_msgTypes[10].OneofWrappers = []any{}
+	file_optstate_v1_session_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_session_proto_rawDesc), len(file_optstate_v1_session_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

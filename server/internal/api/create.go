@@ -159,11 +159,11 @@ func (s *Service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkRe
 		request: func() (*ledger.Request, error) { return stepio.RequestOf(request), nil },
 		seed: func(pool *state.Pool) (seed committer.Seed, err error) {
 			at := committer.OrWhole(request.GetAt())
-			err = s.reading(ctx, request, at, func(kept *committer.Kept, now *ledger.Ledger) (err error) {
-				seed.Settings = cmp.Or(request.GetSettings(), now.GetSettings())
-				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: kept.State.Step, Id: now.GetId()}
+			err = s.reading(ctx, request, at, func(kept found) (err error) {
+				seed.Settings = cmp.Or(request.GetSettings(), kept.now.GetSettings())
+				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: kept.State.Step, Id: kept.now.GetId()}
 				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), kept.State.Step)
-				seed.NoisedSteps = now.GetNoisedSteps()
+				seed.NoisedSteps, seed.Past = kept.now.GetNoisedSteps(), kept.session.PastOf(kept.Kept)
 				seed.State, err = kept.State.Derive(pool, request.GetChanges())
 				if err == nil {
 					seed.Origin = state.OriginAfter(kept.Ledger.GetOrigin(), kept.State, seed.State)

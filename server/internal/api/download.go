@@ -3,6 +3,7 @@ package api
 import (
 	"bufio"
 	"context"
+	"io"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -17,11 +18,16 @@ import (
 	"github.com/optstate/optstate/server/internal/stepio"
 )
 
-type sessionRequest interface{ GetSession() string }
+// found is a state that is being read, and its session as that is now.
+type found struct {
+	*committer.Kept
+	session *committer.Session
+	now     *ledger.Ledger
+}
 
-// reading runs use on the state at a point of a request's session, and on the session's ledger as it is now.
+// reading runs use on the state at a point of a request's session.
 func (s *Service) reading(
-	ctx context.Context, request sessionRequest, at *pb.Point, use func(kept *committer.Kept, now *ledger.Ledger) error,
+	ctx context.Context, request interface{ GetSession() string }, at *pb.Point, use func(found) error,
 ) error {
 	_, err := with(ctx, s, request, func(entry *registry.Entry) (struct{}, error) {
 		kept, err := entry.Run.Read(ctx, at)
@@ -30,20 +36,20 @@ func (s *Service) reading(
 		}
 		defer kept.State.Release()
 		if at.GetPoint() == nil {
-			return struct{}{}, use(kept, kept.Ledger)
+			return struct{}{}, use(found{kept, entry.Run, kept.Ledger})
 		}
 		view, err := entry.Run.View(ctx)
 		if err != nil {
 			return struct{}{}, err
 		}
-		return struct{}{}, use(kept, view.Ledger)
+		return struct{}{}, use(found{kept, entry.Run, view.Ledger})
 	})
 	return err
 }
 
 func (s *Service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (*pb.GetDigestResponse, error) {
 	response := &pb.GetDigestResponse{}
-	return response, s.reading(ctx, request, request.GetAt(), func(kept *committer.Kept, _ *ledger.Ledger) (err error) {
+	return response, s.reading(ctx, request, request.GetAt(), func(kept found) (err error) {
 		response.Position = kept.Position()
 		response.Digest, err = kept.State.Digest()
 		return err
@@ -60,9 +66,9 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 	} else if len(slots) == 0 {
 		slots = state.StoredSlots[:]
 	}
-	return s.reading(stream.Context(), request, request.GetAt(), func(kept *committer.Kept, now *ledger.Ledger) error {
+	return s.reading(stream.Context(), request, request.GetAt(), func(kept found) error {
 		state := kept.State
-		next := &pb.DownloadStateResponse{State: state.Describe(), Position: kept.Position(), WholeStep: now.WholeStep()}
+		next := &pb.DownloadStateResponse{State: state.Describe(), Position: kept.Position(), WholeStep: kept.now.WholeStep()}
 		for i := range state.Tensors {
 			for _, slot := range slots {
 				if state.Has(&state.Tensors[i], slot) {
@@ -100,20 +106,36 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 
 func (s *Service) Export(request *pb.ExportRequest, stream pb.OptimizerService_ExportServer) error {
 	at := committer.OrWhole(request.GetAt())
-	return s.reading(stream.Context(), request, at, func(kept *committer.Kept, now *ledger.Ledger) error {
+	return s.reading(stream.Context(), request, at, func(kept found) error {
+		if request.GetWeights() != "" {
+			return exportWeights(stream, kept, request.GetWeights())
+		}
 		origin := proto.CloneOf(kept.Ledger.GetOrigin())
-		origin.NoisedSteps = now.GetNoisedSteps()
-		file, err := statefile.Export(kept.State, origin, now.GetSettings().GetRounds())
+		origin.NoisedSteps = kept.now.GetNoisedSteps()
+		file, err := statefile.Export(kept.State, origin, kept.now.GetSettings().GetRounds())
 		if err != nil {
 			return err
 		}
 		first := &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: kept.Position(), Digest: file.Digest}
-		out := bufio.NewWriterSize(&exportWriter{stream, first}, wire.DefaultChunkBytes)
-		if err := file.Write(out); err != nil {
-			return err
-		}
-		return out.Flush()
+		return sendFile(stream, first, file.Write)
 	})
+}
+
+func exportWeights(stream pb.OptimizerService_ExportServer, kept found, module string) error {
+	file, err := statefile.Weights(kept.State, module)
+	if err != nil {
+		return err
+	}
+	first := &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: kept.Position(), Excluded: uint32(file.Excluded)}
+	return sendFile(stream, first, file.Write)
+}
+
+func sendFile(stream pb.OptimizerService_ExportServer, first *pb.ExportResponse, write func(io.Writer) error) error {
+	out := bufio.NewWriterSize(&exportWriter{stream, first}, wire.DefaultChunkBytes)
+	if err := write(out); err != nil {
+		return err
+	}
+	return out.Flush()
 }
 
 type exportWriter struct {

@@ -40,9 +40,15 @@ func (s *Service) Rewind(ctx context.Context, request *pb.RewindRequest) (*pb.Re
 
 func (s *Service) ListSteps(ctx context.Context, request *pb.ListStepsRequest) (*pb.ListStepsResponse, error) {
 	steps, err := with(ctx, s, request, func(entry *registry.Entry) ([]*pb.StepSummary, error) {
-		return entry.Run.Steps(ctx, request.After, request.GetLimit())
+		return entry.Run.Steps(ctx, request)
 	})
 	return &pb.ListStepsResponse{Steps: steps}, err
+}
+
+func (s *Service) GetCurve(ctx context.Context, request *pb.GetCurveRequest) (*pb.GetCurveResponse, error) {
+	return with(ctx, s, request, func(entry *registry.Entry) (*pb.GetCurveResponse, error) {
+		return entry.Run.Curves(ctx, request)
+	})
 }
 
 func (s *Service) InspectStep(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {

@@ -211,7 +211,7 @@ func (s *Service) Load(call pb.OptimizerService_LoadServer) error {
 			return saveio.ServeLoad(call, first, held, at)
 		})
 	}
-	return s.reading(ctx, first, first.GetAt(), func(kept *committer.Kept, _ *ledger.Ledger) error {
+	return s.reading(ctx, first, first.GetAt(), func(kept found) error {
 		if !kept.State.IsSaved() {
 			return fault.Invalid("session %q has the rule %s, so it holds no saves; download its state instead",
 				first.GetSession(), kept.State.Rule)

@@ -63,6 +63,11 @@ func (v *Version) lineage() []*storagev1.Span {
 	return spans
 }
 
+// followsFrom reports whether an entry is among those that led to the version.
+func (v *Version) followsFrom(seq uint64) bool {
+	return slices.ContainsFunc(v.lineage(), func(span *storagev1.Span) bool { return within(span, seq) })
+}
+
 func within(span *storagev1.Span, seq uint64) bool {
 	return span.GetFirstSeq() <= seq && seq <= span.GetLastSeq()
 }
@@ -106,15 +111,15 @@ func (a *Archive) withFiles(ctx context.Context, use func() error) error {
 	if a.closed != nil {
 		return a.closed
 	}
-	err := use()
-	if damage, ok := errors.AsType[*store.DamageError](err); ok {
-		return a.damaged(damage)
-	}
-	return err
+	return a.explain(use())
 }
 
-// damaged is the error that a client gets for damage.
-func (a *Archive) damaged(damage *store.DamageError) error {
+// explain turns damage into the error that a client gets, and passes on any other.
+func (a *Archive) explain(err error) error {
+	damage, ok := errors.AsType[*store.DamageError](err)
+	if !ok {
+		return err
+	}
 	return fault.New(pb.Reason_REASON_DAMAGED,
 		"session %q is damaged: %v; its files are kept, and `optstate verify %s` shows what can be recovered",
 		a.name, damage, a.name)

@@ -76,15 +76,20 @@ func (a *Archive) FindCheckpoint(l *ledger.Ledger, name string) (uint64, error) 
 
 // Rebuild returns the whole state at a point, which must be released. It returns nil if that state is in memory.
 func (a *Archive) Rebuild(ctx context.Context, point *pb.Point) (*Version, error) {
-	var found *replica
-	err := a.withFiles(ctx, func() (err error) {
-		found, err = a.rebuildPoint(ctx, a.latest(), point)
-		return err
+	var rebuilt *Version
+	err := a.withFiles(ctx, func() error {
+		found, err := a.rebuildPoint(ctx, a.latest(), point)
+		if found == nil {
+			return err
+		}
+		if _, err := a.completeJournal(&found.Version); err != nil {
+			found.State.Release()
+			return err
+		}
+		rebuilt = &found.Version
+		return nil
 	})
-	if found == nil {
-		return nil, err
-	}
-	return &found.Version, nil
+	return rebuilt, err
 }
 
 func (a *Archive) rebuildPoint(ctx context.Context, latest *Version, point *pb.Point) (*replica, error) {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"slices"
 
+	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -13,6 +15,7 @@ const (
 	defaultRetentionBytes  = 1 << 30
 	defaultRetentionStates = 10
 	defaultKeptSnapshots   = 2
+	maxThinned             = 64
 )
 
 // Retention is a session's settings with their defaults filled in.
@@ -21,6 +24,10 @@ type Retention struct {
 	Bytes, StateBytes int64
 	// Snapshots are kept with the log after them, whatever their size.
 	Snapshots int
+	// Thinned is the most states to keep without their log, within Bytes.
+	Thinned int
+	// Every, unless 0, keeps the states at its multiples, beside Bytes.
+	Every uint64
 }
 
 // Retention returns the retention that is in force for the log at a version.
@@ -36,7 +43,7 @@ func (v *Version) budget() Retention {
 	_, stateBytes := v.State.Size()
 	r := Retention{
 		Bytes: max(defaultRetentionBytes, defaultRetentionStates*stateBytes), StateBytes: stateBytes,
-		Snapshots: int(cmp.Or(set.GetSnapshots(), defaultKeptSnapshots)),
+		Snapshots: int(cmp.Or(set.GetSnapshots(), defaultKeptSnapshots)), Thinned: maxThinned, Every: set.GetKeepEvery(),
 	}
 	if set != nil && set.Bytes != nil {
 		r.Bytes = int64(min(set.GetBytes(), 1<<62))
@@ -44,55 +51,29 @@ func (v *Version) budget() Retention {
 	return r
 }
 
-// pruning is what to keep of a log: everything from the snapshot at floor on, and the pinned entries before it.
-type pruning struct {
-	floor uint64
-	pins  []uint64
-	// frees says that there is something else.
-	frees bool
-}
-
-// planPruning takes a list of snapshots as its own.
-func planPruning(snapshots []store.Snapshot, latest *Version, retention Retention) pruning {
-	// A base that is being committed is not in the ledger yet, nor is the checkpoint that comes with it.
-	snapshots = slices.DeleteFunc(snapshots, func(s store.Snapshot) bool { return s.Seq > latest.Seq })
-	plan := pruning{pins: latest.Ledger.Pins()}
-	var bytes int64
-	for i, snapshot := range slices.Backward(snapshots) {
-		_, pinned := slices.BinarySearch(plan.pins, snapshot.Seq)
-		bytes += snapshot.LogBytes
-		if !pinned {
-			bytes += snapshot.Bytes
-		}
-		if len(snapshots)-i <= retention.Snapshots || bytes <= retention.Bytes {
-			plan.floor = snapshot.Seq
-		} else if !pinned || snapshot.LogBytes > 0 {
-			plan.frees = true
-		}
-	}
-	plan.pins = slices.DeleteFunc(plan.pins, func(seq uint64) bool { return seq >= plan.floor })
-	return plan
-}
-
-// Prune removes the history that a retention does not cover. A pinned state in it first gets a snapshot of its own.
-// Where the disk has no room for that, the entries that rebuild it stay, and the rest goes to make the room.
+// Prune removes the history that a retention does not cover. A state in it that must stay first gets a snapshot of its
+// own. Where the disk has no room for that, the entries that rebuild it stay, and the rest goes to make the room.
 func (a *Archive) Prune(ctx context.Context, retention Retention) error {
 	if err := a.collectParts(ctx); err != nil {
 		return err
 	}
-	if !planPruning(a.Log().Snapshots(), a.latest(), retention).frees {
+	if !a.plan(retention).frees() {
 		return nil
 	}
 	return a.withFiles(ctx, func() error {
 		for {
 			// Whatever is pinned from here on is at the floor or later.
-			plan := planPruning(a.Log().Snapshots(), a.latest(), retention)
-			unwritten := a.snapshotEach(ctx, plan.pins)
+			plan := a.plan(retention)
+			unwritten := a.snapshotEach(ctx, plan.pinsBelowFloor())
+			if unwritten == nil {
+				unwritten = a.snapshotMultiples(ctx, plan)
+			}
 			if unwritten != nil && !errors.Is(unwritten, store.ErrFull) {
 				return unwritten
 			}
 			before := a.StoredBytes()
-			if err := a.Log().Prune(plan.floor, plan.pins); err != nil {
+			plan.survey(a)
+			if err := a.Log().Prune(plan.floor, plan.keep(unwritten != nil)); err != nil {
 				return err
 			}
 			if unwritten == nil || a.StoredBytes() >= before {
@@ -100,6 +81,27 @@ func (a *Archive) Prune(ctx context.Context, retention Retention) error {
 			}
 		}
 	})
+}
+
+// snapshotMultiples gives a snapshot to each state below the floor that keep_every asks for.
+func (a *Archive) snapshotMultiples(ctx context.Context, plan *plan) error {
+	for i := range plan.stretches {
+		for step := range plan.multiplesIn(i) {
+			found, err := a.rebuildStep(ctx, plan.latest, step)
+			switch {
+			case fault.Has(err, pb.Reason_REASON_STEP_NOT_KEPT): // No iteration ends there.
+			case err != nil:
+				return err
+			case a.hasSnapshot(found.StateSeq):
+				found.State.Release()
+			default:
+				if err := a.WriteSnapshot(&found.Version, nil); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	return nil
 }
 
 // snapshotEach gives each of some entries a snapshot, unless it has one.

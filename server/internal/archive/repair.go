@@ -57,7 +57,10 @@ func (a *Archive) Repair(ctx context.Context, step uint64, restore func(Salvage)
 			return err
 		}
 		place, err = a.Log().SetAside(d.movable(), good)
-		return err
+		if err != nil {
+			return err
+		}
+		return a.emptyDamagedBlocks(d)
 	})
 	return place, err
 }

@@ -47,20 +47,33 @@ func stopAfter(step uint64) watcher {
 
 var errStopped = errors.New("the replay was stopped")
 
-// Load rebuilds the version at the end of the log, whose state must be released.
-func (a *Archive) Load() (*Version, Backlog, error) {
-	var found *replica
-	err := a.withFiles(context.Background(), func() (err error) {
+// Loaded is the version at the end of the log, whose state must be released.
+type Loaded struct {
+	Version
+	Replayed Backlog
+	// JournalUnsaved says that its journal has steps from format 1 that only old records hold.
+	JournalUnsaved bool
+}
+
+func (a *Archive) Load() (*Loaded, error) {
+	var loaded *Loaded
+	err := a.withFiles(context.Background(), func() error {
 		if damage := a.Log().Tail().Damage; damage != nil {
 			return damage
 		}
-		found, err = a.rebuild(context.Background(), a.Log().Last())
-		return err
+		found, err := a.rebuild(context.Background(), a.Log().Last())
+		if err != nil {
+			return err
+		}
+		grew, err := a.completeJournal(&found.Version)
+		if err != nil {
+			found.State.Release()
+			return err
+		}
+		loaded = &Loaded{Version: found.Version, Replayed: found.backlog, JournalUnsaved: grew}
+		return nil
 	})
-	if err != nil {
-		return nil, Backlog{}, err
-	}
-	return &found.Version, found.backlog, nil
+	return loaded, err
 }
 
 // rebuild returns the version at an entry. Like all that reads the log, it needs the lock on the files.
@@ -92,8 +105,9 @@ func (a *Archive) readSnapshot(seq uint64) (*replica, error) {
 		if err != nil {
 			return err
 		}
-		found.State, found.Ledger, found.StoredStep = held, ledger.FromStored(stored), held.Step
-		return nil
+		found.State, found.StoredStep = held, held.Step
+		found.Ledger, err = ledger.FromStored(stored)
+		return err
 	})
 	if err != nil {
 		found.State.Release()

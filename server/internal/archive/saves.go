@@ -2,7 +2,6 @@ package archive
 
 import (
 	"context"
-	"math"
 	"slices"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
@@ -118,7 +117,9 @@ func (v *Version) SavesToDrop() (dropped []uint64) {
 		}
 	}
 	for isOver() {
-		index := leastMissed(line, len(line)-retention.Snapshots, isExempt)
+		step := func(i int) uint64 { return line[i].GetStep() }
+		mayGo := func(i int) bool { return i < len(line)-retention.Snapshots && !isExempt(line[i]) }
+		index := leastMissed(len(line), step, mayGo, step(len(line)-1))
 		if index < 0 {
 			break
 		}
@@ -129,29 +130,27 @@ func (v *Version) SavesToDrop() (dropped []uint64) {
 }
 
 // exemptSaves returns the entries of the saves that are kept beside the budget.
-func (v *Version) exemptSaves([]*ledger.Save) map[uint64]bool {
+func (v *Version) exemptSaves(line []*ledger.Save) map[uint64]bool {
 	exempt := map[uint64]bool{}
 	for _, checkpoint := range v.Ledger.GetCheckpoints() {
 		exempt[checkpoint.GetSeq()] = true
 	}
-	return exempt
-}
-
-// leastMissed returns the save, among the first of a line, that leaves the smallest gap for its age. The oldest goes
-// last. It returns -1 if all are exempt.
-func leastMissed(line []*ledger.Save, among int, isExempt func(*ledger.Save) bool) int {
-	now := line[len(line)-1].GetStep()
-	found, least := -1, math.Inf(1)
-	for i, save := range line[:max(among, 0)] {
-		loss := math.MaxFloat64
-		if i > 0 {
-			loss = float64(line[i+1].GetStep()-line[i-1].GetStep()) / float64(now-save.GetStep())
-		}
-		if loss < least && !isExempt(save) {
-			found, least = i, loss
+	every := v.Ledger.GetSettings().GetRetention().GetKeepEvery()
+	if every == 0 {
+		return exempt
+	}
+	for i, save := range line { // A multiple that was not saved is stood in for by the next save.
+		if i == 0 || line[i-1].GetStep()/every < save.GetStep()/every {
+			exempt[save.GetSeq()] = true
 		}
 	}
-	return found
+	lastLeft := v.lastCheckpointLeftBehind()
+	for _, save := range v.Ledger.GetSaves() {
+		if save.GetSeq() <= lastLeft && save.GetStep()%every == 0 && !v.followsFrom(save.GetSeq()) {
+			exempt[save.GetSeq()] = true
+		}
+	}
+	return exempt
 }
 
 // collectParts removes the parts that no kept save needs. It waits for whoever is rebuilding a state, which has not

@@ -23,7 +23,7 @@ func (a *Archive) WriteBase(from *Version, summary []byte) (*Version, error) {
 	base := &Version{
 		State: from.State, Ledger: from.Ledger.WithLineage(lineage), Seq: seq, StoredStep: step, StateSeq: seq,
 	}
-	file, err := statefile.Snapshot(base.State, base.Ledger.Stored())
+	file, err := a.layOut(base)
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +39,7 @@ func (a *Archive) WriteBase(from *Version, summary []byte) (*Version, error) {
 func (a *Archive) WriteSnapshot(v *Version, stepping func() bool) error {
 	release := sync.OnceFunc(v.State.Release)
 	defer release()
-	file, err := statefile.Snapshot(v.State, v.Ledger.Stored())
+	file, err := a.layOut(v)
 	if err != nil {
 		return err
 	}
@@ -51,6 +51,14 @@ func (a *Archive) WriteSnapshot(v *Version, stepping func() bool) error {
 		}
 		return file.Write(w)
 	})
+}
+
+// layOut returns a version's snapshot, having stored the blocks of the journal that it names.
+func (a *Archive) layOut(v *Version) (*statefile.File, error) {
+	if err := v.Ledger.Journal.Store(a.Log().Objects()); err != nil {
+		return nil, err
+	}
+	return statefile.Snapshot(v.State, v.Ledger.Stored())
 }
 
 func (a *Archive) hasSnapshot(seq uint64) bool {

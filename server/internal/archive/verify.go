@@ -27,6 +27,8 @@ type audit struct {
 	// lost names the checkpoints that cannot be rebuilt.
 	lost  []string
 	saves savesAudit
+	// blocks says of each block of a journal whether it is sound.
+	blocks map[string]bool
 }
 
 // collect keeps damage, and passes on any other error.
@@ -70,7 +72,7 @@ func (d *audit) lastGood() (step *uint64, current bool) {
 
 // audit reads every snapshot and replays every record.
 func (a *Archive) audit(ctx context.Context) (*audit, error) {
-	d := &audit{loaded: a.latest(), last: a.Log().Last(), snapshots: a.Log().Snapshots()}
+	d := &audit{loaded: a.latest(), last: a.Log().Last(), snapshots: a.Log().Snapshots(), blocks: map[string]bool{}}
 	if d.loaded == nil {
 		_ = d.collect(a.Log().Tail().Damage) // It is damage or nil.
 	}
@@ -82,6 +84,9 @@ func (a *Archive) audit(ctx context.Context) (*audit, error) {
 	}
 	if d.ledger == nil {
 		return d, nil
+	}
+	if err := a.auditJournal(d, d.ledger); err != nil {
+		return nil, err
 	}
 	if err := a.auditSaves(ctx, d); err != nil {
 		return nil, err
@@ -118,6 +123,9 @@ func (a *Archive) auditEntries(ctx context.Context, d *audit) (err error) {
 		}
 		if found != replayed {
 			d.sound = append(d.sound, stretch{seq: snapshot.Seq})
+		}
+		if err := a.auditJournal(d, found.Ledger); err != nil {
+			return err
 		}
 		through := max(d.last, snapshot.Seq)
 		if i+1 < len(d.snapshots) {

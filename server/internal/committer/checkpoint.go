@@ -6,6 +6,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/archive"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 )
@@ -77,24 +78,55 @@ func (c *change) claimCheckpoint(view *View, note *ledger.Note, name string, rep
 	return nil
 }
 
+// pendingBase is a checkpoint's base, which is written without the turn.
+type pendingBase struct {
+	note *ledger.Note
+	done chan struct{}
+	// base is nil if the writing failed.
+	base *archive.Version
+}
+
 // saveWholeWhileStepping commits the last whole state as a base while steps, which do not use the log, go on.
-func (c *change) saveWholeWhileStepping(view *View, note *ledger.Note) error {
-	whole := view.wholeToSave()
+func (c *change) saveWholeWhileStepping(view *View, note *ledger.Note) (err error) {
+	whole, pending := view.wholeToSave(), &pendingBase{note: note, done: make(chan struct{})}
 	whole.State.Retain()
+	c.pending = pending
 	c.releaseTurn()
-	base, err := c.writeBase(whole, note)
+	pending.base, err = c.writeBase(whole, note)
 	whole.State.Release()
-	if err != nil {
-		return err
-	}
-	_ = c.awaitTurn(context.Background()) // It cannot fail, and the base has to be entered.
+	close(pending.done)
+
+	_ = c.awaitTurn(context.Background()) // It cannot fail.
 	c.hasTurn = true
-	c.publishSaved(base, note)
-	c.pruneInBackground()
-	if c.view.Load().State == base.State && c.Err() == nil {
+	c.awaitBase()
+	if err == nil && c.view.Load().State == whole.State && c.Err() == nil && !c.inDoubt.Load() {
 		_ = c.appendNote(&ledger.Note{Unsaved: new(false)}, false) // Without it, a crash only starts a needless timeline.
 	}
-	return nil
+	return err
+}
+
+// awaitBase lets the holder of the turn use the log. If a checkpoint's base is pending, it waits and publishes that.
+func (s *Session) awaitBase() {
+	pending := s.pending
+	if pending == nil {
+		return
+	}
+	<-pending.done
+	s.pending = nil
+	if pending.base != nil {
+		s.publishSaved(pending.base, pending.note)
+		s.pruneInBackground()
+	}
+}
+
+// keepBest makes the note of the record after a view move the checkpoints of the metrics in which it sets a new best.
+func keepBest(view *View, note *ledger.Note) {
+	if note.GetLastWhole() != nil {
+		return
+	}
+	if bests := view.Ledger.NewBests(note); len(bests) > 0 {
+		ledger.MoveBests(note, bests, &ledger.Mark{Seq: view.Seq + 1, Step: note.GetSummary().GetPosition().GetStep()})
+	}
 }
 
 // DeleteCheckpoint lets a checkpoint's state be pruned.

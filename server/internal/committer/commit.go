@@ -2,6 +2,7 @@ package committer
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/optstate/optstate/server/internal/archive"
@@ -21,6 +22,11 @@ func (s *Session) prepare() (*View, error) {
 	}
 	if s.inDoubt.Load() {
 		if err := s.save(&ledger.Note{}); err != nil {
+			return nil, err
+		}
+	}
+	if s.backlog.journalUnsaved { // Or pruning could remove its steps. On a full disk, that is the lesser harm.
+		if err := s.save(&ledger.Note{}); err != nil && (!errors.Is(err, store.ErrFull) || s.inDoubt.Load()) {
 			return nil, err
 		}
 	}
@@ -44,6 +50,7 @@ func (s *Session) reopenIfInDoubt() error {
 	if !s.inDoubt.Load() {
 		return nil
 	}
+	s.awaitBase()
 	s.Wait()
 	return s.archive.Reopen(func() (store.Log, error) { return s.options.Store.Open(s.name) })
 }
@@ -129,11 +136,15 @@ func (s *Session) saveReopened(note *ledger.Note) error {
 
 // saveWhole commits the last whole state as a base, unless it is stored.
 func (s *Session) saveWhole() error {
-	view := s.view.Load()
-	if view.LastWhole().GetSeq() != 0 {
+	if s.view.Load().LastWhole().GetSeq() != 0 {
 		return nil
 	}
-	note := &ledger.Note{Unsaved: new(view.Ledger.Unfinished())}
+	return s.saveWholeWith(&ledger.Note{})
+}
+
+func (s *Session) saveWholeWith(note *ledger.Note) error {
+	view := s.view.Load()
+	note.Unsaved = new(view.Ledger.Unfinished())
 	base, err := s.writeBase(view.wholeToSave(), note)
 	if err == nil {
 		s.publishSaved(base, note)

@@ -72,7 +72,7 @@ func (s *Session) Describe(ctx context.Context) (*pb.Session, error) {
 	described.TimelineCause = view.Ledger.GetTimelineCause()
 	described.Checkpoints = view.Ledger.DescribeCheckpoints()
 	described.Kept = s.archive.KeptSteps(&view.Version)
-	described.StoredBytes = s.archive.StoredBytes()
+	described.StoredBytes = s.archive.StoredBytes() + uint64(view.Ledger.Journal.Bytes())
 	described.WholeStep, described.NoisedSteps = view.Ledger.WholeStep(), view.Ledger.GetNoisedSteps()
 	described.LastReplacement = view.Ledger.GetLastReplacement()
 	return described, nil

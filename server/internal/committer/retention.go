@@ -36,6 +36,8 @@ type backlog struct {
 	splitAt int64
 	// oneSnapshot says that the session has no other snapshot that it could give up to make room on a full disk.
 	oneSnapshot bool
+	// journalUnsaved says that no snapshot has all of the journal, which came from a log of format 1.
+	journalUnsaved bool
 }
 
 func (s *Session) resetBacklog(to archive.Backlog) {

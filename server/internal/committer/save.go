@@ -84,6 +84,7 @@ func (c *change) commitSave(save Save) (*pb.Position, error) {
 		}
 		ledger.AddCheckpoint(note, wanted.GetName(), saved)
 	}
+	keepBest(view, note)
 	edit := &state.Edit{Save: save.State.Values.Manifest, Extra: save.State.Extra, Amend: !note.GetStepped()}
 	record, err := c.archive.BeginEdit(edit)
 	if err != nil {

@@ -25,6 +25,7 @@ import (
 	"github.com/optstate/optstate/server/internal/archive"
 	"github.com/optstate/optstate/server/internal/fair"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/internal/journal"
 	"github.com/optstate/optstate/server/internal/ledger"
 	roundsettings "github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/internal/state"
@@ -67,6 +68,7 @@ type Session struct {
 
 	// The turn guards the rest.
 	backlog backlog
+	pending *pendingBase
 	// confirmed is when a step last had the store asked whether the session is still ours.
 	confirmed time.Time
 }
@@ -107,6 +109,8 @@ type Seed struct {
 	Cause  string
 	// NoisedSteps is the count of the session that the state comes from.
 	NoisedSteps uint64
+	// Past, if set, stores the journal of the steps that led to the state.
+	Past func(store.Objects) (journal.Journal, error)
 }
 
 // Create stores a new session, and retains its state, which must be of the given pool.
@@ -120,7 +124,14 @@ func Create(name string, seed Seed, pool *state.Pool, options Options) (*Session
 	if err != nil {
 		return nil, err
 	}
-	empty := ledger.New(seed.Parent)
+	var past journal.Journal
+	if seed.Past != nil {
+		past, err = seed.Past(log.Objects())
+	}
+	if err != nil {
+		return nil, errors.Join(err, log.Close())
+	}
+	empty := ledger.New(seed.Parent, past)
 	note := empty.NewNote(seed.State.Step)
 	ledger.StartTimeline(note, seed.Cause)
 	note.Summary.Time, note.NoisedSteps = empty.GetCreateTime(), seed.NoisedSteps
@@ -174,7 +185,7 @@ func (s *Session) load() error {
 	if tail.Torn != "" {
 		s.options.Logger.Warn("left aside a step that was cut short and never acknowledged", "where", tail.Torn)
 	}
-	found, replayed, err := s.archive.Load()
+	found, err := s.archive.Load()
 	if fault.Has(err, pb.Reason_REASON_DAMAGED) {
 		s.options.Logger.Error("the session is damaged and out of service", "error", err)
 		s.failure.Store(new(err))
@@ -194,7 +205,7 @@ func (s *Session) load() error {
 	if tail.Unsealed || found.Ledger.GetUnsaved() {
 		err := s.reopenIfInDoubt()
 		if err == nil {
-			err = s.startFrom(*found, note)
+			err = s.startFrom(found.Version, note)
 		}
 		if err == nil && found.State.IsSaved() {
 			s.pruneInBackground()
@@ -206,8 +217,9 @@ func (s *Session) load() error {
 		s.inDoubt.Store(true)
 		found.Ledger = found.Ledger.After(note)
 	}
-	s.resetBacklog(replayed)
-	s.publish(&View{Version: *found})
+	s.resetBacklog(found.Replayed)
+	s.backlog.journalUnsaved = found.JournalUnsaved
+	s.publish(&View{Version: found.Version})
 	if found.State.IsSaved() { // A crash may have left parts that nothing names.
 		s.pruneInBackground()
 	}

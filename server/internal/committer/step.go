@@ -6,7 +6,6 @@ import (
 	"math"
 	"sync/atomic"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
@@ -120,13 +119,9 @@ func (step *Step) start() error {
 	case view.Ledger.LogsSteps() || contested:
 		step.record, err = s.archive.BeginEdit(step.claim.Edit)
 		return s.noteFailure(err)
-	case view.Ledger.GetUnsaved():
-		return nil
+	default:
+		return s.beforeUnloggedStep(step.claim.Edit)
 	}
-	// Recovery must be able to tell that it has lost steps.
-	note := view.Ledger.NewNote(view.State.Step)
-	note.Unsaved = new(true)
-	return s.appendNote(note, false)
 }
 
 // Logged reports whether Commit will wait for the store.
@@ -152,13 +147,14 @@ func (step *Step) Commit(note *ledger.Note) (*Result, error) {
 		return nil, err
 	}
 	s := step.session
-	next := step.viewAfter(s.view.Load(), note, outcome)
+	view := s.view.Load()
+	next := step.viewAfter(view, note, outcome)
 	if step.Finished != nil {
 		step.Finished(outcome.Replaced)
 	}
 	if step.record == nil {
 		s.publish(next)
-		s.confirmIfDue()
+		s.afterUnloggedStep(view, note)
 	} else {
 		record := step.record
 		step.record = nil
@@ -194,6 +190,9 @@ func (step *Step) viewAfter(view *View, note *ledger.Note, outcome state.Outcome
 		}
 	} else {
 		note.Finishes = view.Ledger.Unfinished()
+	}
+	if step.Logged() {
+		keepBest(view, note)
 	}
 	next.Ledger = view.Ledger.After(note)
 	return next
@@ -232,12 +231,6 @@ func (s *Session) Repeat(ctx context.Context, request *ledger.Request) (*Result,
 		current.State.Release()
 		return nil, err
 	}
-	result := &Result{State: current.State, Position: current.Position(), Summary: receipt.GetSummary()}
-	for _, summary := range current.Ledger.Recent {
-		if proto.Equal(summary.GetTime(), result.Summary.GetTime()) &&
-			proto.Equal(summary.GetPosition(), result.Summary.GetPosition()) {
-			result.Summary = summary
-		}
-	}
-	return result, nil
+	summary := current.Ledger.Journal.Complete(ctx, s.archive.Log().Objects(), receipt.GetSummary())
+	return &Result{State: current.State, Position: current.Position(), Summary: summary}, nil
 }

@@ -5,7 +5,9 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/server/internal/archive"
+	"github.com/optstate/optstate/server/internal/journal"
 	"github.com/optstate/optstate/server/internal/ledger"
+	"github.com/optstate/optstate/server/store"
 )
 
 // View is the session as its last commit left it, and never changes. Holding one costs nothing, so the values of its
@@ -148,12 +150,27 @@ func (s *Session) Applied(ctx context.Context, id *pb.RequestId) (bool, error) {
 	return receipt != nil, err
 }
 
-// Steps returns the summaries of the steps above a step number, or of the most recent if that is nil.
-func (s *Session) Steps(ctx context.Context, after *uint64, limit uint32) ([]*pb.StepSummary, error) {
-	if _, err := s.View(ctx); err != nil {
+// Steps lists the summaries of the steps that led to the current state.
+func (s *Session) Steps(ctx context.Context, request *pb.ListStepsRequest) ([]*pb.StepSummary, error) {
+	view, err := s.View(ctx)
+	if err != nil {
 		return nil, err
 	}
-	return s.archive.Steps(ctx, after, limit)
+	return s.archive.Steps(ctx, &view.Version, request)
+}
+
+// Curves sums up the steps that led to the current state.
+func (s *Session) Curves(ctx context.Context, request *pb.GetCurveRequest) (*pb.GetCurveResponse, error) {
+	view, err := s.View(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.archive.Curves(ctx, &view.Version, request)
+}
+
+// PastOf returns the Seed.Past of a fork from a kept state. It works also once the session has been closed.
+func (s *Session) PastOf(kept *Kept) func(store.Objects) (journal.Journal, error) {
+	return func(fork store.Objects) (journal.Journal, error) { return s.archive.CopyJournal(kept, fork) }
 }
 
 // Inspect shows what one step did to a slice of one tensor.

@@ -44,6 +44,7 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_Export_FullMethodName:          access.Read,
 	pb.OptimizerService_ListSteps_FullMethodName:       access.Read,
 	pb.OptimizerService_ListWorkers_FullMethodName:     access.Read,
+	pb.OptimizerService_GetCurve_FullMethodName:        access.Read,
 	pb.OptimizerService_InspectStep_FullMethodName:     access.Read,
 	pb.OptimizerService_VerifySession_FullMethodName:   access.Read,
 

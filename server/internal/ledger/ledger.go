@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"crypto/rand"
 	"maps"
-	"slices"
 	"strings"
 
 	"google.golang.org/protobuf/proto"
@@ -17,42 +16,41 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
+	"github.com/optstate/optstate/server/internal/journal"
 )
-
-const recentSteps = 256
 
 // Note is what an entry changes in the ledger.
 type Note = storagev1.Note
 
 type fields = storagev1.Ledger
 
-// Ledger has the getters of the stored message, but for the receipts, which Receipt looks up.
+// Ledger has the getters of the stored message, but for the receipts, which Receipt looks up, and the journal.
 type Ledger struct {
 	*fields
 	receipts receipts
-	// Recent holds the summaries of the latest steps, and is not stored.
-	Recent []*pb.StepSummary
+	Journal  journal.Journal
 }
 
 // NewID returns a random id for a session or a timeline.
 func NewID() string { return strings.ToLower(rand.Text()[:16]) }
 
-// New returns the ledger of a session that is being created. The parent may be nil.
-func New(parent *pb.Parent) *Ledger {
-	return &Ledger{fields: &fields{Id: NewID(), CreateTime: timestamppb.Now(), Parent: parent}}
+// New returns the ledger of a session that is being created. Only a fork has a parent, and steps in its past.
+func New(parent *pb.Parent, past journal.Journal) *Ledger {
+	return &Ledger{fields: &fields{Id: NewID(), CreateTime: timestamppb.Now(), Parent: parent}, Journal: past}
 }
 
 // FromStored takes over a message that was read from a snapshot.
-func FromStored(stored *storagev1.Ledger) *Ledger {
-	l := &Ledger{fields: stored, receipts: receipts{older: stored.GetReceipts()}}
-	stored.Receipts = nil
-	return l
+func FromStored(stored *storagev1.Ledger) (*Ledger, error) {
+	past, err := journal.FromStored(stored.GetJournal())
+	l := &Ledger{fields: stored, receipts: receipts{older: stored.GetReceipts()}, Journal: past}
+	stored.Receipts, stored.Journal = nil, nil
+	return l, err
 }
 
 // Stored returns the message for a snapshot, which must not be altered.
 func (l *Ledger) Stored() *storagev1.Ledger {
 	stored := l.shallowCopy().fields
-	stored.Receipts = l.receipts.all()
+	stored.Receipts, stored.Journal = l.receipts.all(), l.Journal.Stored()
 	return stored
 }
 
@@ -121,10 +119,9 @@ func (l *Ledger) After(note *Note) *Ledger {
 	if len(note.GetAddCheckpoints())+len(note.GetDeleteCheckpoints()) > 0 {
 		next.Checkpoints = checkpointsAfter(l.GetCheckpoints(), note)
 	}
-	if note.GetStepped() {
-		next.Recent = append(next.Recent[max(0, len(next.Recent)+1-recentSteps):], note.GetSummary())
-	}
 	next.Saves = savesAfter(l.GetSaves(), note)
+	next.UnjudgedMetrics = l.unjudgedAfter(note)
+	next.Journal = next.Journal.After(note)
 	next.receipts = l.receipts.after(note)
 	return next
 }
@@ -132,9 +129,7 @@ func (l *Ledger) After(note *Note) *Ledger {
 func (l *Ledger) startTimeline(at *pb.Position, cause string) {
 	l.Timeline = at.GetTimeline()
 	l.TimelineCause = cause
-	l.Recent = slices.DeleteFunc(slices.Clone(l.Recent), func(step *pb.StepSummary) bool {
-		return step.GetPosition().GetStep() > at.GetStep()
-	})
+	l.Journal = l.Journal.Through(at.GetStep())
 	// A worker that counted in a step which is now undone would otherwise be late for every round before it.
 	l.Members = maps.Clone(l.GetMembers())
 	for worker, member := range l.GetMembers() {
@@ -160,11 +155,18 @@ func (l *Ledger) WithLineage(lineage []*storagev1.Span) *Ledger {
 	return next
 }
 
+// WithJournal returns the ledger with another journal.
+func (l *Ledger) WithJournal(past journal.Journal) *Ledger {
+	next := *l
+	next.Journal = past
+	return &next
+}
+
 // WithPastOf returns the ledger of a session that goes back to an earlier state, whose ledger is given.
 func (l *Ledger) WithPastOf(earlier *Ledger) *Ledger {
 	next := l.WithLineage(earlier.GetLineage())
 	next.Origin = earlier.GetOrigin()
-	next.Recent = earlier.Recent
+	next.Journal = earlier.Journal
 	return next
 }
 

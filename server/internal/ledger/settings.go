@@ -39,7 +39,12 @@ func checkRetention(retention *pb.Retention) (*pb.Retention, error) {
 	if retention.Snapshots != nil && retention.GetSnapshots() == 0 {
 		return nil, fault.Invalid("retention must keep at least 1 snapshot")
 	}
-	return &pb.Retention{Bytes: retention.Bytes, Snapshots: retention.Snapshots}, nil
+	best, err := checkBest(retention.GetKeepBest())
+	stored := &pb.Retention{Bytes: retention.Bytes, Snapshots: retention.Snapshots, KeepBest: best}
+	if retention.GetKeepEvery() > 0 {
+		stored.KeepEvery = retention.KeepEvery
+	}
+	return stored, err
 }
 
 func checkRounds(rounds *pb.Rounds, rule optimizer.Rule) (*pb.Rounds, error) {

@@ -210,7 +210,7 @@ func (t *Table) recall(ctx context.Context) error {
 func (t *Table) lastSteps(ctx context.Context, last uint64, count int) ([]*pb.StepSummary, error) {
 	var summaries []*pb.StepSummary
 	for after := last - min(last, uint64(count)); after < last; {
-		page, err := t.session.Steps(ctx, &after, uint32(last-after))
+		page, err := t.session.Steps(ctx, &pb.ListStepsRequest{After: &after, Limit: uint32(last - after)})
 		if err != nil || len(page) == 0 {
 			return summaries, err
 		}

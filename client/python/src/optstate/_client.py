@@ -120,8 +120,8 @@ class Client:
             override: With `resume`, adopt a rule, tensors or hyperparameters that differ.
             worker: As in `open`, like `wire`, `wait_for` and `follow_rewinds`.
             options: Hyperparameters, such as lr and momentum, and the settings durability, keep_bytes,
-                keep_snapshots, and for rounds workers, quorum, deadline, max_staleness, worker_timeout, aggregate,
-                trim, clip, max_weight, outlier and fragments.
+                keep_snapshots, keep_every and keep_best, and for rounds workers, quorum, deadline, max_staleness,
+                worker_timeout, aggregate, trim, clip, max_weight, outlier and fragments.
         """
         settings = take_settings_and_wire(options, wire)
         rounds = (settings or session_pb2.Settings()).rounds

@@ -57,10 +57,15 @@ class History:
         self._mutate("DeleteCheckpoint", name=name)
 
     def history(self, *, after: int = 0) -> list[StepSummary]:
-        """Returns the summaries of the kept steps above `after`, in order."""
+        """Returns the summaries of the steps above `after` that led to the current state, in order.
+
+        They stay for the session's life. With `after=-1`, metrics from before the first step come too, as step 0.
+        """
         summaries: list[StepSummary] = []
-        while page := self._call("ListSteps", after=summaries[-1].step if summaries else after).steps:
+        start: dict[str, Any] = {"from_start": True} if after == -1 else {"after": after}
+        while page := self._call("ListSteps", **start).steps:
             summaries += map(StepSummary.read, page)
+            start = {"after": summaries[-1].step}
         return summaries
 
     def inspect(self, step: int, tensor: str = "", *, offset: int = 0, count: int = 16) -> StepDetail:
@@ -89,10 +94,15 @@ class History:
         *,
         step: int | None = None,
         checkpoint: str | None = None,
+        weights: str | None = None,
         replace: bool = False,
     ) -> None:
-        """Writes a state as one safetensors file, which appears whole or not at all."""
-        request = pb.ExportRequest(session=self.name, at=write_point(step, checkpoint))
+        """Writes a state as one safetensors file, which appears whole or not at all.
+
+        With `weights`, such as "model", the file holds only that attached module, as its `state_dict()` has it.
+        """
+        with blame(f"weights is {weights!r}"):
+            request = pb.ExportRequest(session=self.name, at=write_point(step, checkpoint), weights=weights)
         with blame(f"cannot export to {path}"):
             target = Path(path).expanduser()
             if target.exists() and not replace:

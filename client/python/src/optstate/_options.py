@@ -21,7 +21,7 @@ _AGGREGATES = {
     "median": session_pb2.AGGREGATE_MEDIAN,
     "trimmed": session_pb2.AGGREGATE_TRIMMED,
 }
-_RETENTION = {"keep_bytes": "bytes", "keep_snapshots": "snapshots"}
+_RETENTION = {"keep_bytes": "bytes", "keep_snapshots": "snapshots", "keep_every": "keep_every"}
 _DURATIONS = ("deadline", "worker_timeout")
 ROUND_SETTINGS = (
     *("workers", "quorum", "max_staleness", *_DURATIONS),
@@ -65,9 +65,15 @@ def _choose(value: Any, choices: Mapping[str, Any]) -> Any:
     return choices[value]
 
 
+def _replace_best(retention: session_pb2.Retention, wanted: Any) -> None:
+    if not isinstance(wanted, Mapping):
+        raise ValueError("it must map metrics to 'min' or 'max', as {'val_loss': 'min'} does")
+    retention.keep_best.update(dict.fromkeys(retention.keep_best, "off") | dict(wanted))
+
+
 def take_settings(options: dict[str, Any], base: session_pb2.Settings | None = None) -> session_pb2.Settings | None:
     """Removes the settings from keyword options, and lays them over `base`. Returns None if there are none."""
-    taken = {name: options.pop(name, None) for name in ("durability", *_RETENTION, *ROUND_SETTINGS)}
+    taken = {name: options.pop(name, None) for name in ("durability", "keep_best", *_RETENTION, *ROUND_SETTINGS)}
     given = {name: value for name, value in taken.items() if value is not None}
     if not given:
         return None
@@ -78,6 +84,8 @@ def take_settings(options: dict[str, Any], base: session_pb2.Settings | None = N
         with blame(f"{name} is {value!r}"):
             if name == "durability":
                 settings.durability = _choose(value, _DURABILITY)
+            elif name == "keep_best":
+                _replace_best(settings.retention, value)
             elif name in _RETENTION:
                 setattr(settings.retention, _RETENTION[name], value)
             elif name in _DURATIONS:

@@ -24,7 +24,7 @@ from optstate.flower._progress import Progress
 from optstate.flower._replies import Replies, Sent
 
 _log = logging.getLogger("flwr")
-_STORAGE = ("override", "durability", "keep_bytes", "keep_snapshots")
+_STORAGE = ("override", "durability", "keep_bytes", "keep_snapshots", "keep_every", "keep_best")
 _MAX_METRICS = 64
 _MAX_METRIC_NAME = 128
 
@@ -38,7 +38,7 @@ class Durable(FedAvg):
         buffers: The names of the arrays to average apart from the rule, in which * stands for any text. By default
             the running statistics. Integer and boolean arrays are always buffers.
         noise_multiplier, clipping_norm: Together they make the run differentially private.
-        options: override, durability, keep_bytes and keep_snapshots, as in `Client.create`.
+        options: override, durability, keep_bytes, keep_snapshots, keep_every and keep_best, as in `Client.create`.
     """
 
     _rule: ClassVar[str]

@@ -1,4 +1,5 @@
 from google.protobuf import duration_pb2 as _duration_pb2
+from optstate.v1 import curve_pb2 as _curve_pb2
 from optstate.v1 import save_pb2 as _save_pb2
 from optstate.v1 import session_pb2 as _session_pb2
 from optstate.v1 import state_pb2 as _state_pb2
@@ -277,24 +278,28 @@ class ForkResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("session", "at")
+    __slots__ = ("session", "at", "weights")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     session: str
     at: _session_pb2.Point
-    def __init__(self, session: _Optional[str] = ..., at: _Optional[_Union[_session_pb2.Point, _Mapping]] = ...) -> None: ...
+    weights: str
+    def __init__(self, session: _Optional[str] = ..., at: _Optional[_Union[_session_pb2.Point, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
-    __slots__ = ("data", "total_bytes", "position", "digest")
+    __slots__ = ("data", "total_bytes", "position", "digest", "excluded")
     DATA_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDED_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     total_bytes: int
     position: _session_pb2.Position
     digest: str
-    def __init__(self, data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., digest: _Optional[str] = ...) -> None: ...
+    excluded: int
+    def __init__(self, data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ..., position: _Optional[_Union[_session_pb2.Position, _Mapping]] = ..., digest: _Optional[str] = ..., excluded: _Optional[int] = ...) -> None: ...
 
 class ImportRequest(_message.Message):
     __slots__ = ("session", "data", "id", "changes", "settings", "buffers")
@@ -319,14 +324,16 @@ class ImportResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ...) -> None: ...
 
 class ListStepsRequest(_message.Message):
-    __slots__ = ("session", "after", "limit")
+    __slots__ = ("session", "after", "limit", "from_start")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    FROM_START_FIELD_NUMBER: _ClassVar[int]
     session: str
     after: int
     limit: int
-    def __init__(self, session: _Optional[str] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    from_start: bool
+    def __init__(self, session: _Optional[str] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., from_start: bool = ...) -> None: ...
 
 class ListStepsResponse(_message.Message):
     __slots__ = ("steps",)

@@ -148,12 +148,23 @@ class Settings(_message.Message):
     def __init__(self, durability: _Optional[_Union[Durability, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., rounds: _Optional[_Union[Rounds, _Mapping]] = ...) -> None: ...
 
 class Retention(_message.Message):
-    __slots__ = ("bytes", "snapshots")
+    __slots__ = ("bytes", "snapshots", "keep_every", "keep_best")
+    class KeepBestEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_EVERY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BEST_FIELD_NUMBER: _ClassVar[int]
     bytes: int
     snapshots: int
-    def __init__(self, bytes: _Optional[int] = ..., snapshots: _Optional[int] = ...) -> None: ...
+    keep_every: int
+    keep_best: _containers.ScalarMap[str, str]
+    def __init__(self, bytes: _Optional[int] = ..., snapshots: _Optional[int] = ..., keep_every: _Optional[int] = ..., keep_best: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Rounds(_message.Message):
     __slots__ = ("workers", "quorum", "deadline", "max_staleness", "worker_timeout", "aggregate", "trim", "clip", "max_weight", "outlier", "wire", "fragments", "declared")
@@ -260,16 +271,18 @@ class StepRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., last: _Optional[int] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("name", "step", "create_time", "automatic")
+    __slots__ = ("name", "step", "create_time", "automatic", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
     AUTOMATIC_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     step: int
     create_time: _timestamp_pb2.Timestamp
     automatic: bool
-    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., automatic: bool = ...) -> None: ...
+    value: float
+    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., automatic: bool = ..., value: _Optional[float] = ...) -> None: ...
 
 class StepSummary(_message.Message):
     __slots__ = ("position", "time", "gradient_norm", "velocity_norm", "displacement_norm", "lr", "metrics", "contributors", "left_out")
