@@ -45,6 +45,13 @@ def _distilgpt2() -> tuple[Shape, ...]:
     return ((50257, width), (1024, width), *(attention + feed_forward) * 6, *norm)
 
 
+def _blocks(width: int, layers: int, tokens: int) -> tuple[Shape, ...]:
+    """A transformer's embedding and layers."""
+    matrices = ((3 * width, width), (width, width), (4 * width, width), (width, 4 * width))
+    layer = [shape for matrix in matrices for shape in (matrix, matrix[:1])] + [(width,)] * 4
+    return ((tokens, width), *layer * layers)
+
+
 K1 = Model("1k", ((1_000,),), 200, 1000, 4096)
 M1 = Model("1M", ((1_000_000,),), 20, 100, 402)
 M5 = Model("5M", ((5_000_000,),), 3, 6, 14)
@@ -55,6 +62,10 @@ M250 = Model("250M", ((250_000_000,),), 3, 3, 8)
 HUGE = Model("2.01 GiB tensor", ((540_000_000,),), 2, 1, 1)
 RESNET18 = Model("ResNet-18", _resnet18(), 4, 12, 24)
 DISTILGPT2 = Model("distilgpt2", _distilgpt2(), 3, 4, 16)
+# Their counts are of saves.
+BLOCKS_1M = Model("1M", _blocks(128, 4, 1_600), 3, 15, 0)
+BLOCKS_23M = Model("23M", _blocks(512, 6, 8_000), 2, 5, 0)
+BLOCKS_250M = Model("250M", _blocks(1024, 18, 22_700), 1, 3, 0)
 
 # The counts that torchvision and Transformers report.
 assert (len(RESNET18.shapes), RESNET18.size) == (62, 11_689_512)

@@ -120,6 +120,10 @@ class Server:
         """Returns the most bytes that the process has had resident, shared memory included."""
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0])
 
+    def bytes_written(self) -> int:
+        """Returns how much the process has sent to disks."""
+        return int(re.findall(r"^write_bytes: (\d+)", Path(f"/proc/{self.pid}/io").read_text(), re.MULTILINE)[0])
+
     def disk_use(self) -> int:
         # A file that is pruned while du runs makes it fail, but it still prints the total.
         return int(subprocess.run(["du", "-sB1", self.data], capture_output=True).stdout.split()[0])

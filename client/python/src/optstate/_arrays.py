@@ -33,6 +33,10 @@ def code_of(dtype: np.dtype[Any]) -> state_pb2.DType:
     return _CODES[dtype.name]  # type: ignore[return-value]
 
 
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in _CODES
+
+
 def as_array(name: str, values: ArrayLike) -> Array:
     """Returns values as an array of a type that the wire carries."""
     with blame(f"tensor {name!r}"):
@@ -42,7 +46,7 @@ def as_array(name: str, values: ArrayLike) -> Array:
             array = np.asarray(values)
         except RuntimeError as error:  # A PyTorch tensor that requires grad.
             raise ValueError(error) from error
-    if array.dtype.name not in _CODES:
+    if not is_storable(array.dtype):
         raise InvalidArgument(f"tensor {name!r} holds {array.dtype}, not real numbers of a supported type")
     return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
 

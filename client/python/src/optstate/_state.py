@@ -147,6 +147,9 @@ class Download:
             raise StreamEnded
         first = service_pb2.DownloadStateResponse.FromString(encoded)
         head = first.state
+        if head.rule == NO_RULE:  # The server calls them buffers, since no rule moves them.
+            for tensor in head.tensors:
+                tensor.buffer = False
         likes = {t.name: np.broadcast_to(np.zeros((), dtype_of(t.dtype)), tuple(t.shape)) for t in head.tensors}
         values = Assembler(likes)
         for reply in chain([encoded], replies):

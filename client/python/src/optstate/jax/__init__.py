@@ -2,5 +2,6 @@
 
 from optstate.jax._diloco import DiLoCo
 from optstate.jax._optimizer import Optimizer
+from optstate.jax._run import Run
 
-__all__ = ["DiLoCo", "Optimizer"]
+__all__ = ["DiLoCo", "Optimizer", "Run"]
