@@ -133,6 +133,9 @@ class Client:
         state = parameters if isinstance(parameters, State) else State(named("parameters", parameters))
         if rule and state.rule and rule != state.rule:
             raise InvalidArgument(f"the state is of rule {state.rule}, not {rule}; fork its session to convert it")
+        if not rule and not state.rule and (options or groups):
+            given = next(iter(options), "groups")
+            raise InvalidArgument(f"{given} is given, but no rule; name one, such as rule='adamw'")
         state = replace(
             state,
             rule=rule or state.rule or NO_RULE,
