@@ -68,7 +68,7 @@ def test_an_optax_chain_killed_in_every_iteration_ends_with_the_same_bits(client
             pass
     assert bits(run.state) == bits(expected)
     assert bits(optstate.jax.Run(client, name, fresh()).state) == bits(expected)
-    assert {(2, 1), (4, 3), (7, 6)} <= {(each.step, each.metrics["step"]) for each in run.session.history()}
+    assert [(each.step, each.metrics["step"]) for each in run.session.history()] == [(k + 1, k) for k in range(7)]
 
 
 def test_any_leaf_comes_back_as_it_was(client, name):
