@@ -104,21 +104,9 @@ func (h *Handle) SetRetention(ctx context.Context, retention *Retention) (*Info,
 	return h.update(ctx, &pb.UpdateSessionRequest{Session: h.name, Retention: retention})
 }
 
-// SetRounds changes when the rounds of a session with workers close.
-func (h *Handle) SetRounds(ctx context.Context, rounds Rounds) (*Info, error) {
-	return h.update(ctx, &pb.UpdateSessionRequest{Session: h.name, Rounds: rounds.message()})
-}
-
 func (h *Handle) update(ctx context.Context, request *pb.UpdateSessionRequest) (*Info, error) {
 	response, err := changeWithID(ctx, h, h.client.api.UpdateSession, request, &request.Id)
 	return response.GetSession(), err
-}
-
-// Evict frees the name of a worker that will not come back, so that rounds stop waiting for it.
-func (h *Handle) Evict(ctx context.Context, worker string) error {
-	request := &pb.LeaveRequest{Session: h.name, Worker: worker, Force: true}
-	_, err := changeWithID(ctx, h, h.client.api.Leave, request, &request.Id)
-	return err
 }
 
 // Delete removes the session with its history and checkpoints.

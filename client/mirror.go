@@ -41,6 +41,8 @@ type entry struct {
 	// parameter describes the tensor. Its Data is the live parameters.
 	parameter Tensor
 	slots     [len(mirroredSlots)]doubleBuffer
+	// quantized is nil unless the tensor travels in blocks.
+	quantized *quantized
 }
 
 type doubleBuffer struct {
@@ -115,6 +117,9 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 	if slot < 0 {
 		return badReply("the %s of tensor %q was not asked for", tensor.SlotName(chunk.GetSlot()), e.name)
 	}
+	if tensor.BlockBits(chunk.GetEncoding()) > 0 && slot == parametersSlot {
+		return e.addDifference(chunk)
+	}
 	b := e.spare(slot)
 	var latest []byte
 	if wire.IsPlain(chunk, e.parameter.DType) {
@@ -161,6 +166,9 @@ func (m *mirror) commit() error {
 	}
 	for _, e := range m.entries {
 		changed := e.slots[parametersSlot].live == nil
+		if b := &e.slots[parametersSlot]; e.quantized != nil && b.filled > 0 {
+			copy(tensor.Bytes(e.quantized.held), b.spare)
+		}
 		for i := range e.slots {
 			if b := &e.slots[i]; b.filled > 0 {
 				b.live, b.spare, b.liveSum, changed = b.spare, b.live, b.spareSum, true

@@ -15,6 +15,7 @@ import (
 type SessionOption func(*sessionConfig)
 
 type sessionConfig struct {
+	workerConfig
 	resume, override bool
 	settings         *Settings
 	worker           string

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
 	"github.com/optstate/optstate/optimizer"
 )
@@ -32,13 +33,14 @@ type Session struct {
 	// unsettled says that a step under the current number may have been applied.
 	unsettled bool
 
-	rule     optimizer.Rule
-	position *Position
-	groups   []*Hyperparameters
-	extra    []byte
-	mirror   *mirror
-	resumed  bool
-	joined   *Joined
+	rule       optimizer.Rule
+	position   *Position
+	groups     []*Hyperparameters
+	extra      []byte
+	mirror     *mirror
+	resumed    bool
+	joined     *Joined
+	heartbeats heartbeats
 }
 
 // Create starts a session from a state and opens it. If the name is taken it fails with [ErrExists],
@@ -105,8 +107,9 @@ func afterChange(err error) error {
 }
 
 // Close ends the session's stream and frees its spare memory. The run stays on the server, and a worker
-// keeps its name: see [Session.Leave]. A later step opens another stream.
+// keeps its name but falls silent: see [Session.Leave]. A later step opens another stream.
 func (s *Session) Close() {
+	s.stopHeartbeats()
 	s.stream.close()
 	s.mirror.dropSpares()
 }
@@ -170,12 +173,19 @@ func (s *Session) downloadRequest(workerExtra bool) *pb.DownloadStateRequest {
 }
 
 func (s *Session) adopt(d *download) {
+	previous := s.mirror
+	if s.position.GetTimeline() != d.position.GetTimeline() {
+		previous = nil
+	}
 	s.rule, s.position, s.groups, s.extra = d.Rule, d.position, d.Groups, d.Extra
 	if s.config.worker != "" {
 		s.extra = d.WorkerExtra[s.config.worker]
 	}
 	s.mirror = newMirror(d, s.config.velocity)
 	s.mirror.unwatched = s.config.worker != "" // Its slices are its to train in, since every round replaces them all.
+	if tensor.BlockBits(s.config.replyAs) > 0 {
+		s.mirror.quantize(previous)
+	}
 }
 
 func (s *Session) nextRequest() { s.number, s.unsettled = s.number+1, false }
@@ -196,27 +206,4 @@ func (s *Session) Upload(ctx context.Context, state *State) error {
 		return err
 	}
 	return afterChange(s.Refresh(ctx))
-}
-
-// Join takes the worker's name again, after [Session.Leave] or [ErrDisplaced], and refreshes the session.
-func (s *Session) Join(ctx context.Context) error {
-	s.nextRequest()
-	defer s.nextRequest()
-	joined, err := change(ctx, s.client, s.client.api.Join, &pb.JoinRequest{Session: s.name, Worker: s.config.worker, Id: s.requestID()})
-	if err != nil {
-		return err
-	}
-	if err := s.load(ctx, false); err != nil {
-		return afterChange(err)
-	}
-	s.joined, s.extra = joined, joined.GetExtra()
-	return nil
-}
-
-// Leave gives up the worker's name, so that rounds that have their quorum no longer wait for it.
-func (s *Session) Leave(ctx context.Context) error {
-	s.nextRequest()
-	defer s.nextRequest()
-	_, err := change(ctx, s.client, s.client.api.Leave, &pb.LeaveRequest{Session: s.name, Worker: s.config.worker, Id: s.requestID()})
-	return err
 }

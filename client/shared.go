@@ -14,9 +14,6 @@ const (
 	// A step passes through a few extents again and again, which therefore stay in the cache.
 	extentBytes = 2 << 20
 	extents     = 4
-	// A smaller step fills only a part of each, so that the server and the disk start early.
-	minMessageBytes = 512 << 10
-	minMessages     = 8
 	// A round's workers send at the same time, so each takes less of the cache.
 	workerExtents, workerExtentBytes = 2, 1 << 20
 )
@@ -37,17 +34,17 @@ func (t *stepStream) share() error {
 
 // exchangeShared is exchange with the values in shared memory. The server answers each message at once, so
 // one goroutine both fills extents and empties those that come back.
-func (t *stepStream) exchangeShared(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
+func (t *stepStream) exchangeShared(r *stepRequest, answer *mirror, onWait func(*Round)) (*Commit, error) {
 	var free []*pb.Extent
-	count, length := uint32(extents), uint32(min(max(r.size()/minMessages, minMessageBytes), extentBytes))
+	count, length := uint32(extents), uint32(extentBytes)
 	if r.header.GetWorker() != "" {
-		count, length = workerExtents, min(length, workerExtentBytes)
+		count, length = workerExtents, workerExtentBytes
 	}
 	for i := range count {
 		free = append(free, &pb.Extent{Offset: (count - 1 - i) * extentBytes, Length: length})
 	}
 	receive := func() (*pb.StepResponse, error) {
-		part, err := t.receivePart(r, take, onWait)
+		part, err := t.receivePart(r, answer, onWait)
 		if returned := part.GetReturned(); returned != nil {
 			if _, inside := t.region.Slice(returned.GetOffset(), returned.GetLength()); !inside || returned.GetLength() != length {
 				return nil, badReply("the server returned shared memory that it was not lent")

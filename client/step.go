@@ -28,8 +28,8 @@ type stepRequest struct {
 // of the parameters. A tensor that is left out does not move, and a buffer among the gradients is set to
 // the value given. The caller may reuse its slices once Step returns.
 //
-// A worker gives every gradient and buffer, and its step returns when its round closes. If that had already
-// closed, the commit is Late: the contribution did not count, and the session holds the current parameters.
+// A worker gives every gradient and buffer of its [Session.Fragment], and its step returns when its round closes.
+// If the contribution did not count, the commit is Late and says why, and the session holds the current parameters.
 //
 // After [ErrOutcomeUnknown] the copy is as it was, and either way on is safe. The same step again is applied
 // exactly once. Another step is applied only if the first was not, and otherwise fails with [ErrStale].
@@ -76,9 +76,13 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 	if err := r.edits.begin(); err != nil {
 		return nil, err
 	}
+	if s.config.worker != "" {
+		s.prepareContribution(r)
+	}
+	onWait := s.waitReporter(ctx)
 	err = s.client.retry(ctx, &r.attempt, func() (err error) {
 		m.begin()
-		if commit, err = s.stream.exchange(ctx, r, m.receive, s.config.onWait); err != nil {
+		if commit, err = s.stream.exchange(ctx, r, m, onWait); err != nil {
 			return err
 		}
 		return s.accept(ctx, r, commit)
@@ -87,6 +91,9 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 		return nil, edit
 	} else if err != nil {
 		return nil, s.failed(r, err)
+	}
+	if s.config.worker != "" {
+		s.concludeContribution(ctx, r, commit)
 	}
 	s.nextRequest()
 	return commit, nil
@@ -158,18 +165,19 @@ func (r *stepRequest) list(m *mirror, values Tensors, slot pb.Slot) error {
 // accept moves the session to a commit's position.
 func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) error {
 	timeline := cmp.Or(commit.GetSummary().GetPosition(), commit.GetPosition()).GetTimeline()
-	if commit.GetPosition().GetTimeline() != timeline {
+	if commit.GetPosition().GetTimeline() != timeline && !r.header.GetFollowRewinds() {
 		return r.outlived()
 	}
 	overtaken := commit.GetRepeated() && s.config.worker == "" && commit.GetPosition().GetStep() > r.header.GetStep()+1
-	if overtaken || int(commit.GetTensorCount()) != len(s.mirror.entries) {
+	rewound := commit.GetPosition().GetTimeline() != r.header.GetTimeline() && s.config.worker != ""
+	if overtaken || rewound || int(commit.GetTensorCount()) != len(s.mirror.entries) {
 		// Another writer has changed what an answer does not carry.
 		d, err := s.client.download(ctx, s.downloadRequest(s.config.worker != ""))
 		if err != nil {
 			r.unknown = true
 			return err
 		}
-		if d.position.GetTimeline() != timeline {
+		if d.position.GetTimeline() != timeline && !r.header.GetFollowRewinds() {
 			return r.outlived()
 		}
 		s.adopt(d)
@@ -206,7 +214,7 @@ func (s *Session) failed(r *stepRequest, err error) error {
 		s.unsettled = false
 		e.Message = "an earlier request whose outcome was unknown had reached the server, so this one was not applied; " +
 			"call Refresh and take the gradient again"
-	case pb.Reason_REASON_ROUND_DISCARDED:
+	case pb.Reason_REASON_ROUND_DISCARDED, pb.Reason_REASON_BELOW_QUORUM:
 		s.nextRequest()
 	case pb.Reason_REASON_STALE_STEP, pb.Reason_REASON_TIMELINE_CHANGED:
 		e.Message += " (Refresh continues from there)"

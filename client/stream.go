@@ -11,6 +11,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/shm"
+	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/internal/wire"
 )
 
@@ -38,9 +39,9 @@ func (t *stepStream) close() {
 	t.stream, t.cancel, t.region, t.asked = nil, nil, nil, false
 }
 
-// exchange makes one try at a step. It hands the provisional answer to take, and has finished with the
+// exchange makes one try at a step. It hands the provisional answer to the mirror, and has finished with the
 // request's memory when it returns.
-func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (commit *Commit, err error) {
+func (t *stepStream) exchange(ctx context.Context, r *stepRequest, answer *mirror, onWait func(*Round)) (commit *Commit, err error) {
 	var streamCtx context.Context
 	if t.stream == nil {
 		// The stream outlives this call, whose context ends it only while the call lasts.
@@ -61,13 +62,13 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 		if err := t.share(); err != nil {
 			return nil, err
 		} else if t.region != nil {
-			return t.exchangeShared(r, take, onWait)
+			return t.exchangeShared(r, answer, onWait)
 		}
 	}
 	// A failure to send ends the stream, and receiving reports why.
 	if r.size() <= inlineBytes {
 		r.delivered = t.pack(r, nil) == nil
-		return t.receive(r, take, onWait)
+		return t.receive(r, answer, onWait)
 	}
 	delivered := make(chan bool, 1)
 	go func() { delivered <- t.pack(r, nil) == nil }()
@@ -77,7 +78,7 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, take func(*pb
 		}
 		r.delivered = <-delivered
 	}()
-	return t.receive(r, take, onWait)
+	return t.receive(r, answer, onWait)
 }
 
 func (r *stepRequest) size() (bytes int) {
@@ -103,7 +104,11 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 		packer.Share(t.region.Bytes, borrow)
 	}
 	for _, run := range r.runs {
-		if err := packer.Add(run); err != nil {
+		add := packer.Add
+		if tensor.BlockBits(run.DType) > 0 {
+			add = packer.AddBlocks
+		}
+		if err := add(run); err != nil {
 			return err
 		}
 	}
@@ -115,22 +120,25 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 	return packer.Finish(send)
 }
 
-func (t *stepStream) receive(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*Commit, error) {
+func (t *stepStream) receive(r *stepRequest, answer *mirror, onWait func(*Round)) (*Commit, error) {
 	for {
-		if part, err := t.receivePart(r, take, onWait); err != nil || part.GetCommit() != nil {
+		if part, err := t.receivePart(r, answer, onWait); err != nil || part.GetCommit() != nil {
 			return part.GetCommit(), err
 		}
 	}
 }
 
-// receivePart returns one message of an answer, having handed its chunks to take.
-func (t *stepStream) receivePart(r *stepRequest, take func(*pb.Chunk) error, onWait func(*Round)) (*pb.StepResponse, error) {
+// receivePart returns one message of an answer, having handed its chunks to the mirror.
+func (t *stepStream) receivePart(r *stepRequest, answer *mirror, onWait func(*Round)) (*pb.StepResponse, error) {
 	part := wire.Borrowed[*pb.StepResponse]{Message: &pb.StepResponse{}}
 	defer part.Release()
 	if err := t.stream.RecvMsg(&part); errors.Is(err, io.EOF) {
 		return nil, status.Error(codes.Unavailable, "the stream ended before the step's commit")
 	} else if err != nil {
 		return nil, err
+	}
+	if part.Message.GetDiscard() && answer != nil {
+		answer.begin()
 	}
 	for _, chunk := range part.Message.GetChunks() {
 		if extent := chunk.GetShared(); extent != nil {
@@ -140,7 +148,7 @@ func (t *stepStream) receivePart(r *stepRequest, take func(*pb.Chunk) error, onW
 			}
 			chunk.Data, chunk.Shared = data, nil
 		}
-		if err := take(chunk); err != nil {
+		if err := answer.receive(chunk); err != nil {
 			return nil, err
 		}
 	}

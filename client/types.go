@@ -1,10 +1,7 @@
 package client
 
 import (
-	"time"
-
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 )
@@ -58,26 +55,12 @@ type Settings struct {
 	Rounds *Rounds
 }
 
-// Rounds says when the contributions of several workers become one step.
-type Rounds struct {
-	// A round closes as soon as this many have contributed.
-	Workers uint32
-	// It also closes with this many, once the deadline has passed or the others have left. Workers if 0.
-	Quorum uint32
-	// Deadline counts from a round's first contribution.
-	Deadline time.Duration
-	// A contribution computed up to this many steps ago still counts.
-	MaxStaleness uint32
-}
-
 // SettingsOf returns a copy of a session's settings, to change for a fork or for [Handle.SetRounds].
 func SettingsOf(info *Info) Settings {
 	stored := info.GetSettings()
 	settings := Settings{Durability: stored.GetDurability(), Retention: &Retention{}}
 	proto.Merge(settings.Retention, stored.GetRetention())
-	if r := stored.GetRounds(); r != nil {
-		settings.Rounds = &Rounds{r.GetWorkers(), r.GetQuorum(), r.GetDeadline().AsDuration(), r.GetMaxStaleness()}
-	}
+	settings.Rounds = roundsOf(stored.GetRounds())
 	return settings
 }
 
@@ -86,20 +69,6 @@ func (s *Settings) message() *pb.Settings {
 		return nil
 	}
 	return &pb.Settings{Durability: s.Durability, Retention: s.Retention, Rounds: s.Rounds.message()}
-}
-
-func (r *Rounds) message() *pb.Rounds {
-	if r == nil {
-		return nil
-	}
-	rounds := &pb.Rounds{Workers: r.Workers, MaxStaleness: r.MaxStaleness}
-	if r.Quorum != 0 {
-		rounds.Quorum = new(r.Quorum)
-	}
-	if r.Deadline != 0 {
-		rounds.Deadline = durationpb.New(r.Deadline)
-	}
-	return rounds
 }
 
 // Point selects a kept state of a session. The zero Point is the current state.

@@ -15,7 +15,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/optstate/optstate/client"
-	"github.com/optstate/optstate/internal/tensor"
 )
 
 type object = map[string]any
@@ -78,7 +77,7 @@ func plainValue(field protoreflect.FieldDescriptor, value protoreflect.Value) an
 		if field.Name() == "durability" {
 			return durabilityName(client.Durability(v))
 		}
-		return tensor.TypeName(client.DType(v))
+		return enumWords(field.Enum(), v)
 	case protoreflect.Message:
 		switch known := v.Interface().(type) {
 		case *timestamppb.Timestamp:
@@ -91,6 +90,18 @@ func plainValue(field protoreflect.FieldDescriptor, value protoreflect.Value) an
 	default:
 		return v
 	}
+}
+
+// enumName returns a value of the protocol as a word, such as "late".
+func enumName(value protoreflect.Enum) string { return enumWords(value.Descriptor(), value.Number()) }
+
+func enumWords(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
+	value := enum.Values().ByNumber(number)
+	if value == nil {
+		return sprint(number)
+	}
+	prefix := strings.TrimSuffix(string(enum.Values().ByNumber(0).Name()), "UNSPECIFIED")
+	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
 }
 
 // plainNumber returns NaN and the infinities, which JSON lacks, as strings.

@@ -104,6 +104,7 @@ func rootCommand() *cobra.Command {
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
 		stepsCommand(), inspectCommand(), verifyCommand(), recoverCommand(), retentionCommand(),
+		workersCommand(), roundsCommand(), evictCommand(),
 	)
 	bindEnv(root)
 	return root

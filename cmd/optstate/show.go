@@ -1,10 +1,8 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -60,19 +58,4 @@ func (p *page) session(info *client.Info) {
 		p.row()
 		p.checkpoints(info.GetCheckpoints())
 	}
-}
-
-func (p *page) rounds(info *client.Info) {
-	rounds := client.SettingsOf(info).Rounds
-	if rounds == nil {
-		return
-	}
-	p.row("workers:", fmt.Sprintf("%d (quorum %d, deadline %v, staleness up to %d)",
-		rounds.Workers, cmp.Or(rounds.Quorum, rounds.Workers), rounds.Deadline, rounds.MaxStaleness))
-	missing := info.GetRound().GetMissing()
-	if unnamed := info.GetRound().GetUnnamed(); unnamed > 0 {
-		missing = append(missing, fmt.Sprintf("%d not joined", unnamed))
-	}
-	p.row("contributed:", cmp.Or(strings.Join(info.GetRound().GetContributed(), ", "), "-"))
-	p.row("waiting for:", cmp.Or(strings.Join(missing, ", "), "-"))
 }

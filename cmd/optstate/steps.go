@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -48,6 +49,9 @@ func (p *page) steps(steps []*client.StepSummary) {
 		workers := join(step.GetContributors(), " ", func(c *client.Contributor) string {
 			return fmt.Sprintf("%s=%v", c.GetWorker(), c.GetWeight())
 		})
+		for _, c := range step.GetLeftOut() {
+			workers = strings.TrimSpace(fmt.Sprintf("%s (%s: %s)", workers, c.GetWorker(), enumName(c.GetOutcome())))
+		}
 		p.row(step.GetPosition().GetStep(), formatTime(step.GetTime()), step.GetLr(),
 			formatNorm(step.GetGradientNorm()), formatNorm(step.GetVelocityNorm()), formatNorm(step.GetDisplacementNorm()),
 			cmp.Or(formatPairs(step.GetMetrics()), "-"), cmp.Or(workers, "-"))
