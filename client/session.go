@@ -70,6 +70,9 @@ func (c *Client) Create(ctx context.Context, name string, state *State, options 
 		return nil, err
 	}
 	s, err := open(ctx, h, config, response.GetResumed())
+	if response.GetResumed() && errors.Is(err, ErrResumeMismatch) && !config.override { // Nothing has changed.
+		return nil, err
+	}
 	return s, afterChange(err)
 }
 

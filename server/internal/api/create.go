@@ -17,6 +17,7 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/registry"
+	"github.com/optstate/optstate/server/internal/round/settings"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/statefile"
 	"github.com/optstate/optstate/server/internal/stepio"
@@ -160,7 +161,8 @@ func (s *Service) Fork(ctx context.Context, request *pb.ForkRequest) (*pb.ForkRe
 		seed: func(pool *state.Pool) (seed committer.Seed, err error) {
 			at := committer.OrWhole(request.GetAt())
 			err = s.reading(ctx, request, at, func(kept found) (err error) {
-				seed.Settings = cmp.Or(request.GetSettings(), kept.now.GetSettings())
+				seed.Settings = proto.CloneOf(cmp.Or(request.GetSettings(), kept.now.GetSettings()))
+				seed.Settings.Rounds = settings.Inherit(seed.Settings.GetRounds(), kept.now.GetSettings().GetRounds())
 				seed.Parent = &pb.Parent{Session: request.GetSession(), Step: kept.State.Step, Id: kept.now.GetId()}
 				seed.Cause = fmt.Sprintf("fork of %s at step %d", request.GetSession(), kept.State.Step)
 				seed.NoisedSteps, seed.Past = kept.now.GetNoisedSteps(), kept.session.PastOf(kept.Kept)

@@ -21,7 +21,7 @@ func Agree(session, worker string, rounds, expected *pb.Rounds) error {
 			continue
 		}
 		declared, given := rounds.GetDeclared(), inWords(expected, field)
-		if declared == nil && (field.Name() == "wire" || field.Name() == "fragments") {
+		if field.Name() == "wire" || field.Name() == "fragments" { // Only a fork can have others than were declared.
 			declared = rounds
 		}
 		if declared != nil && given != inWords(declared, field) && given != inWords(rounds, field) {
