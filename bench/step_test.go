@@ -54,11 +54,15 @@ func BenchmarkStep(b *testing.B) {
 	}{{"1k", 1_000}, {"1M", 1_000_000}, {"25M", 25_000_000}} {
 		gradient := servertest.Normal[float32](rand.New(rand.NewPCG(1, 2)), size.elements)
 		b.Run(size.name+"/plain-grpc", func(b *testing.B) { measure(b, plainStep(b, gradient)) })
-		b.Run(size.name+"/durable", func(b *testing.B) { measure(b, ourStep(b, gradient, "127.0.0.1:0", 1, pb.Durability_DURABILITY_STEP)) })
+		b.Run(size.name+"/durable", func(b *testing.B) {
+			measure(b, ourStep(b, gradient, "127.0.0.1:0", 1, pb.Durability_DURABILITY_STEP))
+		})
 		b.Run(size.name+"/durable-1000-tensors", func(b *testing.B) {
 			measure(b, ourStep(b, gradient, "127.0.0.1:0", 1000, pb.Durability_DURABILITY_STEP))
 		})
-		for name, durability := range map[string]pb.Durability{"durable": pb.Durability_DURABILITY_STEP, "checkpoint": pb.Durability_DURABILITY_CHECKPOINT} {
+		for name, durability := range map[string]pb.Durability{
+			"durable": pb.Durability_DURABILITY_STEP, "checkpoint": pb.Durability_DURABILITY_CHECKPOINT,
+		} {
 			b.Run(size.name+"/shared-"+name, func(b *testing.B) {
 				measure(b, ourStep(b, gradient, "unix:"+filepath.Join(b.TempDir(), "s"), 1, durability))
 			})
@@ -93,8 +97,13 @@ func ourStep(b *testing.B, gradient []float32, address string, tensors int, dura
 	for part := range slices.Chunk(gradient, len(gradient)/tensors) {
 		gradients[fmt.Sprint("layer.", len(gradients))] = client.NewTensor(part)
 	}
-	state := &client.State{Rule: optimizer.SGD, Parameters: gradients, Groups: []*client.Hyperparameters{{Lr: new(lr), Momentum: new(momentum), Nesterov: new(true)}}}
-	s := servertest.Create(b, servertest.Connect(b, process.Address), "run", state, client.WithSettings(client.Settings{Durability: durability}))
+	state := &client.State{
+		Rule: optimizer.SGD, Parameters: gradients, Groups: []*client.Hyperparameters{
+			{Lr: new(lr), Momentum: new(momentum), Nesterov: new(true)},
+		},
+	}
+	s := servertest.Create(b, servertest.Connect(b, process.Address), "run", state,
+		client.WithSettings(client.Settings{Durability: durability}))
 	b.Cleanup(s.Close)
 	return func() error {
 		_, err := s.Step(b.Context(), gradients)

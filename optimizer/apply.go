@@ -129,7 +129,8 @@ func loopOf[T Float](d *definition) loop[T] {
 func (s *Slots[T]) checkLengths(used SlotSet, want int) error {
 	for slot := range used.All() {
 		if got := len(*s.At(slot)); got != want {
-			return fmt.Errorf("the gradient has length %d, but there are %d elements in the %s", want, got, slot.words())
+			return fmt.Errorf("the gradient has length %d, but there are %d elements in the %s",
+				want, got, slot.words())
 		}
 	}
 	return nil

@@ -8,7 +8,9 @@ import (
 
 // decayingStep begins the plan of a rule that, like PyTorch's, can maximize and add weight decay to the gradient.
 func decayingStep(kind kernel.Kind, h Hyperparameters) kernel.Step {
-	step := kernel.Step{Kind: kind, Rate: h.LR, Sign: 1, WeightDecay: h.WeightDecay, Decays: h.WeightDecay != 0, Eps: h.Eps}
+	step := kernel.Step{
+		Kind: kind, Rate: h.LR, Sign: 1, WeightDecay: h.WeightDecay, Decays: h.WeightDecay != 0, Eps: h.Eps,
+	}
 	if h.Maximize {
 		step.Sign = -1
 	}

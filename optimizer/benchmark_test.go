@@ -58,7 +58,8 @@ func benchmarkRule(b *testing.B, rule optimizer.Rule, gradient []float32) {
 			src, dst = zeroSlots[float32](len(gradient)), zeroSlots[float32](len(gradient))
 		}
 		src, dst = dst, src
-		u := rule.Plan(s.Hyperparameters, optimizer.Progress{Updates: 9, HasVelocity: true}).ForModelSize(4 * int64(len(gradient)))
+		u := rule.Plan(s.Hyperparameters, optimizer.Progress{Updates: 9,
+			HasVelocity: true}).ForModelSize(4 * int64(len(gradient)))
 		return applyInChunks(u, dst, src, gradient, 128<<10)
 	})
 }
@@ -67,7 +68,8 @@ func BenchmarkProbe(b *testing.B) {
 	for _, size := range benchmarkSizes {
 		b.Run(size.name, func(b *testing.B) {
 			rng := rand.New(rand.NewPCG(1, 1))
-			probe, x, v := noise[float32](rng, size.length), noise[float32](rng, size.length), noise[float32](rng, size.length)
+			probe, x, v := noise[float32](rng, size.length), noise[float32](rng, size.length),
+				noise[float32](rng, size.length)
 			for b.Loop() {
 				optimizer.Probe(probe, x, v, 0.9)
 			}
@@ -75,7 +77,8 @@ func BenchmarkProbe(b *testing.B) {
 	}
 }
 
-// BenchmarkChunksOnCores does to each chunk what a server does: it updates it, hashes it twice, and copies it for the log.
+// BenchmarkChunksOnCores does to each chunk what a server does: it updates it, hashes it twice, and copies it for
+// the log.
 func BenchmarkChunksOnCores(b *testing.B) {
 	const n, chunk = 25_000_000, 128 << 10
 	array := func() []float32 { return slices.Repeat([]float32{1}, n) }
@@ -91,7 +94,8 @@ func BenchmarkChunksOnCores(b *testing.B) {
 						cut := func(s optimizer.Slots[float32]) optimizer.Slots[float32] {
 							end := at + chunk
 							return optimizer.Slots[float32]{
-								Parameters: s.Parameters[at:end], Velocity: s.Velocity[at:end], SecondMoment: s.SecondMoment[at:end],
+								Parameters: s.Parameters[at:end], Velocity: s.Velocity[at:end],
+								SecondMoment: s.SecondMoment[at:end],
 							}
 						}
 						copy(kept, gradient[at:])

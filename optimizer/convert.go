@@ -45,7 +45,8 @@ func (r Rule) Inherit(other Hyperparameters) Hyperparameters {
 func ConvertVelocity[T Float](v []T, from, to Rule, lr float64) error {
 	for _, r := range []Rule{from, to} {
 		if r.definition().velocity == 0 {
-			return fmt.Errorf("cannot convert the velocity of rule %q, which is not a sum of gradients or a displacement", r)
+			return fmt.Errorf("cannot convert the velocity of rule %q, which is not a sum of gradients or a "+
+				"displacement", r)
 		}
 	}
 	if from.StoresDisplacement() == to.StoresDisplacement() {

@@ -55,7 +55,8 @@ func runDigest[T optimizer.Float](t *testing.T, rule optimizer.Rule, lowestExpon
 			s.Updates = 12_345
 		}
 		step(t, s, values(k+1))
-		history = append(history, slices.Concat(s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment, s.MeanGradient, s.Probe()))
+		history = append(history, slices.Concat(s.Parameters, s.Velocity, s.SecondMoment, s.MaxSecondMoment,
+			s.MeanGradient, s.Probe()))
 	}
 	return digest(t, history...)[:16]
 }
@@ -72,8 +73,9 @@ func variedSettings(rule optimizer.Rule, k int) optimizer.Hyperparameters {
 	const always = 30
 	h := optimizer.Hyperparameters{
 		LR: 0.7 / float64(k+3), Momentum: number("momentum", 4, 0.9), Dampening: number("dampening", 0, 0.3),
-		WeightDecay: number("weight_decay", 1, 0.37), Beta1: number("beta1", 4, 0.9), Beta2: number("beta2", always, 0.9999),
-		Eps: number("eps", always, 1e-8), LRDecay: number("lr_decay", 0, 0.013),
+		WeightDecay: number("weight_decay", 1, 0.37), Beta1: number("beta1", 4, 0.9),
+		Beta2: number("beta2", always, 0.9999),
+		Eps:   number("eps", always, 1e-8), LRDecay: number("lr_decay", 0, 0.013),
 		InitialAccumulator: number("initial_accumulator", always, 1e-3),
 		Maximize:           on("maximize", 2), AMSGrad: on("amsgrad", 0), NoBiasCorrection: on("bias_correction", 3),
 		Centered: on("centered", 0),

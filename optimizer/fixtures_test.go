@@ -63,8 +63,9 @@ func replay[T optimizer.Float](t *testing.T, f fixture, tolerance float64) {
 	}
 
 	for name, got := range map[string][]T{
-		"Parameters": s.Parameters, "Velocity": s.Velocity, "SecondMoment": s.SecondMoment, "MaxSecondMoment": s.MaxSecondMoment,
-		"MeanGradient": s.MeanGradient,
+		"Parameters": s.Parameters, "Velocity": s.Velocity, "SecondMoment": s.SecondMoment,
+		"MaxSecondMoment": s.MaxSecondMoment,
+		"MeanGradient":    s.MeanGradient,
 	} {
 		if want, ok := f.SHA256[name]; ok {
 			assert.Equal(t, want, digest(t, got), name)

@@ -57,7 +57,9 @@ func applyInChunks[T optimizer.Float](
 	return total, nil
 }
 
-func newState[T optimizer.Float](t *testing.T, rule optimizer.Rule, h optimizer.Hyperparameters, x []T) *optimizer.State[T] {
+func newState[T optimizer.Float](
+	t *testing.T, rule optimizer.Rule, h optimizer.Hyperparameters, x []T,
+) *optimizer.State[T] {
 	t.Helper()
 	s, err := optimizer.New(rule, h, x)
 	require.NoError(t, err)

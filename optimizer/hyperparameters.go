@@ -135,5 +135,6 @@ func (r Rule) Validate(h Hyperparameters) error {
 }
 
 func (r Rule) unused(name string, value any) error {
-	return fmt.Errorf("%s is %v, but rule %s does not use it: it takes %s", name, value, r, strings.Join(r.Uses(), ", "))
+	return fmt.Errorf("%s is %v, but rule %s does not use it: it takes %s",
+		name, value, r, strings.Join(r.Uses(), ", "))
 }

@@ -32,7 +32,8 @@ func TestValidateRanges(t *testing.T) {
 	}{
 		{optimizer.Momentum, settings{LR: 1e-300}, ""},
 		{optimizer.Momentum, settings{}, "lr is 0, but rule momentum needs it to be finite and greater than 0"},
-		{optimizer.HeavyBall, settings{LR: 1, Momentum: 1}, "momentum is 1, but rule heavy-ball needs it to be at least 0 and less than 1"},
+		{optimizer.HeavyBall, settings{LR: 1, Momentum: 1},
+			"momentum is 1, but rule heavy-ball needs it to be at least 0 and less than 1"},
 		{optimizer.Nesterov, settings{LR: 1, Momentum: -1}, "momentum is -1"},
 		{optimizer.SGD, settings{Momentum: 1.5, Dampening: -2}, ""},
 		{optimizer.SGD, settings{LR: -1}, "lr is -1, but rule sgd needs it to be finite and at least 0"},
@@ -42,7 +43,8 @@ func TestValidateRanges(t *testing.T) {
 		{optimizer.Adam, settings{Beta2: 1}, "beta2 is 1"},
 		{optimizer.AdamW, settings{WeightDecay: -1}, "weight_decay is -1"},
 		{optimizer.Yogi, settings{Eps: -1}, "eps is -1"},
-		{optimizer.Yogi, settings{Momentum: 0.9}, "momentum is 0.9, but rule yogi does not use it: it takes lr, beta1, beta2, eps"},
+		{optimizer.Yogi, settings{Momentum: 0.9}, "momentum is 0.9, but rule yogi does not use it: it takes lr, " +
+			"beta1, beta2, eps"},
 		{optimizer.Adagrad, settings{LRDecay: -1}, "lr_decay is -1"},
 		{"", settings{}, "unknown rule"},
 	} {

@@ -19,7 +19,9 @@ var nesterov = definition{
 	probes:   true,
 	// An update uses the β that made its probe. The present β makes the next probe, which must be finite.
 	plan: func(h Hyperparameters, p Progress) kernel.Step {
-		return kernel.Step{Kind: kernel.HeavyBall, Rate: h.LR, Beta1: p.ProbeMomentum, Probes: true, ProbeBeta: h.Momentum}
+		return kernel.Step{
+			Kind: kernel.HeavyBall, Rate: h.LR, Beta1: p.ProbeMomentum, Probes: true, ProbeBeta: h.Momentum,
+		}
 	},
 	loop32: heavyBallLoop[float32],
 	loop64: heavyBallLoop[float64],

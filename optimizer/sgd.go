@@ -18,7 +18,8 @@ var sgd = definition{
 	defaults: Hyperparameters{LR: 1e-3},
 	validate: func(h Hyperparameters) error {
 		if h.Nesterov && (h.Momentum == 0 || h.Dampening != 0) {
-			return fmt.Errorf("momentum is %v and dampening is %v, but nesterov needs momentum greater than 0 and dampening 0",
+			return fmt.Errorf("momentum is %v and dampening is %v, but nesterov needs momentum greater than 0 and "+
+				"dampening 0",
 				h.Momentum, h.Dampening)
 		}
 		return nil

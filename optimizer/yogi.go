@@ -13,7 +13,9 @@ var yogi = definition{
 	defaults: Hyperparameters{LR: 1e-2, Beta1: 0.9, Beta2: 0.99, Eps: 1e-3},
 	slots:    SlotVelocity.Set() | SlotSecondMoment.Set(),
 	plan: func(h Hyperparameters, _ Progress) kernel.Step {
-		return kernel.Step{Kind: kernel.Yogi, Rate: h.LR, Eps: h.Eps, Beta1: h.Beta1, Gain1: 1 - h.Beta1, Gain2: 1 - h.Beta2}
+		return kernel.Step{
+			Kind: kernel.Yogi, Rate: h.LR, Eps: h.Eps, Beta1: h.Beta1, Gain1: 1 - h.Beta1, Gain2: 1 - h.Beta2,
+		}
 	},
 	loop32: yogiLoop[float32],
 	loop64: yogiLoop[float64],

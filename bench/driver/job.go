@@ -37,7 +37,8 @@ func (j *job) turn(lane, step int) int {
 
 func (j *job) hyperparameters() optimizer.Hyperparameters {
 	h, given := j.Rule.Defaults(), j.Hyperparameters
-	h.LR, h.Momentum, h.Nesterov, h.WeightDecay = given.GetLr(), given.GetMomentum(), given.GetNesterov(), given.GetWeightDecay()
+	h.LR, h.Momentum = given.GetLr(), given.GetMomentum()
+	h.Nesterov, h.WeightDecay = given.GetNesterov(), given.GetWeightDecay()
 	return h
 }
 
@@ -74,7 +75,8 @@ func (j *job) fold(tensors client.Tensors, period []byte) ([]byte, error) {
 			if len(period) < length {
 				period = append(period, rest[:n]...)
 			} else if !bytes.Equal(rest[:n], period[offset:offset+n]) {
-				return nil, fmt.Errorf("tensor %s is wrong: elements with the same inputs ended with different bits", name)
+				return nil, fmt.Errorf("tensor %s is wrong: elements with the same inputs ended with different bits",
+					name)
 			}
 			rest, offset = rest[n:], (offset+n)%length
 		}

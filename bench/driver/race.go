@@ -38,7 +38,8 @@ func race(ctx context.Context, j *job, lanes ...lane) (*outcome, error) {
 		return nil, err
 	}
 	for _, l := range lanes {
-		if result.Parameters, err = j.fold(l.parameters(), result.Parameters); err != nil {
+		result.Parameters, err = j.fold(l.parameters(), result.Parameters)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -29,7 +29,9 @@ func (j *job) options() []client.SessionOption {
 	return options
 }
 
-func (j *job) create(ctx context.Context, c *client.Client, index int, initial client.Tensors) (*client.Session, error) {
+func (j *job) create(
+	ctx context.Context, c *client.Client, index int, initial client.Tensors,
+) (*client.Session, error) {
 	var settings client.Settings
 	if !j.Durable {
 		settings.Durability = client.DurableCheckpoints
@@ -53,14 +55,16 @@ func stepSessions(ctx context.Context, j *job) (*outcome, error) {
 		defer c.Close()
 		var s *client.Session
 		if i < j.Sessions {
-			if s, err = j.create(ctx, c, i, initial); err != nil {
+			s, err = j.create(ctx, c, i, initial)
+			if err != nil {
 				return nil, err
 			}
 			defer s.Close()
 		}
 		var options []client.StepOption
 		if j.Workers > 0 {
-			if s, err = c.Open(ctx, "s0", append(j.options(), client.AsWorker(fmt.Sprintf("w%04d", i)))...); err != nil {
+			s, err = c.Open(ctx, "s0", append(j.options(), client.AsWorker(fmt.Sprintf("w%04d", i)))...)
+			if err != nil {
 				return nil, err
 			}
 			defer s.Close()

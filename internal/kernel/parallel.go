@@ -69,7 +69,10 @@ var (
 func InParallel(cores, length int, work func(from, to int) Sums) Sums {
 	blocks := (length + blockLength - 1) / blockLength
 	cores = min(cores, blocks)
-	j := &job{length: length, work: work, shares: make([]share, cores), sums: make([]Sums, blocks), finished: make(chan struct{})}
+	j := &job{
+		length: length, work: work, shares: make([]share, cores), sums: make([]Sums, blocks),
+		finished: make(chan struct{}),
+	}
 	j.unfinished.Store(int64(blocks))
 	for i := range j.shares {
 		j.shares[i].next.Store(int64(blocks * i / cores))

@@ -13,14 +13,16 @@ func fours[T Float](values []T) int {
 }
 
 func addWeightedVectors[T Float](sums []float64, values []T, weight float64) (done int) {
-	if done = fours(values); done > 0 {
+	done = fours(values)
+	if done > 0 {
 		addWeightedFloat32(start(sums), start(values), done, weight)
 	}
 	return done
 }
 
 func addFourWeightedVectors[T Float](sums []float64, sources *[4][]T, weights *[4]float64) (done int) {
-	if done = fours(sources[0]) &^ 15; done > 0 {
+	done = fours(sources[0]) &^ 15
+	if done > 0 {
 		starts := [4]unsafe.Pointer{start(sources[0]), start(sources[1]), start(sources[2]), start(sources[3])}
 		addFourWeightedFloat32(start(sums), &starts, done, weights)
 	}
@@ -28,7 +30,8 @@ func addFourWeightedVectors[T Float](sums []float64, sources *[4][]T, weights *[
 }
 
 func divideVectors[T Float](dst []T, sums []float64, divisor float64) (done int) {
-	if done = fours(dst); done > 0 {
+	done = fours(dst)
+	if done > 0 {
 		divideFloat32(start(sums), start(dst), done, divisor)
 	}
 	return done

@@ -44,7 +44,9 @@ func awkward[T Float](rng *rand.Rand, n int, signed bool) []T {
 	}
 	values := make([]T, n)
 	for i := range values {
-		choices := []float64{0, 1, tiny * float64(rng.IntN(1<<24)), math.Ldexp(rng.Float64(), rng.IntN(120)-80), rng.Float64()}
+		choices := []float64{
+			0, 1, tiny * float64(rng.IntN(1<<24)), math.Ldexp(rng.Float64(), rng.IntN(120)-80), rng.Float64(),
+		}
 		values[i] = T(choices[min(rng.IntN(8), len(choices)-1)])
 		if signed && rng.IntN(2) == 0 {
 			values[i] = -values[i]
@@ -67,7 +69,9 @@ func randomUpdate(t *testing.T, rng *rand.Rand, rule optimizer.Rule) optimizer.U
 			require.NoError(t, rule.Set(&h, name, value))
 		}
 		if rule.Validate(h) == nil {
-			p := optimizer.Progress{Updates: rng.Uint64N(9), HasVelocity: flip(), HasSecondMoment: flip(), ProbeMomentum: rng.Float64()}
+			p := optimizer.Progress{
+				Updates: rng.Uint64N(9), HasVelocity: flip(), HasSecondMoment: flip(), ProbeMomentum: rng.Float64(),
+			}
 			return rule.Plan(h, p).ForModelSize(int64(rng.IntN(2)) << 40)
 		}
 	}

@@ -60,7 +60,7 @@ func RoundWhereFinite(dst, src []byte, wide, half pb.DType) {
 
 func restoreOverflows[T float32 | float64](rounded, exact []T) {
 	for i, value := range rounded {
-		if value-value != 0 {
+		if !(math.Abs(float64(value)) <= math.MaxFloat64) {
 			rounded[i] = exact[i]
 		}
 	}

@@ -23,7 +23,8 @@ func TestNarrowRoundsOnceToNearestEven(t *testing.T) {
 		for low := range infinity {
 			middle := widen(low) + (widen(min(low+1, infinity-1))-widen(min(low, infinity-2)))/2
 			for value, want := range map[float64]uint16{
-				widen(low): low, math.Nextafter(middle, 0): low, middle: (low + 1) &^ 1, math.Nextafter(middle, math.MaxFloat64): low + 1,
+				widen(low): low, math.Nextafter(middle, 0): low, middle: (low + 1) &^ 1,
+				math.Nextafter(middle, math.MaxFloat64): low + 1,
 			} {
 				if got, finite := narrow(-value); got != want|0x8000 || finite != (want < infinity) {
 					t.Fatalf("%v: %v became %#x (finite: %v), not %#x", half, -value, got, finite, want|0x8000)

@@ -46,7 +46,8 @@ func (p ExactProblem) Validate() error {
 				return fmt.Errorf("%s lacks a value", input.name)
 			}
 			if n := digits(value); n > MaxInputDigits {
-				return fmt.Errorf("%s has a number of about %d digits, but may have at most %d", input.name, n, MaxInputDigits)
+				return fmt.Errorf("%s has a number of about %d digits, but may have at most %d",
+					input.name, n, MaxInputDigits)
 			}
 		}
 	}
@@ -59,7 +60,8 @@ func (p ExactProblem) Validate() error {
 	if p.Momentum.Cmp(one) < 0 {
 		rounded.Momentum = min(rounded.Momentum, math.Nextafter(1, 0))
 	}
-	rounded.NoGuard = p.NoGuard || !slices.ContainsFunc(p.Curvature, func(a *big.Rat) bool { return mul(p.LR, a).Cmp(one) > 0 })
+	rounded.NoGuard = p.NoGuard || !slices.ContainsFunc(p.Curvature,
+		func(a *big.Rat) bool { return mul(p.LR, a).Cmp(one) > 0 })
 	return rounded.Validate()
 }
 
@@ -84,7 +86,8 @@ func SolveExact(p ExactProblem) (ExactResult, error) {
 		row.K, row.F = k, p.loss(row.X)
 		result.LossEvaluations++
 		for _, value := range slices.Concat(row.X, row.V, []*big.Rat{row.F}) {
-			if totalDigits += digits(value); digits(value) > MaxDigits || totalDigits > MaxTotalDigits {
+			totalDigits += digits(value)
+			if digits(value) > MaxDigits || totalDigits > MaxTotalDigits {
 				return ExactResult{}, &StepError{k, fmt.Errorf("%w (the limits are %d in a number and %d in all): "+
 					"take fewer steps or use simpler fractions", ErrTooManyDigits, MaxDigits, MaxTotalDigits)}
 			}

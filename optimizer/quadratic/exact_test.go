@@ -126,8 +126,9 @@ func TestExactAgreesWithFloat(t *testing.T) {
 		p := bowl(rule, 12)
 		p.Center, p.Velocity = []float64{-0.5}, []float64{3}
 		rows := solveExact(t, quadratic.ExactProblem{
-			Rule: rule, Start: vector(t, "4"), Center: vector(t, "-.5"), Curvature: vector(t, "1"), Velocity: vector(t, "3"),
-			LR: big.NewRat(1, 2), Momentum: big.NewRat(1, 2), Steps: p.Steps,
+			Rule: rule, Start: vector(t, "4"), Center: vector(t, "-.5"), Curvature: vector(t, "1"),
+			Velocity: vector(t, "3"),
+			LR:       big.NewRat(1, 2), Momentum: big.NewRat(1, 2), Steps: p.Steps,
 		})
 		for k, row := range solve(t, p).History[1:] {
 			exact := func(x float64) *big.Rat { return new(big.Rat).SetFloat64(x) }
@@ -175,7 +176,8 @@ func TestParse(t *testing.T) {
 		assert.Equal(t, want, text(vector(t, typed)...), typed)
 	}
 	for typed, want := range map[string]string{
-		"": "not a number", "1,,2": "not a number", "1 2": "not a number", "0x10": "not a number", "1_0": "not a number",
+		"": "not a number", "1,,2": "not a number", "1 2": "not a number", "0x10": "not a number",
+		"1_0": "not a number",
 		"nan": "not a number", "1/2/3": "not a number", "1e999999999": "not a number", "(1": "not a number",
 		"1/0": "divides by zero", "1e999": "too large",
 		strings.Repeat("1", 1001): "at most 1000", strings.Repeat("1,", 32) + "1": "at most 32",

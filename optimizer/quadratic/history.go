@@ -55,7 +55,8 @@ func formatRow[N any](format func(N) string, k int, x, v, probe, g []N, f N) str
 		}
 		return "(" + strings.Join(mapEach(values, format), ",") + ")"
 	}
-	return fmt.Sprintf("k=%d x=%s v=%s probe=%s g=%s f=%s", k, vector(x), vector(v), vector(probe), vector(g), format(f))
+	return fmt.Sprintf("k=%d x=%s v=%s probe=%s g=%s f=%s", k, vector(x), vector(v), vector(probe), vector(g),
+		format(f))
 }
 
 func mapEach[From, To any](values []From, f func(From) To) []To {

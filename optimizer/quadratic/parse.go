@@ -26,7 +26,8 @@ func ParseNumber(text string) (*big.Rat, error) {
 	}
 	numerator, denominator := parseDecimal(above), parseDecimal(below)
 	if numerator == nil || denominator == nil {
-		return nil, fmt.Errorf("%.64q is not a number such as 0.8, 4/5 or 1e-3 (with up to three digits of exponent)", text)
+		return nil, fmt.Errorf("%.64q is not a number such as 0.8, 4/5 or 1e-3 (with up to three digits of exponent)",
+			text)
 	}
 	if denominator.Sign() == 0 {
 		return nil, fmt.Errorf("%.64q divides by zero", text)
@@ -35,7 +36,8 @@ func ParseNumber(text string) (*big.Rat, error) {
 }
 
 func parseDecimal(text string) *big.Rat {
-	if text = strings.TrimSpace(text); !decimal.MatchString(text) {
+	text = strings.TrimSpace(text)
+	if !decimal.MatchString(text) {
 		return nil
 	}
 	number, _ := new(big.Rat).SetString(text)

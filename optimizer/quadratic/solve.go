@@ -64,7 +64,8 @@ func SolveWith(p Problem, stepper Stepper) (Result, error) {
 	for k := 0; k <= p.Steps; k++ {
 		if k > 0 {
 			var err error
-			if row, err = p.advance(stepper); err != nil {
+			row, err = p.advance(stepper)
+			if err != nil {
 				return Result{}, &StepError{k, err}
 			}
 			result.GradientEvaluations++
@@ -91,7 +92,8 @@ func (p Problem) advance(stepper Stepper) (Row, error) {
 		return Row{}, err
 	}
 	if len(x) != n || len(v) != n {
-		return Row{}, fmt.Errorf("the stepper's x and v have lengths %d and %d, but start has length %d", len(x), len(v), n)
+		return Row{}, fmt.Errorf("the stepper's x and v have lengths %d and %d, but start has length %d",
+			len(x), len(v), n)
 	}
 	return Row{X: slices.Clone(x), V: slices.Clone(v), Probe: probe, G: gradient}, nil
 }
@@ -114,7 +116,8 @@ func SolveBatch(p Problem, starts [][]float64) ([]Result, error) {
 	for i, start := range starts {
 		p.Start = start
 		var err error
-		if results[i], err = Solve(p); err == nil {
+		results[i], err = Solve(p)
+		if err == nil {
 			continue
 		}
 		earliest = fmt.Errorf("start %d: %w", i, err)

@@ -21,14 +21,16 @@ var rules = []optimizer.Rule{optimizer.Momentum, optimizer.HeavyBall, optimizer.
 // valley is f = x²/2 + 2y² from (2, 1), with η = 1/4 and β = 4/5.
 func valley(rule optimizer.Rule) quadratic.Problem {
 	return quadratic.Problem{
-		Rule: rule, Start: []float64{2, 1}, Center: []float64{0, 0}, Curvature: []float64{1, 4}, LR: 0.25, Momentum: 0.8, Steps: 8,
+		Rule: rule, Start: []float64{2, 1}, Center: []float64{0, 0}, Curvature: []float64{1, 4}, LR: 0.25,
+		Momentum: 0.8, Steps: 8,
 	}
 }
 
 // bowl is f = x²/2 from 4, with η = β = 1/2.
 func bowl(rule optimizer.Rule, steps int) quadratic.Problem {
 	return quadratic.Problem{
-		Rule: rule, Start: []float64{4}, Center: []float64{0}, Curvature: []float64{1}, LR: 0.5, Momentum: 0.5, Steps: steps,
+		Rule: rule, Start: []float64{4}, Center: []float64{0}, Curvature: []float64{1}, LR: 0.5, Momentum: 0.5,
+		Steps: steps,
 	}
 }
 
@@ -50,9 +52,11 @@ func TestWorkedValues(t *testing.T) {
 	assert.Equal(t, []float64{1.125, 0}, solve(t, forgetful).Final().X)
 
 	assert.Equal(t, quadratic.Row{
-		K: 4, X: []float64{-7. / 32}, V: []float64{-3. / 32}, Probe: []float64{-7. / 16}, G: []float64{-7. / 16}, F: 49. / 2048,
+		K: 4, X: []float64{-7. / 32}, V: []float64{-3. / 32}, Probe: []float64{-7. / 16}, G: []float64{-7. / 16},
+		F: 49. / 2048,
 	}, solve(t, bowl(optimizer.Nesterov, 4)).Final())
-	assert.Equal(t, []float64{-0.5}, solve(t, bowl(optimizer.HeavyBall, 5)).Final().X, "step 4 stood still, and step 5 moves")
+	assert.Equal(t, []float64{-0.5}, solve(t, bowl(optimizer.HeavyBall, 5)).Final().X,
+		"step 4 stood still, and step 5 moves")
 }
 
 func TestMakesExactlyTheStepsAsked(t *testing.T) {

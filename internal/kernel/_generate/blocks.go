@@ -6,15 +6,18 @@ import (
 
 const blockElements = 128
 
+// eight emits the instructions that give eight integers, from an index on.
+type eight = func(at int) vector
+
 // blockFunctions writes the functions of blocks.go in package kernel, each unrolled over one block.
 func blockFunctions() {
 	vectorBytes = 32
 	subtractBlockFunction()
 
-	writeCodesFunction("writeCodes8AVX2", blockElements, asm.VPACKSSWB, func(code func(at int) vector) func(int) vector {
+	writeCodesFunction("writeCodes8AVX2", blockElements, asm.VPACKSSWB, func(code eight) eight {
 		return code
 	})
-	writeCodesFunction("writeCodes4AVX2", blockElements/2, asm.VPACKUSWB, func(code func(at int) vector) func(int) vector {
+	writeCodesFunction("writeCodes4AVX2", blockElements/2, asm.VPACKUSWB, func(code eight) eight {
 		bothBiases := integers(8 + 8<<4)
 		return func(at int) vector {
 			high := result(asm.VPSLLD, operand.U8(4), code(at+blockElements/2))
@@ -75,7 +78,7 @@ func subtractBlockFunction() {
 
 // writeCodesFunction packs 32 bytes at a time. bytesOf turns the codes of eight elements into eight bytes, each
 // still in a lane of its own.
-func writeCodesFunction(name string, size int, pack instruction, bytesOf func(func(int) vector) func(int) vector) {
+func writeCodesFunction(name string, size int, pack instruction, bytesOf func(code eight) eight) {
 	declare(name, "func(codes *byte, values *float32, scale float32)")
 	codes, values, scale := array("codes"), array("values"), broadcastScale()
 	// Packing works within each half of a vector, and this order undoes the interleaving.

@@ -48,7 +48,8 @@ func fourAtATime(name string, body func(wide, narrow operand.Mem, scalar, value 
 	sums, values, scalar := argument("sums"), argument("values"), asm.YMM()
 	asm.VBROADCASTSD(asm.Load(asm.Param("scalar"), asm.XMM()), scalar)
 	countUp(4, func(index reg.Register) {
-		body(operand.Mem{Base: sums, Index: index, Scale: 8}, operand.Mem{Base: values, Index: index, Scale: 4}, scalar, asm.YMM())
+		body(operand.Mem{Base: sums, Index: index, Scale: 8}, operand.Mem{Base: values, Index: index, Scale: 4}, scalar,
+			asm.YMM())
 	})
 	asm.VZEROUPPER()
 	asm.RET()

@@ -191,7 +191,9 @@ func (a *Attempt) Finish() (Outcome, error) {
 		}
 		t := &a.next.Tensors[index]
 		outcome.Replaced = append(outcome.Replaced, index)
-		outcome.Moved = outcome.Moved || !a.isNew(index) && !t.Buffer && (a.Begun(index, Parameters) || a.next.Has(t, Probe))
+		if !a.isNew(index) && !t.Buffer && (a.Begun(index, Parameters) || a.next.Has(t, Probe)) {
+			outcome.Moved = true
+		}
 	}
 	if !a.edit.GetAmend() {
 		a.next.Step++

@@ -16,7 +16,9 @@ import (
 
 // Assemble builds a state from a description, taking the slots of each tensor from where source says. Convert
 // may be nil, or alter each piece on its way.
-func (p *Pool) Assemble(description *pb.State, source func(index int, slot pb.Slot) *Tensor, convert func(*Tensor, Piece) error) (*State, error) {
+func (p *Pool) Assemble(
+	description *pb.State, source func(index int, slot pb.Slot) *Tensor, convert func(*Tensor, Piece) error,
+) (*State, error) {
 	attempt, err := p.Load(description, false)
 	if err != nil {
 		return nil, err
@@ -99,7 +101,8 @@ func (s *State) describeChanged(changes *pb.Changes) (*pb.State, error) {
 	case convert && zero:
 		return nil, fault.Invalid("ask either to convert the velocity or to zero it, not both")
 	case convert && !s.Rule.ConvertsTo(rule):
-		return nil, fault.Invalid("velocity converts only between the rules momentum and heavy-ball, not from %s to %s", s.Rule, rule)
+		return nil, fault.Invalid("velocity converts only between the rules momentum and heavy-ball, not from %s to %s",
+			s.Rule, rule)
 	case rule != s.Rule && !convert && !zero:
 		return nil, fault.Invalid("the state is of rule %s, and its velocity means something else under %s; "+
 			"ask for zero velocity or, between momentum and heavy-ball, to convert it", s.Rule, rule)
@@ -112,13 +115,16 @@ func (s *State) describeChanged(changes *pb.Changes) (*pb.State, error) {
 		}
 	}
 	if len(changes.GetGroups()) > len(s.Groups) {
-		return nil, fault.Invalid("there are changes for %d groups, but the state has %d", len(changes.GetGroups()), len(s.Groups))
+		return nil, fault.Invalid("there are changes for %d groups, but the state has %d",
+			len(changes.GetGroups()), len(s.Groups))
 	}
-	if changed.Groups, err = changed.ChangedGroups(changes.GetHyperparameters(), changes.GetGroups()); err != nil {
+	changed.Groups, err = changed.ChangedGroups(changes.GetHyperparameters(), changes.GetGroups())
+	if err != nil {
 		return nil, err
 	}
 	description := s.Describe()
-	description.Rule, description.Groups, description.WorkerExtra = string(rule), changed.DescribeGroups(), s.WorkerExtra
+	description.Rule, description.Groups = string(rule), changed.DescribeGroups()
+	description.WorkerExtra = s.WorkerExtra
 	for _, t := range description.GetTensors() {
 		if changes.GetZeroVelocity() {
 			t.Updates = 0
@@ -136,7 +142,8 @@ var errDiffers = errors.New("the slots differ")
 // Equal reports whether two states are the same bit for bit, whatever the order of their tensors.
 func (s *State) Equal(other *State) (bool, error) {
 	mine, theirs := &pb.State{Groups: s.DescribeGroups()}, &pb.State{Groups: other.DescribeGroups()}
-	if s.Rule != other.Rule || s.Step != other.Step || len(s.Tensors) != len(other.Tensors) || !proto.Equal(mine, theirs) ||
+	if s.Rule != other.Rule || s.Step != other.Step || len(s.Tensors) != len(other.Tensors) ||
+		!proto.Equal(mine, theirs) ||
 		!bytes.Equal(s.Extra, other.Extra) || !maps.EqualFunc(s.WorkerExtra, other.WorkerExtra, bytes.Equal) {
 		return false, nil
 	}
@@ -147,7 +154,8 @@ func (s *State) Equal(other *State) (bool, error) {
 	for _, t := range s.Tensors {
 		index, found := other.Find(t.Name)
 		u := &other.Tensors[index]
-		if !found || !t.Fits(u.Spec) || t.Group != u.Group || t.Updates != u.Updates || t.ProbeMomentum != u.ProbeMomentum {
+		if !found || !t.Fits(u.Spec) || t.Group != u.Group || t.Updates != u.Updates ||
+			t.ProbeMomentum != u.ProbeMomentum {
 			return false, nil
 		}
 		for _, slot := range StoredSlots {

@@ -77,7 +77,8 @@ func (s *State) writes(h optimizer.Hyperparameters) optimizer.SlotSet {
 // CheckExtra refuses harness state that is too large.
 func CheckExtra(extra []byte) error {
 	if len(extra) > MaxExtra {
-		return fault.Limit("the harness state has %d bytes, and the limit is %d; keep large arrays as buffers", len(extra), MaxExtra)
+		return fault.Limit("the harness state has %d bytes, and the limit is %d; keep large arrays as buffers",
+			len(extra), MaxExtra)
 	}
 	return nil
 }
@@ -131,7 +132,8 @@ func (s *State) removeTensors(names []string) error {
 
 func (p *Pool) checkTensorCount(count int) error {
 	if most := p.MaxTensors; most > 0 && count > most {
-		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, or raise --max-tensors", count, most)
+		return fault.Limit("the session would have %d tensors, and this server's limit is %d; join small tensors, "+
+			"or raise --max-tensors", count, most)
 	}
 	return nil
 }
@@ -156,7 +158,8 @@ func (s *State) addTensors(added []*pb.Tensor) error {
 		t.Updates, t.ProbeMomentum = 0, nil
 	}
 	if size := proto.Size(&pb.State{Tensors: fixed}); size > maxDescription {
-		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer tensors or shorter names",
+		return fault.Limit("the names and shapes of %d tensors take %d bytes, and the limit is %d; use fewer "+
+			"tensors or shorter names",
 			len(s.Tensors), size, maxDescription)
 	}
 	return nil
@@ -174,25 +177,31 @@ func (s *State) newTensor(described *pb.Tensor) (Tensor, error) {
 	case tensor.Size(dtype) == 0:
 		err = fault.Invalid("tensor %q has the unknown type %d", name, dtype)
 	case !described.GetBuffer() && dtype != tensor.Float32 && dtype != tensor.Float64:
-		err = fault.Invalid("tensor %q is %s; send float32 or float64, or mark it as a buffer", name, tensor.TypeName(dtype))
+		err = fault.Invalid("tensor %q is %s; send float32 or float64, or mark it as a buffer",
+			name, tensor.TypeName(dtype))
 	case len(described.GetShape()) > maxRank:
 		err = fault.Limit("tensor %q has %d dimensions, and the limit is %d", name, len(described.GetShape()), maxRank)
 	case !countable && tensor.IsPacked(dtype):
-		err = fault.Invalid("tensor %q is %s, and the shape %v does not fill whole bytes", name, tensor.TypeName(dtype), described.GetShape())
+		err = fault.Invalid("tensor %q is %s, and the shape %v does not fill whole bytes",
+			name, tensor.TypeName(dtype), described.GetShape())
 	case !countable:
 		err = fault.Limit("tensor %q has the shape %v, which is past any limit on size", name, described.GetShape())
 	case int(described.GetGroup()) >= max(len(s.Groups), 1):
-		err = fault.Invalid("tensor %q is in group %d, but the last group is %d", name, described.GetGroup(), len(s.Groups)-1)
+		err = fault.Invalid("tensor %q is in group %d, but the last group is %d",
+			name, described.GetGroup(), len(s.Groups)-1)
 	case described.GetUpdates() > maxCount:
 		err = fault.Invalid("tensor %q has had %d updates, and the limit is 2^53", name, described.GetUpdates())
 	case described.ProbeMomentum != nil && (!s.Rule.Probes() || math.IsNaN(momentum) || momentum < 0 || momentum >= 1):
-		err = fault.Invalid("tensor %q has the probe momentum %v; it needs a rule that probes, and to be at least 0 and "+
-			"less than 1", name, momentum)
+		err = fault.Invalid("tensor %q has the probe momentum %v; it needs a rule that probes, and to be at least 0 "+
+			"and less than 1", name, momentum)
 	}
 	if err != nil {
 		return Tensor{}, err
 	}
-	spec := &Spec{Name: name, DType: dtype, Shape: described.GetShape(), Count: count, Group: int(described.GetGroup()), Buffer: described.GetBuffer()}
+	spec := &Spec{
+		Name: name, DType: dtype, Shape: described.GetShape(), Count: count, Group: int(described.GetGroup()),
+		Buffer: described.GetBuffer(),
+	}
 	t := Tensor{Spec: spec, Updates: described.GetUpdates(), ProbeMomentum: described.GetProbeMomentum()}
 	if described.ProbeMomentum == nil {
 		s.issueProbe(&t)

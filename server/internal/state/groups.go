@@ -36,14 +36,17 @@ func (s *State) DescribeGroups() []*pb.Hyperparameters {
 		described[i] = &pb.Hyperparameters{}
 		message := described[i].ProtoReflect()
 		for _, name := range uses {
-			message.Set(hyperparameterFields.ByName(protoreflect.Name(name)), protoreflect.ValueOf(s.Groups[i].Get(name)))
+			message.Set(hyperparameterFields.ByName(protoreflect.Name(name)),
+				protoreflect.ValueOf(s.Groups[i].Get(name)))
 		}
 	}
 	return described
 }
 
 // ChangedGroups returns the state's groups with changes to all of them, and then to each by index.
-func (s *State) ChangedGroups(all *pb.Hyperparameters, each []*pb.Hyperparameters) ([]optimizer.Hyperparameters, error) {
+func (s *State) ChangedGroups(
+	all *pb.Hyperparameters, each []*pb.Hyperparameters,
+) ([]optimizer.Hyperparameters, error) {
 	if all == nil && len(each) == 0 && len(s.Groups) > 0 {
 		return s.Groups, nil
 	}

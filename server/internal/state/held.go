@@ -63,7 +63,8 @@ func countBlocks(chunk *pb.Chunk, t *Spec, p Piece) (count int64, err error) {
 	count = min(size/tensor.BlockBytes(encoding, 1)*tensor.BlockElements, max(t.Count-p.Offset, 0))
 	switch {
 	case p.Slot != Gradient || t.DType != tensor.Float32 || len(chunk.GetValues()) > 0 || chunk.GetShared() != nil:
-		err = fault.Invalid("tensor %q: only the data of a float32 gradient can be %s", t.Name, tensor.TypeName(encoding))
+		err = fault.Invalid("tensor %q: only the data of a float32 gradient can be %s",
+			t.Name, tensor.TypeName(encoding))
 	case p.Offset%tensor.BlockElements != 0:
 		err = fault.Invalid("tensor %q: a %s chunk is at offset %d, which is not a multiple of %d",
 			t.Name, tensor.TypeName(encoding), p.Offset, tensor.BlockElements)

@@ -50,10 +50,14 @@ func NewIntake(s *State) *Intake {
 func (in *Intake) Decode(chunk *pb.Chunk, use func(Piece) error) error {
 	index, known := in.state.Find(chunk.GetTensor())
 	if !known {
-		return fault.Invalid("the session has no tensor %.600q; check the name, or declare it as a new tensor", chunk.GetTensor())
+		return fault.Invalid("the session has no tensor %.600q; check the name, or declare it as a new tensor",
+			chunk.GetTensor())
 	}
 	t := in.state.Tensors[index].Spec
-	piece := Piece{Tensor: index, Slot: chunk.GetSlot(), Offset: int64(min(chunk.GetOffset(), math.MaxInt64)), Data: chunk.GetData()}
+	piece := Piece{
+		Tensor: index, Slot: chunk.GetSlot(), Offset: int64(min(chunk.GetOffset(), math.MaxInt64)),
+		Data: chunk.GetData(),
+	}
 	if piece.Slot == pb.Slot_SLOT_UNSPECIFIED && t.Buffer {
 		piece.Slot = Parameters
 	} else if piece.Slot == pb.Slot_SLOT_UNSPECIFIED {
@@ -101,7 +105,8 @@ func (in *Intake) Accept(p Piece) (first bool, err error) {
 		err = fault.Invalid("tensor %q: the %s chunk at offset %d repeats or overlaps the %d elements already sent",
 			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[place])
 	case p.Offset > arrived.filled[place]:
-		err = fault.Invalid("tensor %q: the %s chunk at offset %d leaves a gap after the %d elements already sent; send chunks in order",
+		err = fault.Invalid("tensor %q: the %s chunk at offset %d leaves a gap after the %d elements already sent; "+
+			"send chunks in order",
 			t.Name, tensor.SlotName(p.Slot), p.Offset, arrived.filled[place])
 	case p.Offset+count > t.Count:
 		err = wrongLength(t, p.Slot, "at least ", p.Offset+count)
@@ -157,7 +162,8 @@ func (s *Spec) CheckValues(p Piece) error {
 		return fault.Invalid("tensor %q is bool, but holds a byte other than 0 and 1", s.Name)
 	}
 	if at := p.Offset + int64(index); index >= 0 {
-		return fault.NotFinite(s.Name, at, "element %d of the %s is %v; nothing was changed", at, tensor.SlotName(p.Slot), value)
+		return fault.NotFinite(s.Name, at, "element %d of the %s is %v; nothing was changed",
+			at, tensor.SlotName(p.Slot), value)
 	}
 	if place, _ := placeOf(p.Slot); place < optimizer.SlotCount && place.HoldsSquares() {
 		index, value = s.find(p.Data, func(v float64) bool { return v < 0 })

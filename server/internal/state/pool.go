@@ -119,7 +119,8 @@ func (p *Pool) Advance(previous, next *State) {
 // step would otherwise have to wait for and allocate anew.
 func (p *Pool) allowance() int64 { return 2*p.stateBytes + min(p.retiredBytes, p.stateBytes) }
 
-// Retire says that a state that was never current will now only be read, but for what it shares with live, which may be nil.
+// Retire says that a state that was never current will now only be read, but for what it shares with live, which may
+// be nil.
 func (p *Pool) Retire(s, live *State) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -38,7 +38,9 @@ func newStepper(t *testing.T, stateBytes uint64, cache *offheap.Cache) *stepper 
 		Cache: cache,
 	}}
 	tensors := []*pb.Tensor{{Name: "w", Shape: []uint64{stateBytes / 16}}}
-	attempt, err := s.pool.Load(&pb.State{Rule: "momentum", Groups: []*pb.Hyperparameters{{Lr: new(1.0)}}, Tensors: tensors}, false)
+	attempt, err := s.pool.Load(&pb.State{
+		Rule: "momentum", Groups: []*pb.Hyperparameters{{Lr: new(1.0)}}, Tensors: tensors,
+	}, false)
 	require.NoError(t, err)
 	s.commit(attempt, state.Parameters)
 	for range 3 {
@@ -54,7 +56,9 @@ func newStepper(t *testing.T, stateBytes uint64, cache *offheap.Cache) *stepper 
 
 func (s *stepper) commit(attempt *state.Attempt, slot pb.Slot) {
 	for at := 0; at < len(s.ones); at += state.PieceBytes {
-		require.NoError(s, attempt.Apply(state.Piece{Slot: slot, Offset: int64(at / 8), Data: s.ones[at:][:state.PieceBytes]}))
+		require.NoError(s, attempt.Apply(state.Piece{
+			Slot: slot, Offset: int64(at / 8), Data: s.ones[at:][:state.PieceBytes],
+		}))
 	}
 	_, err := attempt.Finish()
 	require.NoError(s, err)

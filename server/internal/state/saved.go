@@ -142,7 +142,8 @@ func (s *State) changedSaved(changes *pb.Changes) (*pb.State, error) {
 			proto.Merge(groups[i], changes.GetHyperparameters())
 			continue
 		}
-		changes.GetHyperparameters().ProtoReflect().Range(func(field protoreflect.FieldDescriptor, _ protoreflect.Value) bool {
+		given := changes.GetHyperparameters().ProtoReflect()
+		given.Range(func(field protoreflect.FieldDescriptor, _ protoreflect.Value) bool {
 			groups[i].ProtoReflect().Clear(field)
 			return true
 		})
@@ -218,7 +219,8 @@ func (a *Attempt) applySaved(p Piece, first bool) (err error) {
 			return fault.Invalid("tensor %q begins before the last has ended; a session without a rule takes its "+
 				"tensors one after another", a.next.Tensors[p.Tensor].Name)
 		}
-		if s.current, err = a.declare(p.Tensor); err != nil {
+		s.current, err = a.declare(p.Tensor)
+		if err != nil {
 			return err
 		}
 	}

@@ -15,7 +15,8 @@ func (a *Attempt) beginUpdate(index int) error {
 		return fault.Invalid("tensor %q: only a step takes a gradient", t.Name)
 	}
 	if t.Updates >= maxCount {
-		return fault.Limit("tensor %q has had 2^53 updates, which is the limit; upload the state with a lower count", t.Name)
+		return fault.Limit("tensor %q has had 2^53 updates, which is the limit; upload the state with a lower count",
+			t.Name)
 	}
 	if err := a.completeBefore(index, gradientPlace); err != nil {
 		return err
