@@ -51,6 +51,7 @@ test-cluster:
 
 test-long:
 	OPTSTATE_LONG=1 go test -timeout 3h ./...
+	OPTSTATE_LONG=1 $(PYTHON_TASK) test
 
 fuzz:
 	go test -run '^$$' -fuzzminimizetime 1s -fuzztime $(FUZZ_TIME) -fuzz FuzzLog ./server/store/local

@@ -99,7 +99,7 @@ def test_an_update_a_million_times_too_large_is_left_out_and_named(join, backgro
         pending = [background(push, models[worker], opt, gradients[worker]) for worker, opt in team.items()]
         assert [future.result() for future in pending] == [-1 - round] * 3
     assert [opt.counted for opt in team.values()] == [True, True, False]
-    assert "worker 'c' did not count" in caplog.text
+    assert f'worker "c" for step {bad_round} did not count' in caplog.text
     assert [(c.worker, c.outcome) for c in team["a"].session.history()[-1].contributions][2:] == [("c", "outlier")]
 
 

@@ -91,10 +91,13 @@ class Checkpoint:
     time: datetime
     automatic: bool
     """Made by a rewind or upload, of the state that it left."""
+    value: float | None = None
+    """The metric's value, if `keep_best` made the checkpoint."""
 
     @classmethod
     def read(cls, checkpoint: session_pb2.Checkpoint) -> Self:
-        return cls(checkpoint.name, checkpoint.step, checkpoint.create_time.ToDatetime(UTC), checkpoint.automatic)
+        time, value = checkpoint.create_time.ToDatetime(UTC), checkpoint.value if checkpoint.HasField("value") else None
+        return cls(checkpoint.name, checkpoint.step, time, checkpoint.automatic, value)
 
 
 @dataclass(frozen=True)

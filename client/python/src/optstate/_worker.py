@@ -209,7 +209,7 @@ class Worker(Session):
             self._residuals = self._residuals | self._residuals_if_counted
             self.counted_step = result.summary.step if result.summary else result.step
         if result.outcome in ("outlier", "rewound"):
-            _log.warning("the contribution of worker %r did not count: %s", self.worker, result.notice)
+            _log.warning("session %r: %s", self.name, result.notice)
         return result
 
     def _describe_contribution(self, header: step_pb2.StepHeader, runs: list[Run]) -> None:
