@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -29,6 +30,39 @@ func TestSignalStopsAServerWithAnIdleStream(t *testing.T) {
 	}
 	servertest.Train(t, s, 1)
 	twin.RequireSame(s, 3)
+}
+
+func TestAHangupSavesWhatIsUnsaved(t *testing.T) {
+	if signal.Ignored(syscall.SIGHUP) {
+		t.Skip("a server that is started under nohup ignores it too")
+	}
+	p := servertest.StartProcess(t)
+	servertest.Train(t, create(t, servertest.Connect(t, p.Address), "run", servertest.NewTwin(t, optimizer.SGD, 3).Start,
+		client.WithSettings(client.Settings{Durability: client.DurableCheckpoints})), 1)
+	require.NoError(t, p.Signal(syscall.SIGHUP))
+	assert.Equal(t, 1.0, offline(t, p.Data).json(words("show run"), "position", "step"))
+}
+
+func TestQuotasAreSetAndShownByTheCommand(t *testing.T) {
+	dir := t.TempDir()
+	tokens, tokenFile := filepath.Join(dir, "tokens"), filepath.Join(dir, "team.token")
+	create := servertest.Command(t, append(words("token create team --role admin --prefix a. --max-bytes 2GiB --max-sessions 1 --tokens"), tokens)...)
+	redirected, err := os.Create(tokenFile)
+	require.NoError(t, err)
+	defer redirected.Close()
+	create.Stdout = redirected
+	require.NoError(t, create.Run())
+	info, err := redirected.Stat()
+	require.NoError(t, err)
+	assert.EqualValues(t, 0o600, info.Mode().Perm())
+	assert.Contains(t, cli{t: t}.table("token", "list", "--tokens", tokens), "team admin a.* 2.0 GiB 1\n")
+
+	p := servertest.StartProcess(t, "--tokens", tokens)
+	heavyBall(t, servertest.Connect(t, p.Address, client.WithTokenFile(tokenFile)), "a.run", 1)
+	team := cli{t: t, flags: []string{"--server", p.Address, "--token-file", tokenFile}}
+	team.fails(1, "their quota is 1", "fork", "a.run", "a.copy")
+	assert.Regexp(t, `\nQUOTA STORED MAX BYTES SESSIONS MAX SESSIONS\na\.\* [1-9].*iB 2.0 GiB 1 1\n$`, team.table("sessions"))
+	assert.EqualValues(t, 2<<30, team.json(words("sessions"), "quotas", 0, "max_bytes"))
 }
 
 func TestServeOnAUnixSocket(t *testing.T) {

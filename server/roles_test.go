@@ -71,6 +71,7 @@ func TestAContributorIsOneWorkerAndNothingElse(t *testing.T) {
 	assert.Empty(t, north.state("fed", nil).GetWorkerExtra())
 	require.NoError(t, second(h.Leave(h.ctx, &pb.LeaveRequest{Session: "fed", Worker: "south", Force: true})))
 	require.NoError(t, second(north.Join(north.ctx, &pb.JoinRequest{Session: "fed", Worker: "north"})))
+	north = h.granted(access.Grant{Name: "rotated", Role: access.Contributor, Worker: "north"})
 	answer := north.stepWith(&pb.StepHeader{Session: "fed", Step: 1, Worker: "north"}, values("w", 1))
 	assert.Equal(t, []float64{2}, answer.parameters("w"))
 	require.NoError(t, second(north.Leave(north.ctx, &pb.LeaveRequest{Session: "fed", Worker: "north"})))

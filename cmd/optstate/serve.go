@@ -121,6 +121,13 @@ func (o *serveOptions) newLogger(w io.Writer) *slog.Logger {
 func (o *serveOptions) serve(ctx context.Context) error {
 	// Whoever reads the log may die first, and that must not cut a graceful stop short.
 	signal.Ignore(syscall.SIGPIPE)
+	// Nor must a scheduler that sends SIGTERM again, or a terminal that closes. Under nohup, SIGHUP stays ignored.
+	stopSignals := []os.Signal{syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) {
+		stopSignals = append(stopSignals, syscall.SIGHUP)
+	}
+	ctx, forgetSignals := signal.NotifyContext(ctx, stopSignals...)
+	defer forgetSignals()
 	tuneRuntime()
 	o.Logger = o.newLogger(os.Stderr)
 	if _, err := access.LookUpUsers(o.AllowUsers); err != nil {

@@ -24,7 +24,16 @@ func sessionsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return in.print(object{"sessions": each(sessions, briefly)}, func(p *page) {
+		quotas, err := in.client.Quotas(ctx, prefix)
+		if err != nil {
+			return err
+		}
+		listing := object{"sessions": each(sessions, briefly)}
+		if len(quotas) > 0 {
+			listing["quotas"] = each(quotas, func(q *client.Quota) object { return plain(q) })
+		}
+		return in.print(listing, func(p *page) {
+			defer p.quotas(quotas)
 			inFleet := slices.ContainsFunc(sessions, func(s *client.Info) bool { return s.GetNode() != "" })
 			row := func(cells ...any) {
 				if !inFleet {
@@ -46,6 +55,18 @@ func sessionsCommand() *cobra.Command {
 			}
 		})
 	})
+}
+
+func (p *page) quotas(quotas []*client.Quota) {
+	if len(quotas) == 0 {
+		return
+	}
+	p.linef("")
+	p.row("QUOTA", "STORED", "MAX BYTES", "SESSIONS", "MAX SESSIONS")
+	for _, q := range quotas {
+		p.row(q.GetPrefix()+"*", formatBytes(q.GetBytes()), bound(q.GetMaxBytes(), formatBytes),
+			q.GetSessions(), bound(q.GetMaxSessions(), sprint))
+	}
 }
 
 // briefly leaves out the fields that a listing does not fill, which would read as empty.

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -42,6 +44,9 @@ func createTokenCommand() *cobra.Command {
 		if err := grant.Validate(); err != nil {
 			return failf(errUsage, "%v", err)
 		}
+		if info, err := os.Stdout.Stat(); err == nil && info.Mode().IsRegular() {
+			_ = os.Stdout.Chmod(0o600) // A shell makes the file readable by all. One that is not ours keeps its mode.
+		}
 		token, err := access.Create(path, grant)
 		if err != nil {
 			return err
@@ -59,6 +64,13 @@ func createTokenCommand() *cobra.Command {
 		grant.Prefix = strings.TrimSuffix(prefix, "*")
 		return nil
 	})
+	for name, usage := range map[string]string{
+		"max-bytes":    "quota on the stored `size` of all sessions with the prefix, such as 500GiB (default none)",
+		"worker":       "`name` of the worker that a contributor is (default the token's name)",
+		"max-sessions": "quota on the `number` of sessions with the prefix (default none)",
+	} {
+		cmd.Flags().Func(name, usage, func(text string) error { return grant.SetOption(name, text) })
+	}
 	_ = cmd.MarkFlagRequired("role") // The flag exists.
 	return cmd
 }
@@ -66,7 +78,7 @@ func createTokenCommand() *cobra.Command {
 func listTokensCommand() *cobra.Command {
 	return withTokenFile(&cobra.Command{
 		Use:   "list",
-		Short: "List the tokens' names, roles and sessions",
+		Short: "List the tokens' names, roles, sessions and quotas",
 		Args:  cobra.NoArgs,
 	}, func(path string, _ []string, out output) error {
 		grants, err := access.List(path)
@@ -74,9 +86,14 @@ func listTokensCommand() *cobra.Command {
 			return err
 		}
 		return out.print(object{"tokens": grants}, func(p *page) {
-			p.row("NAME", "ROLE", "SESSIONS")
-			for _, grant := range grants {
-				p.row(grant.Name, grant.Role, grant.Prefix+"*")
+			columns := 3
+			if slices.ContainsFunc(grants, func(g access.Grant) bool { return g.MaxBytes > 0 || g.MaxSessions > 0 }) {
+				columns = 5
+			}
+			row := func(cells ...any) { p.row(cells[:columns]...) }
+			row("NAME", "ROLE", "SESSIONS", "MAX BYTES", "MAX SESSIONS")
+			for _, g := range grants {
+				row(g.Name, g.Role, g.Prefix+"*", bound(uint64(g.MaxBytes), formatBytes), bound(uint64(g.MaxSessions), sprint))
 			}
 		})
 	})
@@ -93,4 +110,12 @@ func revokeTokenCommand() *cobra.Command {
 		}
 		return out.printLine(object{"revoked": args[0]}, "revoked token %s", args[0])
 	})
+}
+
+// bound formats a bound of a quota, where 0 is none.
+func bound(value uint64, format func(uint64) string) string {
+	if value == 0 {
+		return "-"
+	}
+	return format(value)
 }

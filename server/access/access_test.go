@@ -62,14 +62,17 @@ func TestATokenFileAsPeopleSaveIt(t *testing.T) {
 func TestABadLineIsNamed(t *testing.T) {
 	const secret = "optstate_abcdefghijklmnopqrstuvwxyz"
 	for line, want := range map[string]string{
-		secret:                   "found 1 fields",
-		"b read * " + secret:     "never the token",
-		"b " + secret + " * x":   "not read, contributor, worker or admin",
-		"b read team " + empty:   `must end in "*"`,
-		"b read team/* " + empty: `can begin with "team/"`,
-		"b read a*b* " + empty:   `can begin with "a*b"`,
-		"a read * " + empty:      `"a" is also on line 1`,
-		"b admin * " + abc:       "same token is on line 1",
+		secret:                                    "found 1 fields",
+		"b read * " + secret:                      "never the token",
+		"b " + secret + " * x":                    "not read, contributor, worker or admin",
+		"b read team " + empty:                    `must end in "*"`,
+		"b read team/* " + empty:                  `can begin with "team/"`,
+		"b read a*b* " + empty:                    `can begin with "a*b"`,
+		"b read * " + empty + " max-bytes=10 GiB": `"GiB" follows the hash`,
+		"b read * " + empty + " max-bytes=1,5GB":  "write a size",
+		"b read * " + empty + " max-sessions=0":   "above 0",
+		"a read * " + empty:                       `"a" is also on line 1`,
+		"b admin * " + abc:                        "same token is on line 1",
 	} {
 		_, err := access.List(write(t, "a read * "+abc+"\n"+line))
 		require.ErrorContains(t, err, "line 2")
@@ -139,4 +142,18 @@ func TestAFileThatGoesBadOpensNothingAndStopsLittle(t *testing.T) {
 	require.NoError(t, os.Remove(path))
 	awaitEnd(a)
 	assert.Nil(t, keyring.Find("abc"))
+}
+
+func TestTheLowestBoundOfAPrefixHolds(t *testing.T) {
+	path := write(t, "a worker team.* "+abc+" max-bytes=1.5kB max-sessions=9\n")
+	_, err := access.Create(path, access.Grant{Name: "b", Role: access.Read, Prefix: "team.", MaxBytes: 1<<30 + 1, MaxSessions: 4})
+	require.NoError(t, err)
+	grants, err := access.List(path)
+	require.NoError(t, err)
+	assert.EqualValues(t, 1<<30+1, grants[1].MaxBytes)
+
+	keyring, err := access.Watch(path, slog.New(slog.DiscardHandler))
+	require.NoError(t, err)
+	defer keyring.Close()
+	assert.Equal(t, []access.Quota{{Prefix: "team.", MaxBytes: 1500, MaxSessions: 4}}, keyring.Quotas())
 }

@@ -48,7 +48,7 @@ func Create(path string, grant Grant) (string, error) {
 		} else if !strings.HasSuffix(contents, "\n") {
 			contents += "\n"
 		}
-		return contents + fmt.Sprintf("%-16s %-6s %-16s %x\n", grant.Name, grant.Role, grant.Prefix+"*", hashOf(token)), nil
+		return contents + fmt.Sprintf("%-16s %-6s %-16s %x%s\n", grant.Name, grant.Role, grant.Prefix+"*", hashOf(token), grant.options()), nil
 	}); err != nil {
 		return "", err
 	}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -54,6 +55,8 @@ type Keyring struct {
 	keys map[hash]*Key
 	// added is the version of the file whose new tokens are in keys.
 	added version
+	// quotas follows keys.
+	quotas atomic.Pointer[[]Quota]
 }
 
 // Watch reads a token file, which must be free of errors, and follows it until Close.
@@ -103,6 +106,7 @@ func (k *Keyring) add(t table) {
 			k.keys[e.hash] = key
 		}
 	}
+	k.quotas.Store(new(quotasOf(k.keys)))
 }
 
 func (k *Keyring) poll(ctx context.Context, applied version) {

@@ -4,9 +4,12 @@
 //
 //	# name   role    sessions   SHA-256 of the token
 //	trainer  worker  vision.*   9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08
+//
+// The hash may be followed by max-bytes=SIZE, max-sessions=N and worker=NAME.
 package access
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -63,7 +66,15 @@ type Grant struct {
 	Role Role   `json:"role"`
 	// Prefix begins the names of the sessions that the token covers. If empty, it covers all.
 	Prefix string `json:"prefix"`
+	// Worker is the worker that a contributor is, if that is not Name. It lets one worker have two tokens.
+	Worker string `json:"worker,omitempty"`
+	// MaxBytes and MaxSessions, unless they are 0, put a [Quota] on the prefix.
+	MaxBytes    int64 `json:"max_bytes,omitempty"`
+	MaxSessions int   `json:"max_sessions,omitempty"`
 }
+
+// WorkerName returns the one worker that a contributor may be.
+func (g Grant) WorkerName() string { return cmp.Or(g.Worker, g.Name) }
 
 // Covers reports whether a session is in the grant's scope.
 func (g Grant) Covers(session string) bool { return strings.HasPrefix(session, g.Prefix) }
@@ -83,8 +94,14 @@ func (g Grant) Validate() error {
 	if !prefixPattern.MatchString(g.Prefix) {
 		return fmt.Errorf(`no session's name can begin with %.20q: use A-Z, a-z, 0-9, ".", "_" and "-", beginning with a letter or digit`, g.Prefix)
 	}
-	if g.Role == Contributor && !prefixPattern.MatchString(g.Name) {
-		return fmt.Errorf(`a contributor's token has its worker's name, and %.20q cannot be one: use A-Z, a-z, 0-9, ".", "_" and "-"`, g.Name)
+	if g.MaxBytes < 0 || g.MaxSessions < 0 {
+		return errors.New("a quota is negative")
+	}
+	if g.Role == Contributor && !prefixPattern.MatchString(g.WorkerName()) {
+		return fmt.Errorf(`a contributor is a worker, and %.20q cannot name one: use A-Z, a-z, 0-9, ".", "_" and "-"`, g.WorkerName())
+	}
+	if g.Role != Contributor && g.Worker != "" {
+		return errors.New("only the role contributor is bound to a worker")
 	}
 	_, err := ParseRole(g.Role.String())
 	return err
@@ -138,7 +155,7 @@ func parse(path string, contents []byte) (table, error) {
 }
 
 func parseEntry(fields []string) (e entry, err error) {
-	if len(fields) != 4 {
+	if len(fields) < 4 {
 		return e, fmt.Errorf("expected NAME ROLE SESSIONS HASH with spaces between, but found %d fields; `optstate token create` writes such a line", len(fields))
 	}
 	if e.Role, err = ParseRole(fields[1]); err != nil {
@@ -151,6 +168,12 @@ func parseEntry(fields []string) (e entry, err error) {
 	decoded, err := hex.DecodeString(fields[3])
 	if err != nil || len(decoded) != len(e.hash) {
 		return e, errors.New("the last field is not 64 hexadecimal digits; the file holds a token's SHA-256, never the token")
+	}
+	for _, option := range fields[4:] {
+		name, value, _ := strings.Cut(option, "=")
+		if err := e.SetOption(name, value); err != nil {
+			return e, err
+		}
 	}
 	e.Name, e.Prefix, e.hash = fields[0], prefix, hash(decoded)
 	return e, e.Validate()

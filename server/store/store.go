@@ -55,6 +55,8 @@ type Store interface {
 	Open(name string) (Log, error)
 	// Names lists the sessions in order.
 	Names() ([]string, error)
+	// Size returns the stored bytes of the sessions whose names have a prefix, without opening them.
+	Size(prefix string) (int64, error)
 	// Summary cheaply returns the summary of a session's last entry, or nil if only opening it can tell.
 	Summary(name string) ([]byte, error)
 	// Delete removes a session, all or nothing.

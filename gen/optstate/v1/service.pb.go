@@ -378,7 +378,9 @@ type ListSessionsRequest struct {
 	// At most 1000, which is also the default.
 	PageSize uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The previous page's `next_page_token`.
-	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Also describe the quotas that bear on the prefix.
+	WithQuotas    bool `protobuf:"varint,4,opt,name=with_quotas,json=withQuotas,proto3" json:"with_quotas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -434,11 +436,19 @@ func (x *ListSessionsRequest) GetPageToken() string {
 	return ""
 }
 
+func (x *ListSessionsRequest) GetWithQuotas() bool {
+	if x != nil {
+		return x.WithQuotas
+	}
+	return false
+}
+
 type ListSessionsResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Sessions []*Session             `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	// Empty on the last page.
-	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	NextPageToken string   `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	Quotas        []*Quota `protobuf:"bytes,3,rep,name=quotas,proto3" json:"quotas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -487,6 +497,90 @@ func (x *ListSessionsResponse) GetNextPageToken() string {
 	return ""
 }
 
+func (x *ListSessionsResponse) GetQuotas() []*Quota {
+	if x != nil {
+		return x.Quotas
+	}
+	return nil
+}
+
+// Quota is a bound on the sessions with a prefix, and how much of it they use. A bound of 0 is none.
+type Quota struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Prefix        string                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	MaxBytes      uint64                 `protobuf:"varint,3,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
+	Sessions      uint64                 `protobuf:"varint,4,opt,name=sessions,proto3" json:"sessions,omitempty"`
+	MaxSessions   uint64                 `protobuf:"varint,5,opt,name=max_sessions,json=maxSessions,proto3" json:"max_sessions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Quota) Reset() {
+	*x = Quota{}
+	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Quota) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Quota) ProtoMessage() {}
+
+func (x *Quota) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Quota.ProtoReflect.Descriptor instead.
+func (*Quota) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Quota) GetPrefix() string {
+	if x != nil {
+		return x.Prefix
+	}
+	return ""
+}
+
+func (x *Quota) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *Quota) GetMaxBytes() uint64 {
+	if x != nil {
+		return x.MaxBytes
+	}
+	return 0
+}
+
+func (x *Quota) GetSessions() uint64 {
+	if x != nil {
+		return x.Sessions
+	}
+	return 0
+}
+
+func (x *Quota) GetMaxSessions() uint64 {
+	if x != nil {
+		return x.MaxSessions
+	}
+	return 0
+}
+
 type UpdateSessionRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -506,7 +600,7 @@ type UpdateSessionRequest struct {
 
 func (x *UpdateSessionRequest) Reset() {
 	*x = UpdateSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	mi := &file_optstate_v1_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -518,7 +612,7 @@ func (x *UpdateSessionRequest) String() string {
 func (*UpdateSessionRequest) ProtoMessage() {}
 
 func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[8]
+	mi := &file_optstate_v1_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -531,7 +625,7 @@ func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{8}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UpdateSessionRequest) GetSession() string {
@@ -585,7 +679,7 @@ type UpdateSessionResponse struct {
 
 func (x *UpdateSessionResponse) Reset() {
 	*x = UpdateSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[9]
+	mi := &file_optstate_v1_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -597,7 +691,7 @@ func (x *UpdateSessionResponse) String() string {
 func (*UpdateSessionResponse) ProtoMessage() {}
 
 func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[9]
+	mi := &file_optstate_v1_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -610,7 +704,7 @@ func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
 func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{9}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *UpdateSessionResponse) GetSession() *Session {
@@ -631,7 +725,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[10]
+	mi := &file_optstate_v1_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +737,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[10]
+	mi := &file_optstate_v1_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +750,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{10}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DeleteSessionRequest) GetSession() string {
@@ -681,7 +775,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[11]
+	mi := &file_optstate_v1_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -693,7 +787,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[11]
+	mi := &file_optstate_v1_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -706,7 +800,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{11}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{12}
 }
 
 type DownloadStateRequest struct {
@@ -726,7 +820,7 @@ type DownloadStateRequest struct {
 
 func (x *DownloadStateRequest) Reset() {
 	*x = DownloadStateRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[12]
+	mi := &file_optstate_v1_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +832,7 @@ func (x *DownloadStateRequest) String() string {
 func (*DownloadStateRequest) ProtoMessage() {}
 
 func (x *DownloadStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[12]
+	mi := &file_optstate_v1_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +845,7 @@ func (x *DownloadStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadStateRequest.ProtoReflect.Descriptor instead.
 func (*DownloadStateRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{12}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DownloadStateRequest) GetSession() string {
@@ -811,7 +905,7 @@ type DownloadStateResponse struct {
 
 func (x *DownloadStateResponse) Reset() {
 	*x = DownloadStateResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[13]
+	mi := &file_optstate_v1_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -823,7 +917,7 @@ func (x *DownloadStateResponse) String() string {
 func (*DownloadStateResponse) ProtoMessage() {}
 
 func (x *DownloadStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[13]
+	mi := &file_optstate_v1_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -836,7 +930,7 @@ func (x *DownloadStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadStateResponse.ProtoReflect.Descriptor instead.
 func (*DownloadStateResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{13}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DownloadStateResponse) GetState() *State {
@@ -883,7 +977,7 @@ type UploadStateRequest struct {
 
 func (x *UploadStateRequest) Reset() {
 	*x = UploadStateRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[14]
+	mi := &file_optstate_v1_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +989,7 @@ func (x *UploadStateRequest) String() string {
 func (*UploadStateRequest) ProtoMessage() {}
 
 func (x *UploadStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[14]
+	mi := &file_optstate_v1_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1002,7 @@ func (x *UploadStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadStateRequest.ProtoReflect.Descriptor instead.
 func (*UploadStateRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{14}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UploadStateRequest) GetSession() string {
@@ -955,7 +1049,7 @@ type UploadStateResponse struct {
 
 func (x *UploadStateResponse) Reset() {
 	*x = UploadStateResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[15]
+	mi := &file_optstate_v1_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -967,7 +1061,7 @@ func (x *UploadStateResponse) String() string {
 func (*UploadStateResponse) ProtoMessage() {}
 
 func (x *UploadStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[15]
+	mi := &file_optstate_v1_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -980,7 +1074,7 @@ func (x *UploadStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadStateResponse.ProtoReflect.Descriptor instead.
 func (*UploadStateResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{15}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *UploadStateResponse) GetSession() *Session {
@@ -1000,7 +1094,7 @@ type GetDigestRequest struct {
 
 func (x *GetDigestRequest) Reset() {
 	*x = GetDigestRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[16]
+	mi := &file_optstate_v1_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1012,7 +1106,7 @@ func (x *GetDigestRequest) String() string {
 func (*GetDigestRequest) ProtoMessage() {}
 
 func (x *GetDigestRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[16]
+	mi := &file_optstate_v1_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1025,7 +1119,7 @@ func (x *GetDigestRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDigestRequest.ProtoReflect.Descriptor instead.
 func (*GetDigestRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{16}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetDigestRequest) GetSession() string {
@@ -1053,7 +1147,7 @@ type GetDigestResponse struct {
 
 func (x *GetDigestResponse) Reset() {
 	*x = GetDigestResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[17]
+	mi := &file_optstate_v1_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1065,7 +1159,7 @@ func (x *GetDigestResponse) String() string {
 func (*GetDigestResponse) ProtoMessage() {}
 
 func (x *GetDigestResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[17]
+	mi := &file_optstate_v1_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1078,7 +1172,7 @@ func (x *GetDigestResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDigestResponse.ProtoReflect.Descriptor instead.
 func (*GetDigestResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{17}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetDigestResponse) GetDigest() string {
@@ -1108,7 +1202,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[18]
+	mi := &file_optstate_v1_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1214,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[18]
+	mi := &file_optstate_v1_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1227,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{18}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CreateCheckpointRequest) GetSession() string {
@@ -1173,7 +1267,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[19]
+	mi := &file_optstate_v1_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1185,7 +1279,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[19]
+	mi := &file_optstate_v1_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1198,7 +1292,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{19}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -1217,7 +1311,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[20]
+	mi := &file_optstate_v1_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1323,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[20]
+	mi := &file_optstate_v1_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1336,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{20}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListCheckpointsRequest) GetSession() string {
@@ -1261,7 +1355,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[21]
+	mi := &file_optstate_v1_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1273,7 +1367,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[21]
+	mi := &file_optstate_v1_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1286,7 +1380,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{21}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -1307,7 +1401,7 @@ type DeleteCheckpointRequest struct {
 
 func (x *DeleteCheckpointRequest) Reset() {
 	*x = DeleteCheckpointRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[22]
+	mi := &file_optstate_v1_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1413,7 @@ func (x *DeleteCheckpointRequest) String() string {
 func (*DeleteCheckpointRequest) ProtoMessage() {}
 
 func (x *DeleteCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[22]
+	mi := &file_optstate_v1_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1426,7 @@ func (x *DeleteCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*DeleteCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{22}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DeleteCheckpointRequest) GetSession() string {
@@ -1364,7 +1458,7 @@ type DeleteCheckpointResponse struct {
 
 func (x *DeleteCheckpointResponse) Reset() {
 	*x = DeleteCheckpointResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[23]
+	mi := &file_optstate_v1_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1376,7 +1470,7 @@ func (x *DeleteCheckpointResponse) String() string {
 func (*DeleteCheckpointResponse) ProtoMessage() {}
 
 func (x *DeleteCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[23]
+	mi := &file_optstate_v1_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1389,7 +1483,7 @@ func (x *DeleteCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*DeleteCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{23}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{24}
 }
 
 type RewindRequest struct {
@@ -1404,7 +1498,7 @@ type RewindRequest struct {
 
 func (x *RewindRequest) Reset() {
 	*x = RewindRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[24]
+	mi := &file_optstate_v1_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1416,7 +1510,7 @@ func (x *RewindRequest) String() string {
 func (*RewindRequest) ProtoMessage() {}
 
 func (x *RewindRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[24]
+	mi := &file_optstate_v1_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1429,7 +1523,7 @@ func (x *RewindRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewindRequest.ProtoReflect.Descriptor instead.
 func (*RewindRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{24}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RewindRequest) GetSession() string {
@@ -1462,7 +1556,7 @@ type RewindResponse struct {
 
 func (x *RewindResponse) Reset() {
 	*x = RewindResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[25]
+	mi := &file_optstate_v1_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1474,7 +1568,7 @@ func (x *RewindResponse) String() string {
 func (*RewindResponse) ProtoMessage() {}
 
 func (x *RewindResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[25]
+	mi := &file_optstate_v1_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1487,7 +1581,7 @@ func (x *RewindResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewindResponse.ProtoReflect.Descriptor instead.
 func (*RewindResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{25}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RewindResponse) GetSession() *Session {
@@ -1515,7 +1609,7 @@ type Changes struct {
 
 func (x *Changes) Reset() {
 	*x = Changes{}
-	mi := &file_optstate_v1_service_proto_msgTypes[26]
+	mi := &file_optstate_v1_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +1621,7 @@ func (x *Changes) String() string {
 func (*Changes) ProtoMessage() {}
 
 func (x *Changes) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[26]
+	mi := &file_optstate_v1_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +1634,7 @@ func (x *Changes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Changes.ProtoReflect.Descriptor instead.
 func (*Changes) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{26}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Changes) GetRule() string {
@@ -1593,7 +1687,7 @@ type ForkRequest struct {
 
 func (x *ForkRequest) Reset() {
 	*x = ForkRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[27]
+	mi := &file_optstate_v1_service_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1605,7 +1699,7 @@ func (x *ForkRequest) String() string {
 func (*ForkRequest) ProtoMessage() {}
 
 func (x *ForkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[27]
+	mi := &file_optstate_v1_service_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1618,7 +1712,7 @@ func (x *ForkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkRequest.ProtoReflect.Descriptor instead.
 func (*ForkRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{27}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ForkRequest) GetSession() string {
@@ -1672,7 +1766,7 @@ type ForkResponse struct {
 
 func (x *ForkResponse) Reset() {
 	*x = ForkResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[28]
+	mi := &file_optstate_v1_service_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1684,7 +1778,7 @@ func (x *ForkResponse) String() string {
 func (*ForkResponse) ProtoMessage() {}
 
 func (x *ForkResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[28]
+	mi := &file_optstate_v1_service_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1697,7 +1791,7 @@ func (x *ForkResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkResponse.ProtoReflect.Descriptor instead.
 func (*ForkResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{28}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ForkResponse) GetSession() *Session {
@@ -1720,7 +1814,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[29]
+	mi := &file_optstate_v1_service_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +1826,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[29]
+	mi := &file_optstate_v1_service_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +1839,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{29}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExportRequest) GetSession() string {
@@ -1786,7 +1880,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[30]
+	mi := &file_optstate_v1_service_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1798,7 +1892,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[30]
+	mi := &file_optstate_v1_service_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1811,7 +1905,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{30}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ExportResponse) GetData() []byte {
@@ -1868,7 +1962,7 @@ type ImportRequest struct {
 
 func (x *ImportRequest) Reset() {
 	*x = ImportRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[31]
+	mi := &file_optstate_v1_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1880,7 +1974,7 @@ func (x *ImportRequest) String() string {
 func (*ImportRequest) ProtoMessage() {}
 
 func (x *ImportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[31]
+	mi := &file_optstate_v1_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1893,7 +1987,7 @@ func (x *ImportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportRequest.ProtoReflect.Descriptor instead.
 func (*ImportRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{31}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ImportRequest) GetSession() string {
@@ -1947,7 +2041,7 @@ type ImportResponse struct {
 
 func (x *ImportResponse) Reset() {
 	*x = ImportResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[32]
+	mi := &file_optstate_v1_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2053,7 @@ func (x *ImportResponse) String() string {
 func (*ImportResponse) ProtoMessage() {}
 
 func (x *ImportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[32]
+	mi := &file_optstate_v1_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2066,7 @@ func (x *ImportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportResponse.ProtoReflect.Descriptor instead.
 func (*ImportResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{32}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ImportResponse) GetSession() *Session {
@@ -1997,7 +2091,7 @@ type ListStepsRequest struct {
 
 func (x *ListStepsRequest) Reset() {
 	*x = ListStepsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[33]
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2009,7 +2103,7 @@ func (x *ListStepsRequest) String() string {
 func (*ListStepsRequest) ProtoMessage() {}
 
 func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[33]
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2022,7 +2116,7 @@ func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsRequest.ProtoReflect.Descriptor instead.
 func (*ListStepsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{33}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListStepsRequest) GetSession() string {
@@ -2062,7 +2156,7 @@ type ListStepsResponse struct {
 
 func (x *ListStepsResponse) Reset() {
 	*x = ListStepsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2074,7 +2168,7 @@ func (x *ListStepsResponse) String() string {
 func (*ListStepsResponse) ProtoMessage() {}
 
 func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2087,7 +2181,7 @@ func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsResponse.ProtoReflect.Descriptor instead.
 func (*ListStepsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListStepsResponse) GetSteps() []*StepSummary {
@@ -2114,7 +2208,7 @@ type InspectStepRequest struct {
 
 func (x *InspectStepRequest) Reset() {
 	*x = InspectStepRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2126,7 +2220,7 @@ func (x *InspectStepRequest) String() string {
 func (*InspectStepRequest) ProtoMessage() {}
 
 func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2139,7 +2233,7 @@ func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepRequest.ProtoReflect.Descriptor instead.
 func (*InspectStepRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *InspectStepRequest) GetSession() string {
@@ -2203,7 +2297,7 @@ type InspectStepResponse struct {
 
 func (x *InspectStepResponse) Reset() {
 	*x = InspectStepResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2215,7 +2309,7 @@ func (x *InspectStepResponse) String() string {
 func (*InspectStepResponse) ProtoMessage() {}
 
 func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2228,7 +2322,7 @@ func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepResponse.ProtoReflect.Descriptor instead.
 func (*InspectStepResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *InspectStepResponse) GetRule() string {
@@ -2331,7 +2425,7 @@ type VerifySessionRequest struct {
 
 func (x *VerifySessionRequest) Reset() {
 	*x = VerifySessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2343,7 +2437,7 @@ func (x *VerifySessionRequest) String() string {
 func (*VerifySessionRequest) ProtoMessage() {}
 
 func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2356,7 +2450,7 @@ func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionRequest.ProtoReflect.Descriptor instead.
 func (*VerifySessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *VerifySessionRequest) GetSession() string {
@@ -2383,7 +2477,7 @@ type VerifySessionResponse struct {
 
 func (x *VerifySessionResponse) Reset() {
 	*x = VerifySessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2395,7 +2489,7 @@ func (x *VerifySessionResponse) String() string {
 func (*VerifySessionResponse) ProtoMessage() {}
 
 func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2408,7 +2502,7 @@ func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionResponse.ProtoReflect.Descriptor instead.
 func (*VerifySessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *VerifySessionResponse) GetProblems() []string {
@@ -2464,7 +2558,7 @@ type RecoverSessionRequest struct {
 
 func (x *RecoverSessionRequest) Reset() {
 	*x = RecoverSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2476,7 +2570,7 @@ func (x *RecoverSessionRequest) String() string {
 func (*RecoverSessionRequest) ProtoMessage() {}
 
 func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2489,7 +2583,7 @@ func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionRequest.ProtoReflect.Descriptor instead.
 func (*RecoverSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *RecoverSessionRequest) GetSession() string {
@@ -2517,7 +2611,7 @@ type RecoverSessionResponse struct {
 
 func (x *RecoverSessionResponse) Reset() {
 	*x = RecoverSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2529,7 +2623,7 @@ func (x *RecoverSessionResponse) String() string {
 func (*RecoverSessionResponse) ProtoMessage() {}
 
 func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2542,7 +2636,7 @@ func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionResponse.ProtoReflect.Descriptor instead.
 func (*RecoverSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *RecoverSessionResponse) GetSession() *Session {
@@ -2575,7 +2669,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2587,7 +2681,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2600,7 +2694,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *JoinRequest) GetSession() string {
@@ -2654,7 +2748,7 @@ type JoinResponse struct {
 
 func (x *JoinResponse) Reset() {
 	*x = JoinResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2666,7 +2760,7 @@ func (x *JoinResponse) String() string {
 func (*JoinResponse) ProtoMessage() {}
 
 func (x *JoinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2679,7 +2773,7 @@ func (x *JoinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinResponse.ProtoReflect.Descriptor instead.
 func (*JoinResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *JoinResponse) GetCountedStep() uint64 {
@@ -2749,7 +2843,7 @@ type Fragment struct {
 
 func (x *Fragment) Reset() {
 	*x = Fragment{}
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2761,7 +2855,7 @@ func (x *Fragment) String() string {
 func (*Fragment) ProtoMessage() {}
 
 func (x *Fragment) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2774,7 +2868,7 @@ func (x *Fragment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fragment.ProtoReflect.Descriptor instead.
 func (*Fragment) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Fragment) GetTensors() []string {
@@ -2796,7 +2890,7 @@ type HeartbeatRequest struct {
 
 func (x *HeartbeatRequest) Reset() {
 	*x = HeartbeatRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2808,7 +2902,7 @@ func (x *HeartbeatRequest) String() string {
 func (*HeartbeatRequest) ProtoMessage() {}
 
 func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2821,7 +2915,7 @@ func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
 func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *HeartbeatRequest) GetSession() string {
@@ -2855,7 +2949,7 @@ type HeartbeatResponse struct {
 
 func (x *HeartbeatResponse) Reset() {
 	*x = HeartbeatResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2867,7 +2961,7 @@ func (x *HeartbeatResponse) String() string {
 func (*HeartbeatResponse) ProtoMessage() {}
 
 func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2880,7 +2974,7 @@ func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
 func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{45}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *HeartbeatResponse) GetInterval() *durationpb.Duration {
@@ -2899,7 +2993,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2911,7 +3005,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2924,7 +3018,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{46}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *ListWorkersRequest) GetSession() string {
@@ -2946,7 +3040,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2958,7 +3052,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2971,7 +3065,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{47}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -3008,7 +3102,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[48]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3020,7 +3114,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[48]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3033,7 +3127,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{48}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *LeaveRequest) GetSession() string {
@@ -3072,7 +3166,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[49]
+	mi := &file_optstate_v1_service_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3084,7 +3178,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[49]
+	mi := &file_optstate_v1_service_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3097,7 +3191,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{49}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{50}
 }
 
 var File_optstate_v1_service_proto protoreflect.FileDescriptor
@@ -3125,15 +3219,24 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x15LocateSessionResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x1a\n" +
-	"\boutdated\x18\x03 \x01(\bR\boutdated\"i\n" +
+	"\boutdated\x18\x03 \x01(\bR\boutdated\"\x8a\x01\n" +
 	"\x13ListSessionsRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x03 \x01(\tR\tpageToken\"p\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\x12\x1f\n" +
+	"\vwith_quotas\x18\x04 \x01(\bR\n" +
+	"withQuotas\"\x9c\x01\n" +
 	"\x14ListSessionsResponse\x120\n" +
 	"\bsessions\x18\x01 \x03(\v2\x14.optstate.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xfc\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12*\n" +
+	"\x06quotas\x18\x03 \x03(\v2\x12.optstate.v1.QuotaR\x06quotas\"\x91\x01\n" +
+	"\x05Quota\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x1b\n" +
+	"\tmax_bytes\x18\x03 \x01(\x04R\bmaxBytes\x12\x1a\n" +
+	"\bsessions\x18\x04 \x01(\x04R\bsessions\x12!\n" +
+	"\fmax_sessions\x18\x05 \x01(\x04R\vmaxSessions\"\xfc\x01\n" +
 	"\x14UpdateSessionRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12&\n" +
 	"\x02id\x18\x02 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x124\n" +
@@ -3367,7 +3470,7 @@ func file_optstate_v1_service_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_service_proto_rawDescData
 }
 
-var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 50)
+var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 51)
 var file_optstate_v1_service_proto_goTypes = []any{
 	(*CreateSessionRequest)(nil),     // 0: optstate.v1.CreateSessionRequest
 	(*CreateSessionResponse)(nil),    // 1: optstate.v1.CreateSessionResponse
@@ -3377,194 +3480,196 @@ var file_optstate_v1_service_proto_goTypes = []any{
 	(*LocateSessionResponse)(nil),    // 5: optstate.v1.LocateSessionResponse
 	(*ListSessionsRequest)(nil),      // 6: optstate.v1.ListSessionsRequest
 	(*ListSessionsResponse)(nil),     // 7: optstate.v1.ListSessionsResponse
-	(*UpdateSessionRequest)(nil),     // 8: optstate.v1.UpdateSessionRequest
-	(*UpdateSessionResponse)(nil),    // 9: optstate.v1.UpdateSessionResponse
-	(*DeleteSessionRequest)(nil),     // 10: optstate.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),    // 11: optstate.v1.DeleteSessionResponse
-	(*DownloadStateRequest)(nil),     // 12: optstate.v1.DownloadStateRequest
-	(*DownloadStateResponse)(nil),    // 13: optstate.v1.DownloadStateResponse
-	(*UploadStateRequest)(nil),       // 14: optstate.v1.UploadStateRequest
-	(*UploadStateResponse)(nil),      // 15: optstate.v1.UploadStateResponse
-	(*GetDigestRequest)(nil),         // 16: optstate.v1.GetDigestRequest
-	(*GetDigestResponse)(nil),        // 17: optstate.v1.GetDigestResponse
-	(*CreateCheckpointRequest)(nil),  // 18: optstate.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 19: optstate.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 20: optstate.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 21: optstate.v1.ListCheckpointsResponse
-	(*DeleteCheckpointRequest)(nil),  // 22: optstate.v1.DeleteCheckpointRequest
-	(*DeleteCheckpointResponse)(nil), // 23: optstate.v1.DeleteCheckpointResponse
-	(*RewindRequest)(nil),            // 24: optstate.v1.RewindRequest
-	(*RewindResponse)(nil),           // 25: optstate.v1.RewindResponse
-	(*Changes)(nil),                  // 26: optstate.v1.Changes
-	(*ForkRequest)(nil),              // 27: optstate.v1.ForkRequest
-	(*ForkResponse)(nil),             // 28: optstate.v1.ForkResponse
-	(*ExportRequest)(nil),            // 29: optstate.v1.ExportRequest
-	(*ExportResponse)(nil),           // 30: optstate.v1.ExportResponse
-	(*ImportRequest)(nil),            // 31: optstate.v1.ImportRequest
-	(*ImportResponse)(nil),           // 32: optstate.v1.ImportResponse
-	(*ListStepsRequest)(nil),         // 33: optstate.v1.ListStepsRequest
-	(*ListStepsResponse)(nil),        // 34: optstate.v1.ListStepsResponse
-	(*InspectStepRequest)(nil),       // 35: optstate.v1.InspectStepRequest
-	(*InspectStepResponse)(nil),      // 36: optstate.v1.InspectStepResponse
-	(*VerifySessionRequest)(nil),     // 37: optstate.v1.VerifySessionRequest
-	(*VerifySessionResponse)(nil),    // 38: optstate.v1.VerifySessionResponse
-	(*RecoverSessionRequest)(nil),    // 39: optstate.v1.RecoverSessionRequest
-	(*RecoverSessionResponse)(nil),   // 40: optstate.v1.RecoverSessionResponse
-	(*JoinRequest)(nil),              // 41: optstate.v1.JoinRequest
-	(*JoinResponse)(nil),             // 42: optstate.v1.JoinResponse
-	(*Fragment)(nil),                 // 43: optstate.v1.Fragment
-	(*HeartbeatRequest)(nil),         // 44: optstate.v1.HeartbeatRequest
-	(*HeartbeatResponse)(nil),        // 45: optstate.v1.HeartbeatResponse
-	(*ListWorkersRequest)(nil),       // 46: optstate.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),      // 47: optstate.v1.ListWorkersResponse
-	(*LeaveRequest)(nil),             // 48: optstate.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 49: optstate.v1.LeaveResponse
-	(*State)(nil),                    // 50: optstate.v1.State
-	(*Settings)(nil),                 // 51: optstate.v1.Settings
-	(*RequestId)(nil),                // 52: optstate.v1.RequestId
-	(*Session)(nil),                  // 53: optstate.v1.Session
-	(*Retention)(nil),                // 54: optstate.v1.Retention
-	(*Rounds)(nil),                   // 55: optstate.v1.Rounds
-	(*Point)(nil),                    // 56: optstate.v1.Point
-	(Slot)(0),                        // 57: optstate.v1.Slot
-	(*Format)(nil),                   // 58: optstate.v1.Format
-	(*Position)(nil),                 // 59: optstate.v1.Position
-	(*Checkpoint)(nil),               // 60: optstate.v1.Checkpoint
-	(*Hyperparameters)(nil),          // 61: optstate.v1.Hyperparameters
-	(*StepSummary)(nil),              // 62: optstate.v1.StepSummary
-	(*durationpb.Duration)(nil),      // 63: google.protobuf.Duration
-	(*Worker)(nil),                   // 64: optstate.v1.Worker
-	(*Round)(nil),                    // 65: optstate.v1.Round
-	(*StepRequest)(nil),              // 66: optstate.v1.StepRequest
-	(*SaveRequest)(nil),              // 67: optstate.v1.SaveRequest
-	(*LoadRequest)(nil),              // 68: optstate.v1.LoadRequest
-	(*GetTicketRequest)(nil),         // 69: optstate.v1.GetTicketRequest
-	(*GetCurveRequest)(nil),          // 70: optstate.v1.GetCurveRequest
-	(*StepResponse)(nil),             // 71: optstate.v1.StepResponse
-	(*SaveResponse)(nil),             // 72: optstate.v1.SaveResponse
-	(*LoadResponse)(nil),             // 73: optstate.v1.LoadResponse
-	(*GetTicketResponse)(nil),        // 74: optstate.v1.GetTicketResponse
-	(*GetCurveResponse)(nil),         // 75: optstate.v1.GetCurveResponse
+	(*Quota)(nil),                    // 8: optstate.v1.Quota
+	(*UpdateSessionRequest)(nil),     // 9: optstate.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),    // 10: optstate.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),     // 11: optstate.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),    // 12: optstate.v1.DeleteSessionResponse
+	(*DownloadStateRequest)(nil),     // 13: optstate.v1.DownloadStateRequest
+	(*DownloadStateResponse)(nil),    // 14: optstate.v1.DownloadStateResponse
+	(*UploadStateRequest)(nil),       // 15: optstate.v1.UploadStateRequest
+	(*UploadStateResponse)(nil),      // 16: optstate.v1.UploadStateResponse
+	(*GetDigestRequest)(nil),         // 17: optstate.v1.GetDigestRequest
+	(*GetDigestResponse)(nil),        // 18: optstate.v1.GetDigestResponse
+	(*CreateCheckpointRequest)(nil),  // 19: optstate.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 20: optstate.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 21: optstate.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 22: optstate.v1.ListCheckpointsResponse
+	(*DeleteCheckpointRequest)(nil),  // 23: optstate.v1.DeleteCheckpointRequest
+	(*DeleteCheckpointResponse)(nil), // 24: optstate.v1.DeleteCheckpointResponse
+	(*RewindRequest)(nil),            // 25: optstate.v1.RewindRequest
+	(*RewindResponse)(nil),           // 26: optstate.v1.RewindResponse
+	(*Changes)(nil),                  // 27: optstate.v1.Changes
+	(*ForkRequest)(nil),              // 28: optstate.v1.ForkRequest
+	(*ForkResponse)(nil),             // 29: optstate.v1.ForkResponse
+	(*ExportRequest)(nil),            // 30: optstate.v1.ExportRequest
+	(*ExportResponse)(nil),           // 31: optstate.v1.ExportResponse
+	(*ImportRequest)(nil),            // 32: optstate.v1.ImportRequest
+	(*ImportResponse)(nil),           // 33: optstate.v1.ImportResponse
+	(*ListStepsRequest)(nil),         // 34: optstate.v1.ListStepsRequest
+	(*ListStepsResponse)(nil),        // 35: optstate.v1.ListStepsResponse
+	(*InspectStepRequest)(nil),       // 36: optstate.v1.InspectStepRequest
+	(*InspectStepResponse)(nil),      // 37: optstate.v1.InspectStepResponse
+	(*VerifySessionRequest)(nil),     // 38: optstate.v1.VerifySessionRequest
+	(*VerifySessionResponse)(nil),    // 39: optstate.v1.VerifySessionResponse
+	(*RecoverSessionRequest)(nil),    // 40: optstate.v1.RecoverSessionRequest
+	(*RecoverSessionResponse)(nil),   // 41: optstate.v1.RecoverSessionResponse
+	(*JoinRequest)(nil),              // 42: optstate.v1.JoinRequest
+	(*JoinResponse)(nil),             // 43: optstate.v1.JoinResponse
+	(*Fragment)(nil),                 // 44: optstate.v1.Fragment
+	(*HeartbeatRequest)(nil),         // 45: optstate.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),        // 46: optstate.v1.HeartbeatResponse
+	(*ListWorkersRequest)(nil),       // 47: optstate.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),      // 48: optstate.v1.ListWorkersResponse
+	(*LeaveRequest)(nil),             // 49: optstate.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 50: optstate.v1.LeaveResponse
+	(*State)(nil),                    // 51: optstate.v1.State
+	(*Settings)(nil),                 // 52: optstate.v1.Settings
+	(*RequestId)(nil),                // 53: optstate.v1.RequestId
+	(*Session)(nil),                  // 54: optstate.v1.Session
+	(*Retention)(nil),                // 55: optstate.v1.Retention
+	(*Rounds)(nil),                   // 56: optstate.v1.Rounds
+	(*Point)(nil),                    // 57: optstate.v1.Point
+	(Slot)(0),                        // 58: optstate.v1.Slot
+	(*Format)(nil),                   // 59: optstate.v1.Format
+	(*Position)(nil),                 // 60: optstate.v1.Position
+	(*Checkpoint)(nil),               // 61: optstate.v1.Checkpoint
+	(*Hyperparameters)(nil),          // 62: optstate.v1.Hyperparameters
+	(*StepSummary)(nil),              // 63: optstate.v1.StepSummary
+	(*durationpb.Duration)(nil),      // 64: google.protobuf.Duration
+	(*Worker)(nil),                   // 65: optstate.v1.Worker
+	(*Round)(nil),                    // 66: optstate.v1.Round
+	(*StepRequest)(nil),              // 67: optstate.v1.StepRequest
+	(*SaveRequest)(nil),              // 68: optstate.v1.SaveRequest
+	(*LoadRequest)(nil),              // 69: optstate.v1.LoadRequest
+	(*GetTicketRequest)(nil),         // 70: optstate.v1.GetTicketRequest
+	(*GetCurveRequest)(nil),          // 71: optstate.v1.GetCurveRequest
+	(*StepResponse)(nil),             // 72: optstate.v1.StepResponse
+	(*SaveResponse)(nil),             // 73: optstate.v1.SaveResponse
+	(*LoadResponse)(nil),             // 74: optstate.v1.LoadResponse
+	(*GetTicketResponse)(nil),        // 75: optstate.v1.GetTicketResponse
+	(*GetCurveResponse)(nil),         // 76: optstate.v1.GetCurveResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
-	50, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
-	51, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
-	52, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
-	53, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
-	53, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
-	53, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
-	52, // 6: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
-	54, // 7: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
-	55, // 8: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
-	53, // 9: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
-	56, // 10: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
-	57, // 11: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
-	58, // 12: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
-	50, // 13: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
-	59, // 14: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
-	50, // 15: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
-	52, // 16: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
-	53, // 17: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
-	56, // 18: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
-	59, // 19: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
-	52, // 20: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	60, // 21: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
-	60, // 22: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
-	52, // 23: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	56, // 24: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
-	52, // 25: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
-	53, // 26: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
-	61, // 27: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	61, // 28: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
-	56, // 29: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
-	52, // 30: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
-	26, // 31: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
-	51, // 32: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
-	53, // 33: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
-	56, // 34: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
-	59, // 35: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
-	52, // 36: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
-	26, // 37: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
-	51, // 38: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
-	53, // 39: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
-	62, // 40: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
-	61, // 41: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	62, // 42: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
-	53, // 43: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
-	52, // 44: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
-	55, // 45: optstate.v1.JoinRequest.expected:type_name -> optstate.v1.Rounds
-	59, // 46: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
-	55, // 47: optstate.v1.JoinResponse.rounds:type_name -> optstate.v1.Rounds
-	43, // 48: optstate.v1.JoinResponse.fragments:type_name -> optstate.v1.Fragment
-	63, // 49: optstate.v1.JoinResponse.heartbeat_interval:type_name -> google.protobuf.Duration
-	63, // 50: optstate.v1.HeartbeatResponse.interval:type_name -> google.protobuf.Duration
-	64, // 51: optstate.v1.ListWorkersResponse.workers:type_name -> optstate.v1.Worker
-	65, // 52: optstate.v1.ListWorkersResponse.round:type_name -> optstate.v1.Round
-	55, // 53: optstate.v1.ListWorkersResponse.rounds:type_name -> optstate.v1.Rounds
-	52, // 54: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
-	0,  // 55: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
-	2,  // 56: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
-	6,  // 57: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
-	8,  // 58: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
-	10, // 59: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
-	4,  // 60: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
-	66, // 61: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
-	67, // 62: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
-	68, // 63: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
-	69, // 64: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
-	12, // 65: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
-	14, // 66: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
-	16, // 67: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
-	18, // 68: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
-	20, // 69: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
-	22, // 70: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
-	24, // 71: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
-	27, // 72: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
-	29, // 73: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
-	31, // 74: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
-	33, // 75: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	70, // 76: optstate.v1.OptimizerService.GetCurve:input_type -> optstate.v1.GetCurveRequest
-	35, // 77: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	37, // 78: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	39, // 79: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	41, // 80: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	48, // 81: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	44, // 82: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
-	46, // 83: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
-	1,  // 84: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 85: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	7,  // 86: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	9,  // 87: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	11, // 88: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	5,  // 89: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
-	71, // 90: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	72, // 91: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
-	73, // 92: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
-	74, // 93: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
-	13, // 94: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	15, // 95: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	17, // 96: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	19, // 97: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	21, // 98: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	23, // 99: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	25, // 100: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	28, // 101: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	30, // 102: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	32, // 103: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	34, // 104: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	75, // 105: optstate.v1.OptimizerService.GetCurve:output_type -> optstate.v1.GetCurveResponse
-	36, // 106: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	38, // 107: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	40, // 108: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	42, // 109: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	49, // 110: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	45, // 111: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
-	47, // 112: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
-	84, // [84:113] is the sub-list for method output_type
-	55, // [55:84] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	51, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
+	52, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
+	53, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
+	54, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
+	54, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
+	54, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
+	8,  // 6: optstate.v1.ListSessionsResponse.quotas:type_name -> optstate.v1.Quota
+	53, // 7: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
+	55, // 8: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
+	56, // 9: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
+	54, // 10: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
+	57, // 11: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
+	58, // 12: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
+	59, // 13: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
+	51, // 14: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
+	60, // 15: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
+	51, // 16: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
+	53, // 17: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
+	54, // 18: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
+	57, // 19: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
+	60, // 20: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
+	53, // 21: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	61, // 22: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
+	61, // 23: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
+	53, // 24: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	57, // 25: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
+	53, // 26: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
+	54, // 27: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
+	62, // 28: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	62, // 29: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
+	57, // 30: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
+	53, // 31: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
+	27, // 32: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
+	52, // 33: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
+	54, // 34: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
+	57, // 35: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
+	60, // 36: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
+	53, // 37: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
+	27, // 38: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
+	52, // 39: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
+	54, // 40: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
+	63, // 41: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
+	62, // 42: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	63, // 43: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
+	54, // 44: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
+	53, // 45: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
+	56, // 46: optstate.v1.JoinRequest.expected:type_name -> optstate.v1.Rounds
+	60, // 47: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
+	56, // 48: optstate.v1.JoinResponse.rounds:type_name -> optstate.v1.Rounds
+	44, // 49: optstate.v1.JoinResponse.fragments:type_name -> optstate.v1.Fragment
+	64, // 50: optstate.v1.JoinResponse.heartbeat_interval:type_name -> google.protobuf.Duration
+	64, // 51: optstate.v1.HeartbeatResponse.interval:type_name -> google.protobuf.Duration
+	65, // 52: optstate.v1.ListWorkersResponse.workers:type_name -> optstate.v1.Worker
+	66, // 53: optstate.v1.ListWorkersResponse.round:type_name -> optstate.v1.Round
+	56, // 54: optstate.v1.ListWorkersResponse.rounds:type_name -> optstate.v1.Rounds
+	53, // 55: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
+	0,  // 56: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
+	2,  // 57: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
+	6,  // 58: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
+	9,  // 59: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
+	11, // 60: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
+	4,  // 61: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
+	67, // 62: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
+	68, // 63: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
+	69, // 64: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
+	70, // 65: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
+	13, // 66: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
+	15, // 67: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
+	17, // 68: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
+	19, // 69: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
+	21, // 70: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
+	23, // 71: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
+	25, // 72: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
+	28, // 73: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
+	30, // 74: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
+	32, // 75: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
+	34, // 76: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
+	71, // 77: optstate.v1.OptimizerService.GetCurve:input_type -> optstate.v1.GetCurveRequest
+	36, // 78: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	38, // 79: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	40, // 80: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	42, // 81: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	49, // 82: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	45, // 83: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
+	47, // 84: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
+	1,  // 85: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 86: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 87: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	10, // 88: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	12, // 89: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 90: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	72, // 91: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	73, // 92: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
+	74, // 93: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
+	75, // 94: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
+	14, // 95: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	16, // 96: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	18, // 97: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	20, // 98: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	22, // 99: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	24, // 100: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	26, // 101: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	29, // 102: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	31, // 103: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	33, // 104: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	35, // 105: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	76, // 106: optstate.v1.OptimizerService.GetCurve:output_type -> optstate.v1.GetCurveResponse
+	37, // 107: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	39, // 108: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	41, // 109: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	43, // 110: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	50, // 111: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	46, // 112: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
+	48, // 113: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
+	85, // [85:114] is the sub-list for method output_type
+	56, // [56:85] is the sub-list for method input_type
+	56, // [56:56] is the sub-list for extension type_name
+	56, // [56:56] is the sub-list for extension extendee
+	0,  // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_service_proto_init() }
@@ -3577,17 +3682,17 @@ func file_optstate_v1_service_proto_init() {
 	file_optstate_v1_session_proto_init()
 	file_optstate_v1_state_proto_init()
 	file_optstate_v1_step_proto_init()
-	file_optstate_v1_service_proto_msgTypes[13].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[33].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[38].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[42].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[14].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[34].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[39].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[43].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_service_proto_rawDesc), len(file_optstate_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   50,
+			NumMessages:   51,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

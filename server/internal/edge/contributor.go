@@ -65,8 +65,8 @@ func checkContributor(key *access.Key, message proto.Message, first bool) error 
 	if m, ok := message.(interface{ GetAt() *pb.Point }); ok && m.GetAt().GetPoint() != nil {
 		return refuse("read any state but the current one")
 	}
-	if m, ok := message.(interface{ GetWorker() string }); ok && m.GetWorker() != key.Name {
-		return refuse("act as anyone but the worker " + key.Name)
+	if m, ok := message.(interface{ GetWorker() string }); ok && m.GetWorker() != key.WorkerName() {
+		return refuse("act as anyone but the worker " + key.WorkerName())
 	}
 	return nil
 }

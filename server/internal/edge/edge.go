@@ -49,6 +49,7 @@ type Edge struct {
 	users     *access.Users
 	calls     *limit.Calls
 	links     *limit.Links
+	quotas    *limit.Quotas
 	guards    *limit.Guards
 	metrics   *metrics
 	logBudget *rate.Limiter
@@ -72,10 +73,12 @@ func (e *Edge) ServerOptions() []grpc.ServerOption {
 	return slices.Concat(wire.ServerOptions(), e.transportOptions(), e.interceptors(), []grpc.ServerOption{grpc.WaitForHandlers(true)})
 }
 
-// Observe adds a server's methods and sessions to the metrics.
+// Observe gives the metrics and the quotas a server's methods and sessions. It must come before the first call.
 func (e *Edge) Observe(server *grpc.Server, sessions *registry.Registry) {
 	e.metrics.grpc.InitializeMetrics(server)
 	e.registerGauges(sessions)
+	e.quotas = limit.NewQuotas(sessions.Store)
+	e.metrics.registry.MustRegister(quotaCollector{e})
 }
 
 // Close waits for the handlers, once the gRPC server has stopped.

@@ -24,6 +24,7 @@ import (
 //   - the stream guard, which runs the rest on a goroutine of its own;
 //   - recovery, which must be on the handler's goroutine;
 //   - the token's scope, which is in the messages;
+//   - the token's quotas;
 //   - the log of changes, which has only those that were allowed.
 //
 // Each runs once for a call. None reads a tensor's values.
@@ -51,6 +52,7 @@ func (e *Edge) interceptors() []grpc.ServerOption {
 			e.limitUnary,
 			recovery.UnaryServerInterceptor(recovered),
 			authorizeUnary,
+			e.quotaUnary,
 			e.auditUnary,
 		),
 		grpc.ChainStreamInterceptor(
@@ -66,6 +68,7 @@ func (e *Edge) interceptors() []grpc.ServerOption {
 			e.guards.Intercept,
 			recovery.StreamServerInterceptor(recovered),
 			authorizeStream,
+			e.quotaStream,
 			e.auditStream,
 		),
 	}

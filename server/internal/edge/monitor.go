@@ -9,6 +9,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/grpc/status"
+
+	"github.com/optstate/optstate/server/access"
 )
 
 // Metrics returns the server's metrics, and those of the process.
@@ -58,6 +60,8 @@ func (e *Edge) forAllSessions(next http.Handler) http.Handler {
 		if key, err := e.identify(token); err != nil {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, err)
+		} else if key != nil && key.Role == access.Contributor {
+			refuse(http.StatusForbidden, forbidden("token %q has the role contributor, and the metrics need read", key.Name))
 		} else if key != nil && key.Prefix != "" {
 			refuse(http.StatusForbidden, forbidden("token %q covers only some sessions, and the metrics are about all; use one without a prefix", key.Name))
 		} else {

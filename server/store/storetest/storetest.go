@@ -22,6 +22,7 @@ func Run(t *testing.T, place Place) {
 		"a session exists from its first base": testCreation,
 		"names":                                testNames,
 		"a summary follows its session":        testSummaries,
+		"sizes by prefix":                      testSizes,
 		"deletion":                             testDeletion,
 		"frames come back as written":          testFrames,
 		"failed writes leave nothing":          testFailedWrites,
