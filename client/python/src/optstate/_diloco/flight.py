@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from optstate._arrays import Array
@@ -26,21 +26,6 @@ class Parcel:
     extra: Any
     changes: dict[str, Any]
     """Of the outer hyperparameters."""
-
-    def state(self) -> dict[str, Any]:
-        """Returns it as plain values and arrays, which `Parcel.read` takes."""
-        state = {field.name: getattr(self, field.name) for field in fields(self)}
-        blocks = {name: values for name, values in self.gradients.items() if isinstance(values, Blocks)}
-        state["gradients"] = self.gradients | {name: values.data for name, values in blocks.items()}
-        return state | {"encodings": {name: values.encoding for name, values in blocks.items()}}
-
-    @classmethod
-    def read(cls, state: dict[str, Any], to_host: Callable[[Any], Array]) -> "Parcel":
-        parcel = cls(**{field.name: state[field.name] for field in fields(cls)})
-        arrays = {name: to_host(values).copy() for name, values in state["gradients"].items()}
-        parcel.gradients = arrays | {name: Blocks(code, arrays[name]) for name, code in state["encodings"].items()}
-        parcel.buffers = {name: to_host(values).copy() for name, values in parcel.buffers.items()}
-        return parcel
 
 
 class Flight(Generic[T]):

@@ -3,7 +3,7 @@
 The session's step s takes fragment s mod F. A fragment is packed when it is due, travels, and lands `overlap` inner
 steps later. Only steps decide that, never the time of the answer. At most one fragment is under way.
 
-With a keeper, a fragment is packed at the end of the script's iteration, and leaves once the keeper has saved the
+Under a Run, a fragment is packed at the end of the script's iteration, and leaves once the Run has saved the
 worker with it. So whatever the session has counted, the saved worker knows of.
 """
 
@@ -11,7 +11,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,46 +21,23 @@ from optstate._arrays import Array
 from optstate._blocks import Blocks, quantize
 from optstate._diloco.flight import Flight, Parcel
 from optstate._diloco.model import Model
+from optstate._diloco.place import Place, read_worker, write_worker
 from optstate._diloco.plan import Plan
 from optstate._records import Takeover
 from optstate._round_records import Round
+from optstate._saves.companion import SaveNow
 from optstate._worker import Worker
 
 _log = logging.getLogger("optstate")
 
-Keeper = Callable[[], Callable[[], object]]
-"""Starts a save of the worker as it is now. What it returns waits, on any thread, until that is durable."""
-
-
-@dataclass
-class Place:
-    """Where the worker stands. Each of its processes has a copy."""
-
-    step: int = 0
-    """The session's, when the model last took weights from it."""
-    timeline: str = ""
-    steps: int = 0
-    """The inner steps since the last fragment that has landed was packed."""
-    ages: list[int] = field(default_factory=list)
-    """For each fragment, the inner steps that its next contribution will hold."""
-    due: bool = False
-    packed_at: int | None = None
-    """The value of `steps` when the fragment that is under way was packed."""
-    finishing: bool = False
-    """All the round's remaining fragments are due."""
-    sessions_outer: dict[str, Any] = field(default_factory=dict)
-    outer: dict[str, Any] = field(default_factory=dict)
-    extra: Any = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    counted: bool | None = None
-
 
 class Replica:
-    """Every process of a worker makes the same calls, and only the first has a session."""
+    """Every process of a worker makes the same calls, and only the first has a session. It is a Run's Companion."""
 
     def __init__(self, model: Model, plan: Plan, on_wait: Callable[[Round], object] | None) -> None:
         self.model, self.plan, self.on_wait = model, plan, on_wait
-        self.keeper: Keeper | None = None
+        self.save_now: SaveNow | None = None
+        """Set if a Run keeps the worker."""
         self.place = Place()
         self.takeover: Takeover | None = None
         self.start: Mapping[str, Array] = {}
@@ -109,7 +86,7 @@ class Replica:
     def count_step(self) -> None:
         """Follows an inner step."""
         place = self.place
-        if self.keeper and self._in_iteration and place.due:
+        if self.save_now and self._in_iteration and place.due:
             raise errors.Unsupported(
                 "a contribution is due, but it leaves only at the end of one of the Run's iterations; take each step "
                 "in the Run's batches(), steps() or cycle(), or call its commit() after it"
@@ -121,12 +98,12 @@ class Replica:
             self._land()
         if self.place.packed_at is None:
             self.place.due = self._is_due()
-        if not self.keeper:
+        if not self.save_now:
             self.end_iteration()
 
     def sync(self) -> None:
         self.place.finishing = True
-        if not (self.keeper and self._in_iteration):
+        if not (self.save_now and self._in_iteration):
             self.end_iteration()
 
     def end_iteration(self) -> None:
@@ -151,31 +128,33 @@ class Replica:
                 self._session.close()
 
     def state(self) -> dict[str, Any]:
-        """Returns all that a keeper must save of the worker, beside the model."""
-        parcel = self._parcel.state() if self._parcel else None
-        return {"place": dict(vars(self.place)), "residuals": dict(self._residuals), "parcel": parcel}
+        """Returns all that a Run must keep of the worker, beside the model."""
+        return write_worker(self.place, self._residuals, self._parcel)
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def resume(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state`, with the model as it was then."""
 
-        def lead() -> tuple[Place, bool]:
+        def lead() -> tuple[Place, bool] | None:
             if self._flight:
                 self._catch_up()
-            place, session = Place(**deepcopy(state["place"])), self.session
-            self.start, self._residuals = session.probe, self._on_device(state["residuals"])
-            self._parcel = self._unanswered = state["parcel"] and Parcel.read(state["parcel"], self.model.to_host)
-            if self._parcel:
-                self._parcel.residuals = self._on_device(self._parcel.residuals)
-            return place, (session.step_count, session.timeline) != (place.step, place.timeline)
+            if not state:
+                return None
+            place, self._residuals, self._parcel = read_worker(state, self.model)
+            self.start, self._unanswered = self.session.probe, self._parcel
+            if len(place.ages) != self.plan.fragments:  # The Run was with another session, and none of this fits.
+                self._parcel = self._unanswered = None
+                return None
+            return place, (self.session.step_count, self.session.timeline) != (place.step, place.timeline)
 
-        self.place, has_moved = self.model.lead(lead)
+        found = self.model.lead(lead)
+        if found is None:
+            self.begin()
+            return
+        self.place, has_moved = found
         self._launched, self._clock = False, time.monotonic()
         if has_moved and self.place.packed_at is None:
             self._move(lambda: None)
         self.end_iteration()
-
-    def _on_device(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.model.beside(name, values) for name, values in tensors.items()}
 
     def _catch_up(self) -> None:
         if self._flight:
@@ -193,10 +172,10 @@ class Replica:
         place, durable = self.place, None
         self._clock_if_landed = time.monotonic()
         try:
-            if place.packed_at is None:  # Otherwise the keeper has brought it back.
+            if place.packed_at is None:  # Otherwise the Run has brought it back.
                 self.model.lead(self._pack)
                 place.packed_at, place.due, place.metrics = place.steps, False, {}
-                durable = self.keeper() if self.keeper else None
+                durable = self.save_now() if self.save_now else None
             if parcel := self._parcel:
                 self._flight = Flight(lambda: self._exchange(parcel, place, durable), background=background)
             self._launched = True

@@ -1,7 +1,7 @@
 """Saves any pytree as a loop goes on, and resumes it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from optstate import _extra
 from optstate._client import Client
+from optstate._saves.companion import Companion
 from optstate._saves.saver import Alone, Policy, Saver, announce
 from optstate._saves.streams import Stored
 from optstate._session import Session
@@ -18,6 +19,7 @@ from optstate.jax import _leaves
 from optstate.jax._tree import flatten
 
 _KEEP: Any = object()
+_COMPANION = "optstate.companion/"
 _ABSENT = "absent"
 
 
@@ -54,6 +56,9 @@ class Run:
         self._is_whole = True  # The state is that of an iteration's end.
         self._is_saved = self._broke_out = False
         self._reloads = 0
+        self._companion: Companion | None = None
+        self._companions_state: dict[str, Any] = {}
+        self._is_unread = False  # The companion has changed the state, and the script has not taken it since.
         self.step_count = 0
         self._saver = Saver(client, session, policy, Alone())
         try:
@@ -66,10 +71,16 @@ class Run:
 
     @property
     def state(self) -> Any:
+        self._is_unread = False
         return self._state
 
     @state.setter
     def state(self, state: Any) -> None:
+        if self._is_unread:
+            raise InvalidArgument(
+                "this state did not come from run.state, so it lacks the weights that DiLoCo has put there; "
+                "read run.state anew in each iteration"
+            )
         self._state, self._is_whole = state, False
 
     @property
@@ -96,10 +107,12 @@ class Run:
     def commit(self, state: Any = _KEEP) -> None:
         """Ends an iteration in a loop of one's own, or after `break`, and starts a save if one is due."""
         if state is not _KEEP:
-            self._state = state
+            self.state = state
         self.step_count += 1
         self._is_whole, self._is_saved = True, False
         self._hand_over_metrics()
+        if self._companion:
+            self._companion.end_iteration()
         if self._saver.due(self.step_count):
             self._write()
         if self._checkpoints or (self._broke_out and not self._saver.is_looping):
@@ -123,6 +136,7 @@ class Run:
         if not self._restore():
             raise Error(f"session {self._saver.name!r} has no save there to go back to")
         self._reloads += 1
+        self._resume_companion()
 
     def flush(self) -> None:
         """Saves if an iteration has just ended, and returns once all saves are durable."""
@@ -148,6 +162,23 @@ class Run:
         else:
             self._saver.close()
 
+    def _accompany(self, companion: Companion) -> None:
+        self._companion = companion
+        self._resume_companion()
+
+    def _resume_companion(self) -> None:
+        if self._companion:
+            state, self._companions_state = self._companions_state, {}
+            self._companion.resume(state)
+
+    def _save_now(self) -> Callable[[], object]:
+        self._write()
+        return self._saver.durable()
+
+    def _change(self, state: Any) -> None:
+        """Takes the state as the companion has changed it."""
+        self._state, self._is_saved, self._is_unread = state, False, True
+
     def _hand_over_metrics(self) -> None:
         if self._metrics:
             self._saver.log(self.step_count, self._metrics)
@@ -157,6 +188,8 @@ class Run:
         leaves = jax.block_until_ready(flatten(self._state)[0])
         began = time.monotonic()  # The wait for the device was the loop's own work.
         arrays, notes = _leaves.split(leaves)
+        companions = self._companion.state() if self._companion else self._companions_state
+        arrays |= {_COMPANION + name: array for name, array in companions.items()}
         extra = _extra.encode({"leaves": notes, "declared": self._declared}, "the state")
         self._saver.write(self.step_count, lambda staging: staging.write_arrays(arrays), extra, began)
         self._is_saved = True
@@ -168,6 +201,8 @@ class Run:
             return False
         record, changed = self._compare(stored)
         arrays = {spec.name: writer.staging.array(index) for index, spec in enumerate(stored.specs)}
+        companions = (name for name in arrays if name.startswith(_COMPANION))
+        self._companions_state = {name.removeprefix(_COMPANION): arrays[name].copy() for name in companions}
         leaves, structure = flatten(self._state)
         if not self._override and (stray := leaves.keys() ^ record["leaves"].keys()):
             raise ResumeMismatch(
