@@ -58,9 +58,10 @@ func (m *mirror) quantize(previous *mirror) {
 		}
 		held := slices.Clone(tensor.View[float32](e.parameter.Data))
 		e.quantized = &quantized{residual: make([]float32, len(held)), nextResidual: make([]float32, len(held))}
-		if previous != nil {
-			if old := previous.byName[e.name]; old != nil && old.quantized != nil && len(old.quantized.held) == len(held) {
-				e.quantized = old.quantized
+		if previous != nil && previous.byName[e.name] != nil {
+			old := previous.byName[e.name].quantized
+			if old != nil && len(old.held) == len(held) {
+				e.quantized = old
 			}
 		}
 		e.quantized.held = held

@@ -21,13 +21,13 @@ func roundsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rounds SESSION",
 		Short: "Show or change when and how a session's rounds close",
-		Long: "Show or change when and how a session's rounds close. A change also applies to the open round. Workers " +
-			"that were written for the settings of the session's creation can still join.",
+		Long: "Show or change when and how a session's rounds close. A change also applies to the open round. " +
+			"Workers that were written for the settings of the session's creation can still join.",
 		Example: "  optstate rounds fed --quorum 2\n  optstate rounds fed --aggregate median --outlier 100",
 		Args:    cobra.ExactArgs(1),
 	}
 	change.register(cmd)
-	cmd.Flags().BoolVar(&declare, "declare", false, "from now on, refuse workers that expect the settings of the creation")
+	cmd.Flags().BoolVar(&declare, "declare", false, "refuse workers that still expect the earlier settings")
 	return withClient(cmd, func(ctx context.Context, in *invocation) error {
 		info, err := in.session().Info(ctx)
 		if err != nil {
@@ -66,14 +66,16 @@ func (f *roundFlags) register(cmd *cobra.Command) {
 		})
 	}
 	r := &f.rounds
-	add("workers", "`number` of contributions that close a round at once, or 0 for an elastic session", setCount(&r.Workers))
+	add("workers", "`number` of contributions that close a round at once, or 0 for an elastic session",
+		setCount(&r.Workers))
 	add("quorum", "least `number` of contributions in a round", func(text string) error {
 		if err := setCount(&r.Quorum)(text); err != nil || r.Quorum > 0 {
 			return err
 		}
 		return errors.New("a round needs at least 1 contribution")
 	})
-	add("deadline", "`time` after its first contribution at which a quorum closes a round, or none", setDuration(&r.Deadline, 0))
+	add("deadline", "`time` after its first contribution at which a quorum closes a round, or none",
+		setDuration(&r.Deadline, 0))
 	add("max-staleness", "`number` of steps by which a contribution may be behind", setCount(&r.MaxStaleness))
 	add("worker-timeout", "`time` after which a silent worker is not waited for, or none",
 		setDuration(&r.WorkerTimeout, client.Forever))

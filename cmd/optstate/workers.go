@@ -40,9 +40,9 @@ func evictCommand() *cobra.Command {
 	return withClient(&cobra.Command{
 		Use:   "evict SESSION NAME",
 		Short: "Stop waiting for a worker",
-		Long: "Free a worker's name, so that rounds that have their quorum no longer wait for it. Its contribution to " +
-			"the open round is taken out. A worker that is still running joins again with its next contribution: to " +
-			"keep it out, revoke its token.",
+		Long: "Free a worker's name, so that rounds that have their quorum no longer wait for it. Its " +
+			"contribution to the open round is taken out. A worker that is still running joins again with its next " +
+			"contribution: to keep it out, revoke its token.",
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: complete(sessionNames, workerNames),
 	}, func(ctx context.Context, in *invocation) error {
@@ -116,8 +116,9 @@ func (p *page) workers(roster *client.Roster) {
 		if last := w.GetLast(); last != nil {
 			outcome, norm = enumName(last.GetOutcome()), formatNorm(last.GetNorm())
 		}
-		p.row(w.GetName(), enumName(w.GetState()), formatTime(w.GetSince()), formatTime(w.GetHeardTime()), w.GetCounted(),
-			w.GetLeftOut(), w.GetInnerSteps(), outcome, norm, cmp.Or(formatPairs(w.GetLast().GetMetrics()), "-"))
+		p.row(w.GetName(), enumName(w.GetState()), formatTime(w.GetSince()), formatTime(w.GetHeardTime()),
+			w.GetCounted(), w.GetLeftOut(), w.GetInnerSteps(),
+			outcome, norm, cmp.Or(formatPairs(w.GetLast().GetMetrics()), "-"))
 	}
 	p.advice(roster.GetRound())
 }

@@ -70,7 +70,8 @@ func (s *Service) Join(ctx context.Context, request *pb.JoinRequest) (*pb.JoinRe
 // Leave gives up a worker's name.
 func (s *Service) Leave(ctx context.Context, request *pb.LeaveRequest) (*pb.LeaveResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.LeaveResponse, error) {
-		return &pb.LeaveResponse{}, entry.Rounds.Leave(ctx, stepio.RequestOf(request), request.GetWorker(), request.GetForce())
+		err := entry.Rounds.Leave(ctx, stepio.RequestOf(request), request.GetWorker(), request.GetForce())
+		return &pb.LeaveResponse{}, err
 	})
 }
 

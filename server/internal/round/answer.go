@@ -3,13 +3,13 @@ package round
 import (
 	"context"
 	"io"
-	"math"
 	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/round/machine"
@@ -41,8 +41,8 @@ type follower struct {
 	result *Result
 	sent   int
 	// told is the last round that the worker was told of. It is told of no other before quietUntil.
-	told               *pb.Round
-	toldAt, quietUntil time.Time
+	told                 *pb.Round
+	remindAt, quietUntil time.Time
 }
 
 var errStopping = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
@@ -56,8 +56,6 @@ var errStopping = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
 func (c *Contribution) Answer(ctx context.Context, sink Sink, stopping <-chan struct{}) (*pb.Commit, error) {
 	f := &follower{Contribution: c, sink: sink}
 	defer func() { f.result.release() }()
-	timer := time.NewTimer(reminderInterval)
-	defer timer.Stop()
 	for {
 		n := f.look()
 		if n.verdict != nil && n.verdict.Err != nil { // The error itself takes back what was sent.
@@ -73,7 +71,6 @@ func (c *Contribution) Answer(ctx context.Context, sink Sink, stopping <-chan st
 		if err := f.tell(n.round); err != nil {
 			return nil, err
 		}
-		timer.Reset(f.untilNextWord(n.changed != nil))
 		leave := stopping
 		if n.closing {
 			leave = nil
@@ -81,7 +78,8 @@ func (c *Contribution) Answer(ctx context.Context, sink Sink, stopping <-chan st
 		select {
 		case <-c.news:
 		case <-n.changed:
-		case <-timer.C:
+			f.gatherChanges()
+		case <-f.alarm(n):
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		case <-leave:
@@ -97,7 +95,9 @@ type news struct {
 	result *Result
 	// closing says that a round is being stored, or about to be.
 	closing bool
-	// round is set if the worker waits and may be told so. changed is set unless it must not be told yet.
+	// quiet says that the worker is not to be told of its round yet. Otherwise round is set if it waits, and changed
+	// once its contribution is whole.
+	quiet   bool
 	round   *pb.Round
 	changed <-chan struct{}
 }
@@ -111,7 +111,8 @@ func (f *follower) look() news {
 	if shown != nil && (f.entry.Early || isClosed(shown.sealed)) && (n.verdict == nil || n.verdict.Plan != nil) {
 		n.result = shown.retain()
 	}
-	if n.verdict != nil || now.Before(f.quietUntil) {
+	n.quiet = now.Before(f.quietUntil)
+	if n.verdict != nil || !f.received || n.quiet {
 		return n
 	}
 	if t.changed == nil {
@@ -162,30 +163,39 @@ func (f *follower) sendStretch(s stretch) error {
 	if s.codesAt < 0 || !holdsPrevious {
 		return f.sink.Values(s.tensor, s.offset, s.count)
 	}
-	return f.sink.Difference(s.tensor, s.offset, s.count, io.NewSectionReader(r.codes, s.codesAt, math.MaxInt64-s.codesAt))
+	blocks := io.NewSectionReader(r.codes, s.codesAt, tensor.BlockBytes(r.wire, s.count))
+	return f.sink.Difference(s.tensor, s.offset, s.count, blocks)
 }
 
-// tell says whom the round waits for, if that has changed or has not been said for a while. Every worker is sent every
-// name, so in a large round changes are gathered for longer.
+// tell says whom the round waits for, if that has changed or has not been said for a while.
 func (f *follower) tell(round *pb.Round) error {
 	now := time.Now()
-	if round == nil || f.told != nil && sameStanding(round, f.told) && now.Sub(f.toldAt) < reminderInterval {
+	if round == nil || f.told != nil && sameStanding(round, f.told) && now.Before(f.remindAt) {
 		return nil
 	}
-	names := len(round.GetContributed()) + len(round.GetMissing())
-	f.told, f.toldAt = round, now
-	f.quietUntil = now.Add(50*time.Millisecond + time.Duration(names)*2*time.Millisecond)
+	f.told, f.remindAt = round, now.Add(reminderInterval)
 	return f.sink.Waiting(round)
 }
 
-func (f *follower) untilNextWord(mayTell bool) time.Duration {
-	if quiet := time.Until(f.quietUntil); quiet > 0 || !mayTell {
-		return quiet
+// gatherChanges has the worker look at its round again only after a while. Every worker is sent every name, so in a
+// large round that is longer.
+func (f *follower) gatherChanges() {
+	if f.told != nil {
+		names := len(f.told.GetContributed()) + len(f.told.GetMissing())
+		f.quietUntil = time.Now().Add(50*time.Millisecond + time.Duration(names)*2*time.Millisecond)
 	}
-	if reminder := reminderInterval - time.Since(f.toldAt); reminder > 0 {
-		return reminder
+}
+
+// alarm goes off when a quiet spell ends or a reminder is due. It is nil if only news can matter.
+func (f *follower) alarm(n news) <-chan time.Time {
+	switch {
+	case n.quiet:
+		return time.After(time.Until(f.quietUntil))
+	case n.round != nil:
+		return time.After(time.Until(f.remindAt))
+	default:
+		return nil
 	}
-	return reminderInterval
 }
 
 func sameStanding(a, b *pb.Round) bool {

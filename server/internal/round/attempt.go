@@ -28,13 +28,11 @@ type attempt struct {
 	plan  *machine.Plan
 	// all has the contribution of each part.
 	all []*Contribution
-	// draft ends when the attempt is to be given up. It means nothing once sealed is closed.
+	// draft ends when the attempt is to be given up. That has no effect once sealed is closed.
 	draft  context.Context
 	giveUp context.CancelFunc
 	sealed chan struct{}
-	// wasDraft says that it began before it was sealed.
-	wasDraft bool
-	done     chan struct{}
+	done   chan struct{}
 
 	// These are set before sealed is closed. entered is how many of the table's unstored records the note has.
 	note    *ledger.Note
@@ -42,8 +40,8 @@ type attempt struct {
 }
 
 // start needs mu.
-func (t *Table) start(plan *machine.Plan, sealed bool) *attempt {
-	a := &attempt{table: t, plan: plan, wasDraft: !sealed, sealed: make(chan struct{}), done: make(chan struct{})}
+func (t *Table) start(plan *machine.Plan) *attempt {
+	a := &attempt{table: t, plan: plan, sealed: make(chan struct{}), done: make(chan struct{})}
 	a.draft, a.giveUp = context.WithCancel(context.Background())
 	for _, part := range plan.Parts {
 		c := t.open[part.Entry]
@@ -102,7 +100,7 @@ func (a *attempt) run() {
 func (a *attempt) step() (*pb.Commit, error) {
 	step, err := a.compute()
 	switch {
-	case err != nil && a.wasDraft:
+	case errors.Is(err, errWasted), errors.Is(err, context.Canceled), err != nil && a.retract():
 		return nil, errWasted
 	case fault.Has(err, pb.Reason_REASON_NOT_FINITE):
 		return nil, fault.New(pb.Reason_REASON_ROUND_DISCARDED, "the round at step %d was discarded: %v",
@@ -121,11 +119,7 @@ func (a *attempt) step() (*pb.Commit, error) {
 
 // compute returns a step that has all of its pieces, once the plan is sealed.
 func (a *attempt) compute() (_ *committer.Step, err error) {
-	ctx := context.Background()
-	if a.wasDraft {
-		ctx = a.draft
-	}
-	step, err := a.table.session.Begin(ctx, a.claim())
+	step, err := a.table.session.Begin(a.draft, a.claim())
 	if err != nil {
 		return nil, err
 	}
@@ -166,10 +160,24 @@ func (a *attempt) await(token <-chan struct{}) error {
 }
 
 func (a *attempt) checkWanted() error {
-	if a.wasDraft && a.draft.Err() != nil && !isClosed(a.sealed) {
+	if a.draft.Err() != nil && a.retract() {
 		return errWasted
 	}
 	return nil
+}
+
+// retract hides the result of a draft, and reports false if it has been sealed. A worker that cannot discard what it
+// was sent may have seen a sealed one, so that must end in a step or in an error.
+func (a *attempt) retract() bool {
+	a.table.mu.Lock()
+	defer a.table.mu.Unlock()
+	if isClosed(a.sealed) {
+		return false
+	}
+	for _, c := range a.all {
+		c.show(nil)
+	}
+	return true
 }
 
 func (a *attempt) claim() committer.Claim {
@@ -212,7 +220,9 @@ func (a *attempt) meanMetrics() map[string]float64 {
 func (a *attempt) counted() (counted []*Contribution, weights, scales []float64) {
 	for i, part := range a.plan.Parts {
 		if !part.Outlier {
-			counted, weights, scales = append(counted, a.all[i]), append(weights, part.Weight), append(scales, part.Scale)
+			counted = append(counted, a.all[i])
+			weights = append(weights, part.Weight)
+			scales = append(scales, part.Scale)
 		}
 	}
 	return counted, weights, scales

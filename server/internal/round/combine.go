@@ -91,7 +91,8 @@ func (c *combiner) addTensor(index int) error {
 				return err
 			}
 		}
-		if err := c.addPiece(state.Piece{Tensor: index, Slot: slotOf(t), Offset: offset}, (end-offset)*t.ElementSize()); err != nil {
+		piece := state.Piece{Tensor: index, Slot: slotOf(t), Offset: offset}
+		if err := c.addPiece(piece, (end-offset)*t.ElementSize()); err != nil {
 			return err
 		}
 	}

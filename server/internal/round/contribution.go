@@ -34,10 +34,10 @@ type Contribution struct {
 	news    chan struct{}
 
 	// The table's lock guards these. result is held, and is that of the last attempt that had the contribution.
-	verdict *machine.Verdict
-	result  *Result
-	commit  *pb.Commit
-	closed  bool
+	verdict          *machine.Verdict
+	result           *Result
+	commit           *pb.Commit
+	received, closed bool
 }
 
 // Open begins a contribution. The caller must Receive it, and then Close it. early says that its worker can take an
@@ -194,6 +194,8 @@ func (c *Contribution) Receive(ctx context.Context, source Source) {
 		c.request = source.Request()
 	}
 	t.act(func(now time.Time) {
+		c.received = true
+		c.poke()
 		switch {
 		case isWorkersFault:
 			t.machine.Refuse(now, c.entry, blame(worker, refusal))

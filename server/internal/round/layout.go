@@ -25,7 +25,8 @@ func assignFragments(tensors []state.Tensor, count int) []int {
 		largestFirst[i] = i
 	}
 	slices.SortFunc(largestFirst, func(a, b int) int {
-		return cmp.Or(cmp.Compare(tensors[b].Bytes(), tensors[a].Bytes()), strings.Compare(tensors[a].Name, tensors[b].Name))
+		bySize := cmp.Compare(tensors[b].Bytes(), tensors[a].Bytes())
+		return cmp.Or(bySize, strings.Compare(tensors[a].Name, tensors[b].Name))
 	})
 	loads := make([]int64, count)
 	for _, i := range largestFirst {
@@ -55,7 +56,8 @@ func warnAboutTensors(current *state.State, rounds *pb.Rounds) []string {
 		warnings = append(warnings, fmt.Sprintf("some of the %d fragments are empty, since a tensor is never split, "+
 			"and the session has %d", rounds.GetFragments(), len(current.Tensors)))
 	}
-	wide := slices.IndexFunc(current.Tensors, func(t state.Tensor) bool { return !t.Buffer && t.DType != tensor.Float32 })
+	isWide := func(t state.Tensor) bool { return !t.Buffer && t.DType != tensor.Float32 }
+	wide := slices.IndexFunc(current.Tensors, isWide)
 	if tensor.BlockBits(rounds.GetWire()) > 0 && wide >= 0 {
 		warnings = append(warnings, fmt.Sprintf("only float32 tensors are quantized, so %q and others of its type "+
 			"travel whole", current.Tensors[wide].Name))

@@ -66,8 +66,8 @@ func NewTable(name string, session *committer.Session, space *scratch.Space) *Ta
 func (t *Table) view(ctx context.Context) (*committer.View, error) {
 	view, err := t.session.View(ctx)
 	if err == nil && view.Ledger.GetSettings().GetRounds() == nil {
-		return nil, fault.Invalid("session %q has no workers; step it without a worker's name, or create it with workers",
-			t.name)
+		return nil, fault.Invalid("session %q has no workers; step it without a worker's name, "+
+			"or create it with workers", t.name)
 	}
 	return view, err
 }
@@ -87,7 +87,7 @@ func (t *Table) act(event func(now time.Time)) {
 		t.attempt.giveUp()
 	}
 	if decided.Start != nil {
-		t.attempt = t.start(decided.Start, decided.Seal != nil)
+		t.attempt = t.start(decided.Start)
 	}
 	if decided.Seal != nil {
 		t.attempt.seal()

@@ -47,7 +47,8 @@ func (v *values) add(chunk *pb.Chunk) error {
 		case p.Slot != slotOf(t):
 			return fault.Invalid("tensor %q: a contribution holds only its gradient", t.Name)
 		case !v.takes(p.Tensor):
-			return fault.Invalid("tensor %q is not in fragment %d, which is the one that this step takes", t.Name, v.fragment)
+			return fault.Invalid("tensor %q is not in fragment %d, which is the one that this step takes",
+				t.Name, v.fragment)
 		case len(p.Data) == 0:
 			return nil
 		}

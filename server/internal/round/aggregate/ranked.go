@@ -107,9 +107,10 @@ func (m *Method) meanOfMiddle(t *state.Spec, dst []byte, read Source) error {
 }
 
 var integers = map[pb.DType]func(*Method, []byte, Source) error{
-	tensor.Int8: highest[int8], tensor.Int16: highest[int16], tensor.Int32: highest[int32], tensor.Int64: highest[int64],
-	tensor.Uint8: highest[uint8], tensor.Uint16: highest[uint16], tensor.Uint32: highest[uint32],
-	tensor.Uint64: highest[uint64], tensor.Bool: highest[uint8],
+	tensor.Int8: highest[int8], tensor.Uint8: highest[uint8], tensor.Bool: highest[uint8],
+	tensor.Int16: highest[int16], tensor.Uint16: highest[uint16],
+	tensor.Int32: highest[int32], tensor.Uint32: highest[uint32],
+	tensor.Int64: highest[int64], tensor.Uint64: highest[uint64],
 }
 
 type integer interface {

@@ -66,8 +66,8 @@ type Verdict struct {
 // Decisions are what the caller must do.
 type Decisions struct {
 	Verdicts []Verdict
-	// Start is to be computed. Seal, which may be the same, is then to be stored. Abandon is to be given up. Every plan that
-	// was started must end in Stored, Failed or Wasted.
+	// Start is to be computed. Seal, which may be the same, is then to be stored. Abandon is to be given up. Every
+	// plan that was started must end in Stored, Failed or Wasted.
 	Start, Seal, Abandon *Plan
 	// Wake is when to call Decide again if nothing else happens. It is zero if time alone will change nothing.
 	Wake time.Time

@@ -34,7 +34,8 @@ func (s Session) MayUse(worker, writer string) bool {
 func (s Session) CheckHolder(worker, writer string) error {
 	switch {
 	case !isPresent(s.Members[worker]):
-		return fault.New(pb.Reason_REASON_DISPLACED, "worker %.130q has left session %q, or never joined it", worker, s.Name)
+		return fault.New(pb.Reason_REASON_DISPLACED, "worker %.130q has left session %q, or never joined it",
+			worker, s.Name)
 	case !s.MayUse(worker, writer):
 		return Displaced(worker)
 	}

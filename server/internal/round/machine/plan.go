@@ -13,8 +13,12 @@ import (
 	"github.com/optstate/optstate/server/internal/round/settings"
 )
 
-// mostWastedDrafts keeps a worker whose connection keeps breaking from making the others download again and again.
-const mostWastedDrafts = 2
+const (
+	// mostWastedDrafts keeps a worker whose connection keeps breaking from making the others download again and again.
+	mostWastedDrafts = 2
+	// mostDraftEntries bounds the work of an event, after each of which a draft is checked.
+	mostDraftEntries = 512
+)
 
 // Plan is one step's worth of entries. Its exported fields do not change, but for Records.
 type Plan struct {
@@ -117,7 +121,8 @@ func (m *Machine) draft(now time.Time) {
 func (m *Machine) foreseeable(now time.Time) []*Entry {
 	rounds := m.session.Rounds
 	quorum := settings.Quorum(rounds)
-	if len(m.in)+len(m.sending) < quorum {
+	begun := len(m.in) + len(m.sending)
+	if begun < quorum || begun > mostDraftEntries || begun < m.expected(now) {
 		return nil
 	}
 	all := maps.Clone(m.in)
@@ -134,7 +139,8 @@ func (m *Machine) foreseeable(now time.Time) []*Entry {
 	}
 	entries := inNameOrder(all)
 	disagrees := func(e *Entry) bool { return m.differences(entries[0].Header, e.Header) != "" }
-	if !slices.ContainsFunc(entries, func(e *Entry) bool { return e.Early }) || slices.ContainsFunc(entries, disagrees) {
+	isEarly := func(e *Entry) bool { return e.Early }
+	if !slices.ContainsFunc(entries, isEarly) || slices.ContainsFunc(entries, disagrees) {
 		return nil
 	}
 	return entries
@@ -181,5 +187,6 @@ func (m *Machine) Stored(now time.Time, summary *pb.StepSummary) {
 }
 
 func notice(e *Entry, reason string) string {
-	return fmt.Sprintf("the contribution of worker %q for step %d did not count: %s", e.worker(), e.Header.GetStep(), reason)
+	return fmt.Sprintf("the contribution of worker %q for step %d did not count: %s",
+		e.worker(), e.Header.GetStep(), reason)
 }

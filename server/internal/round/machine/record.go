@@ -17,18 +17,22 @@ const (
 	maxReasonBytes = 300
 	// maxMetricBytes is for the metrics of all workers of a round together, so that a summary fits a message.
 	maxMetricBytes = 512 << 10
-	// MaxUnlisted is how many of one worker's contributions that did not count are listed with one step.
-	MaxUnlisted = 8
+	// maxUnlisted is how many of one worker's contributions that did not count are listed with one step.
+	maxUnlisted = 8
 )
 
 func (m *Machine) record(e *Entry, outcome pb.Outcome, reason string) *pb.Contributor {
 	if len(reason) > maxReasonBytes {
 		reason = strings.ToValidUTF8(reason[:maxReasonBytes], "") + "…"
 	}
+	share := maxMetricBytes / max(1, len(m.session.Members))
+	if outcome != pb.Outcome_OUTCOME_COUNTED && outcome != pb.Outcome_OUTCOME_OUTLIER {
+		share /= maxUnlisted
+	}
 	record := &pb.Contributor{
 		Worker: e.worker(), Weight: m.weightOf(e), Step: e.Header.GetStep(), Outcome: outcome, Reason: reason,
 		InnerSteps: e.Header.GetInnerSteps(), Norm: e.norm,
-		Metrics: metricsWithin(e.Header.GetMetrics(), maxMetricBytes/max(1, len(m.session.Members))),
+		Metrics: metricsWithin(e.Header.GetMetrics(), share),
 	}
 	if !e.completed.IsZero() {
 		record.Lateness = durationpb.New(m.lateness(e))
@@ -101,7 +105,7 @@ func (a *Account) Enter(id *pb.RequestId, record *pb.Contributor) {
 		return
 	}
 	member := a.tally(id, record)
-	member.Unlisted = append(member.Unlisted[max(0, len(member.Unlisted)+1-MaxUnlisted):], record)
+	member.Unlisted = append(member.Unlisted[max(0, len(member.Unlisted)+1-maxUnlisted):], record)
 }
 
 func (a *Account) tally(id *pb.RequestId, record *pb.Contributor) *storagev1.Member {

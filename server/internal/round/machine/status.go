@@ -32,9 +32,10 @@ func (m *Machine) Workers(now time.Time) []*pb.Worker {
 	var workers []*pb.Worker
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
 		worker, member := m.describe(now, name), m.session.Members[name]
-		worker.Counted, worker.LeftOut, worker.InnerSteps = member.GetCounted(), member.GetLeftOut(), member.GetInnerSteps()
+		worker.Counted, worker.LeftOut = member.GetCounted(), member.GetLeftOut()
+		worker.InnerSteps, worker.Last = member.GetInnerSteps(), member.GetLast()
 		unlisted := member.GetUnlisted()
-		worker.Last, worker.Unlisted = member.GetLast(), unlisted[max(0, len(unlisted)-maxShownRecords/len(m.session.Members)):]
+		worker.Unlisted = unlisted[max(0, len(unlisted)-maxShownRecords/len(m.session.Members)):]
 		workers = append(workers, worker)
 	}
 	return workers
@@ -68,7 +69,9 @@ func (m *Machine) describe(now time.Time, name string) *pb.Worker {
 // Round describes the open round.
 func (m *Machine) Round(now time.Time) *pb.Round {
 	rounds, c := m.session.Rounds, m.census(now)
-	round := &pb.Round{Step: m.session.Position.GetStep(), Quorum: uint32(settings.Quorum(rounds)), Unnamed: uint32(c.unnamed)}
+	round := &pb.Round{
+		Step: m.session.Position.GetStep(), Quorum: uint32(settings.Quorum(rounds)), Unnamed: uint32(c.unnamed),
+	}
 	var left []string
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
 		switch {
@@ -114,7 +117,8 @@ var doings = map[pb.WorkerState]string{
 func (m *Machine) situation(now time.Time, round *pb.Round, absent int) string {
 	var who []string
 	for _, worker := range round.GetAbsent()[:min(absent, maxNamed)] {
-		who = append(who, fmt.Sprintf(doings[worker.GetState()], worker.GetName(), seconds(now.Sub(worker.GetSince().AsTime()))))
+		duration := seconds(now.Sub(worker.GetSince().AsTime()))
+		who = append(who, fmt.Sprintf(doings[worker.GetState()], worker.GetName(), duration))
 	}
 	if absent > maxNamed {
 		who = append(who, fmt.Sprintf("%d more are absent", absent-maxNamed))
@@ -128,7 +132,8 @@ func (m *Machine) situation(now time.Time, round *pb.Round, absent int) string {
 	if m.hasQuorum() {
 		has = "its quorum"
 	}
-	text := fmt.Sprintf("The round at step %d has %s, and has waited for %v", round.GetStep(), has, seconds(now.Sub(m.opened)))
+	text := fmt.Sprintf("The round at step %d has %s, and has waited for %v",
+		round.GetStep(), has, seconds(now.Sub(m.opened)))
 	if len(who) > 0 {
 		text += ": " + strings.Join(who, ", ")
 	}
@@ -137,12 +142,12 @@ func (m *Machine) situation(now time.Time, round *pb.Round, absent int) string {
 
 func (m *Machine) remedy(now time.Time, round *pb.Round, c census) string {
 	name := m.session.Name
+	const goOn = "or go on with fewer: `optstate rounds %s --quorum %d`."
 	switch {
 	case !m.hasQuorum() && c.alive < int(round.GetQuorum()):
-		return fmt.Sprintf("Start the missing workers, or go on with fewer: `optstate rounds %s --quorum %d`.", name, c.alive)
+		return fmt.Sprintf("Start the missing workers, "+goOn, name, c.alive)
 	case !m.hasQuorum():
-		return fmt.Sprintf("If a worker is stuck, start it again, or go on with fewer: `optstate rounds %s --quorum %d`.",
-			name, len(m.in))
+		return fmt.Sprintf("If a worker is stuck, start it again, "+goOn, name, len(m.in))
 	}
 	text := "It closes when they have contributed"
 	if wait := m.closesBy().Sub(now); wait < settings.Never/2 {

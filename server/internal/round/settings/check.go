@@ -121,7 +121,8 @@ func checkTransfer(rounds *pb.Rounds, rule optimizer.Rule) error {
 	case rounds.GetFragments() > maxFragments:
 		return fault.Invalid("fragments is %d, and the limit is %d", rounds.GetFragments(), maxFragments)
 	case rounds.GetFragments() > 1 && staleness > 0:
-		return fault.Invalid("max_staleness is %d, but with fragments the next round takes other tensors; use 0", staleness)
+		return fault.Invalid("max_staleness is %d, but with fragments the next round takes other tensors; use 0",
+			staleness)
 	}
 	return nil
 }
