@@ -145,3 +145,6 @@ func (p *Process) Crash() {
 	p.Kill()
 	p.Start()
 }
+
+// PID returns the id of the running server.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
