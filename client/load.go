@@ -55,26 +55,21 @@ func load(
 	stream pb.OptimizerService_LoadClient, first *pb.LoadRequest, choose func(string, Tensor) (Block, bool),
 ) (*State, error) {
 	_ = stream.Send(first) // A failure ends the stream, and receiving reports why.
-	var state *State
+	head, err := stream.Recv()
+	if err != nil {
+		return nil, err
+	}
+	sent := head.GetState()
+	state := &State{
+		Rule: NoRule, Step: sent.GetStep(), Groups: sent.GetGroups(), Extra: sent.GetExtra(), Parameters: Tensors{},
+	}
 	var reads []*pb.Read
-	for described := false; !described; {
-		head, err := stream.Recv()
+	for _, description := range sent.GetTensors() {
+		read, err := state.expect(description, choose)
 		if err != nil {
 			return nil, err
-		}
-		described = head.GetPosition() != nil
-		if sent := head.GetState(); state == nil {
-			state = &State{
-				Rule: NoRule, Step: sent.GetStep(), Groups: sent.GetGroups(), Extra: sent.GetExtra(), Parameters: Tensors{},
-			}
-		}
-		for _, description := range head.GetState().GetTensors() {
-			read, err := state.expect(description, choose)
-			if err != nil {
-				return nil, err
-			} else if read != nil {
-				reads = append(reads, read)
-			}
+		} else if read != nil {
+			reads = append(reads, read)
 		}
 	}
 	for batch := range slices.Chunk(reads, tensorsPerMessage) {

@@ -14,6 +14,7 @@ func Borrow(writable bool) (*Loan, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
+	loans.Add(1)
 	loan, done := &Loan{}, make(chan struct{})
 	go func() {
 		defer close(done)

@@ -10,9 +10,13 @@ import "sync/atomic"
 const (
 	// hugePage is how much a touch of one byte can bring into a process.
 	hugePage = 2 << 20
-	// residentBytes is how much of a region Use leaves in this process.
+	// residentBytes is how much of all lent regions together Use leaves in this process, and leastResident of each.
 	residentBytes = 48 << 20
+	leastResident = 4 << 20
 )
+
+// loans counts the regions that this process has been lent.
+var loans atomic.Int64
 
 // Region is mapped memory, which the other side may change at any moment.
 type Region struct {
@@ -27,19 +31,30 @@ type Region struct {
 // Use returns a range that lies inside the region. It keeps a large region from counting as this process's memory
 // all at once, and is for one goroutine at a time.
 func (r *Region) Use(offset, length int64) []byte {
-	if r.Size > residentBytes && length > 0 {
+	allowed := residentShare()
+	if r.Size > allowed && length > 0 {
 		first, end := offset/hugePage, (offset+length-1)/hugePage+1
 		if first+1 == r.lastUsed {
 			first++
 		}
 		r.used, r.lastUsed = r.used+end-first, end
-		if r.used*hugePage > residentBytes {
+		if r.used*hugePage > allowed {
 			r.forget()
 			r.used = end - first
 		}
 	}
 	return r.Bytes[offset:][:length]
 }
+
+// Rest follows the last use of a region for now. A small one stays at hand.
+func (r *Region) Rest() {
+	if r != nil && r.Size > residentShare() {
+		r.forget()
+		r.used = 0
+	}
+}
+
+func residentShare() int64 { return max(residentBytes/max(loans.Load(), 1), leastResident) }
 
 // Holds reports whether a range lies inside the region.
 func (r *Region) Holds(offset uint64, length int64) bool {
@@ -64,6 +79,7 @@ func (l *Loan) Region() *Region {
 func (l *Loan) Close() {
 	if l != nil {
 		l.stop()
+		loans.Add(-1)
 		l.region.Swap(nil).Close()
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -139,18 +140,25 @@ func receiveRegion(conn *net.UnixConn, mapIt func(fd int, size int64) (*Region, 
 	return mapIt(fds[0], info.Size)
 }
 
+// mapRegion puts the memory on the boundary of a huge page, without which it is mapped in small ones.
 func mapRegion(fd, size, protection int) (*Region, error) {
-	bytes, err := unix.Mmap(fd, 0, size, protection, unix.MAP_SHARED)
+	room, err := unix.Mmap(-1, 0, size+hugePage, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
 	if err != nil {
 		return nil, err
 	}
+	bytes := room[-uintptr(unsafe.Pointer(&room[0]))%hugePage:][:size:size]
+	_, err = unix.MmapPtr(fd, 0, unsafe.Pointer(unsafe.SliceData(bytes)), uintptr(size), protection,
+		unix.MAP_SHARED|unix.MAP_FIXED)
+	if err != nil {
+		return nil, errors.Join(err, unix.Munmap(room))
+	}
 	unmap := func(bytes []byte) { _ = unix.Munmap(bytes) } // It fails only for memory that is not mapped.
 	region := &Region{Bytes: bytes, Size: int64(size)}
-	forgotten := runtime.AddCleanup(region, unmap, bytes)
+	forgotten := runtime.AddCleanup(region, unmap, room)
 	region.close = func() {
 		forgotten.Stop()
 		runtime.KeepAlive(region)
-		unmap(bytes)
+		unmap(room)
 	}
 	return region, nil
 }

@@ -1004,9 +1004,8 @@ func (x *Read) GetOffset() uint64 {
 // LoadResponse is one message of the answers.
 type LoadResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The first messages describe the state, which has no chunks. Those after the first hold only more tensors.
-	State *State `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
-	// In the last of those messages.
+	// The first message describes the state, without chunks, and gives its position and content.
+	State    *State        `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
 	Position *Position     `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
 	Content  string        `protobuf:"bytes,3,opt,name=content,proto3" json:"content,omitempty"`
 	Socket   *MemorySocket `protobuf:"bytes,4,opt,name=socket,proto3" json:"socket,omitempty"`

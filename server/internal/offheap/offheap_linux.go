@@ -30,6 +30,9 @@ func Allocate(size int64) ([]byte, error) {
 	return data, nil
 }
 
+// UseSmallPages keeps a touch of a part of an allocation from costing a huge page.
+func UseSmallPages(data []byte) { _ = unix.Madvise(data, unix.MADV_NOHUGEPAGE) } // Only a hint.
+
 // Free takes the very slice that Allocate returned. Any later use of it crashes the process.
 func Free(data []byte) {
 	if len(data) >= mappedBytes {

@@ -8,3 +8,5 @@ func Allocate(size int64) ([]byte, error) { return make([]byte, size), nil }
 func Free([]byte) {}
 
 func Mapped() int64 { return 0 }
+
+func UseSmallPages([]byte) {}

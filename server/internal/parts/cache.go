@@ -37,6 +37,7 @@ func takeBuffer() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	offheap.UseSmallPages(buffer[blockBytes:])
 	return buffer[:bufferBytes], nil
 }
 
@@ -104,6 +105,20 @@ func (c *extentCache) prefetch(v *Values, e *extent) {
 	}
 }
 
+// pass gives up an extent that a run of reads has left behind, so that the run needs few buffers.
+func (c *extentCache) pass(e *extent) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if entry := c.find(e); entry != nil && entry.users == 0 {
+		c.remove(entry)
+	}
+}
+
+func (c *extentCache) remove(entry *cached) {
+	c.entries = slices.DeleteFunc(c.entries, func(other *cached) bool { return other == entry })
+	returnBuffer(entry.buffer)
+}
+
 func (c *extentCache) find(e *extent) *cached {
 	for _, entry := range c.entries {
 		if entry.extent == e {
@@ -140,8 +155,7 @@ func (c *extentCache) release(entry *cached) {
 	defer c.mu.Unlock()
 	entry.users--
 	if entry.users == 0 && (entry.err != nil || entry.damage != nil) {
-		c.entries = slices.DeleteFunc(c.entries, func(other *cached) bool { return other == entry })
-		returnBuffer(entry.buffer)
+		c.remove(entry)
 	}
 	if c.expiry == nil {
 		c.expiry = time.AfterFunc(cacheLife, c.empty)

@@ -13,8 +13,9 @@ import (
 const (
 	// maxGap is how many needless bytes cost less to read than a request of their own.
 	maxGap = 64 << 10
-	// readAhead is how many extents are fetched beyond the one in use, once they are being read in order.
-	readAhead = 6
+	// A disk is kept busy by a few requests. A store of small objects takes longer to begin each.
+	diskReadAhead = 3
+	readAhead     = 7
 )
 
 // extent is neighbouring blocks of one part, which are read at once.
@@ -26,11 +27,23 @@ type extent struct {
 
 type blockID struct{ shard, block int }
 
+func inManifestOrder(a, b blockID) int {
+	return cmp.Or(cmp.Compare(a.shard, b.shard), cmp.Compare(a.block, b.block))
+}
+
+// endsBefore reports whether whoever reads whole tensors in order is done with an extent on reaching another.
+func (e *extent) endsBefore(next *extent, v *Values) bool {
+	last := e.blocks[len(e.blocks)-1]
+	return inManifestOrder(last, next.blocks[0]) < 0 && v.Manifest.GetShards()[last.shard].GetBox() == nil
+}
+
 // extents are those of one state, in the order of their first blocks in the manifest.
 type extents struct {
 	list []*extent
 	// of holds, for each block of each shard, an index into the list.
 	of [][]int32
+	// ahead is how many are fetched beyond the one in use, once they are being read in order.
+	ahead int
 	// reached is one more than the highest extent of the current run of reads.
 	reached atomic.Int32
 }
@@ -42,7 +55,10 @@ func (v *Values) place(id blockID) (part uint32, bytes interval) {
 }
 
 func (v *Values) findExtents() *extents {
-	found := &extents{of: make([][]int32, len(v.sizes))}
+	found := &extents{of: make([][]int32, len(v.sizes)), ahead: readAhead}
+	if objects, _ := v.shelf.store(); isDirect(objects) {
+		found.ahead = diskReadAhead
+	}
 	var blocks []blockID
 	for shard, bytes := range v.sizes {
 		found.of[shard] = make([]int32, blockCount(bytes))
@@ -65,7 +81,6 @@ func (v *Values) findExtents() *extents {
 		last.bytes.end = max(last.bytes.end, bytes.end)
 		last.blocks = append(last.blocks, id)
 	}
-	inManifestOrder := func(a, b blockID) int { return cmp.Or(cmp.Compare(a.shard, b.shard), cmp.Compare(a.block, b.block)) }
 	for _, e := range found.list {
 		slices.SortFunc(e.blocks, inManifestOrder)
 	}
@@ -155,7 +170,10 @@ func (r *extentReader) hold(index int32) error {
 		all.reached.Store(index + 1)
 	}
 	if index == reached {
-		for _, next := range all.list[index+1 : min(len(all.list), int(index)+1+readAhead)] {
+		if index > 0 && all.list[index-1].endsBefore(all.list[index], r.values) {
+			cache.pass(all.list[index-1])
+		}
+		for _, next := range all.list[index+1 : min(len(all.list), int(index)+1+all.ahead)] {
 			cache.prefetch(r.values, next)
 		}
 	}

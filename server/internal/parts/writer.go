@@ -7,6 +7,7 @@ import (
 	"github.com/optstate/optstate/internal/shm"
 	"github.com/optstate/optstate/internal/storagev1"
 	"github.com/optstate/optstate/server/internal/fault"
+	"github.com/optstate/optstate/server/store"
 )
 
 const (
@@ -16,6 +17,9 @@ const (
 	firstRun   = 1 << 20
 	longestRun = 16 << 20
 )
+
+// isDirect reports whether a store takes long runs as they lie. One that wants small objects copies them anyway.
+func isDirect(objects store.Objects) bool { return objects.BestSize() >= 2*longestRun }
 
 // Writer stores shards as a new pack. It must be closed.
 type Writer struct {
@@ -271,7 +275,7 @@ func (w *Writer) WriteShared(in *Incoming, region *shm.Region, offset int64) err
 		bytes := interval{offset, offset + blockLength(in.Bytes, block)}
 		offset = bytes.end
 		data := region.Use(bytes.start, bytes.length())
-		if w.pack.objects.BestSize() < 2*longestRun { // Such a store copies the bytes anyway.
+		if !isDirect(w.pack.objects) {
 			if err := w.Write(in, data); err != nil {
 				return err
 			}

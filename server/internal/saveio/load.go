@@ -77,6 +77,7 @@ func (l *load) answer(request *pb.LoadRequest) error {
 }
 
 func (l *load) fillShared(reads []read) error {
+	defer l.memory.loan.Region().Rest()
 	var untold int64
 	for i, r := range reads {
 		region, err := l.memory.holding(r.GetTensor(), r.GetOffset(), r.bytes)

@@ -40,6 +40,7 @@ func (s *Saves) receive() (*pb.SaveRequest, error) {
 
 // Next waits for the header of a save, and returns io.EOF if the client has no more.
 func (s *Saves) Next() (*pb.SaveHeader, error) {
+	s.memory.loan.Region().Rest()
 	for {
 		s.guard.Rest(true)
 		message, err := s.receive()
