@@ -124,6 +124,26 @@ def test_memory_layouts_are_kept(make):
     assert_same(run(make), run(reference))
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((300, 257, 3, 10), torch.channels_last), ((3, 2, 2, 1, 3), torch.channels_last_3d)]
+)
+def test_channels_last_is_written_whole_and_any_edit_is_found(make, monkeypatch, shape, layout):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def run(build):
+        torch.manual_seed(0)
+        model = nn.ParameterList([torch.randn(shape).contiguous(memory_format=layout)])
+        optimizer = build(model)
+        for row in (0, shape[0] // 2, -1):
+            model[0].grad = torch.randn_like(model[0])
+            optimizer.step()
+            model[0].data[row, 1, 0, 0] = 5
+        optimizer.step()
+        return model
+
+    assert_same(run(make), run(reference))
+
+
 def test_edited_weights_are_honoured(make):
     def run(build):
         model = network()

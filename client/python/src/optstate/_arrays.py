@@ -77,6 +77,17 @@ def fit(name: str, values: ArrayLike, like: Array) -> Array:
     return cast
 
 
+def flatten(array: Array) -> Array:
+    """Returns an array's elements in row-major order, without a copy if it is contiguous."""
+    if array.flags.c_contiguous or array.ndim < 3 or array.dtype != np.float32:
+        return array.ravel()
+    # ravel() would loop over the last axis, which under channels_last is short. This loops in the source's order.
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    flat = np.empty(array.shape, array.dtype)
+    np.positive(array.view(np.uint32).transpose(order), out=flat.view(np.uint32).transpose(order), order="C")
+    return flat.ravel()
+
+
 def as_bytes(array: Array) -> Array:
     """Returns an array's bytes in row-major order, without a copy if it is contiguous."""
     return array.ravel().view(np.uint8)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optstate._arrays import Array, code_of, dtype_of, frozen, pack, packed_bits, unpack
+from optstate._arrays import Array, code_of, dtype_of, flatten, frozen, pack, packed_bits, unpack
 from optstate._blocks import BLOCK, BLOCK_BYTES, decode
 from optstate._half import narrow, widen
 from optstate.v1 import state_pb2, step_pb2
@@ -82,7 +82,7 @@ def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_P
                 pieces.append(((tensor, slot, first * BLOCK, encoding), data))
                 used += data.size + len(tensor) + _CHUNK_OVERHEAD
             continue
-        flat, offset = pack(values) if packed_bits(values.dtype) else values.ravel(), 0
+        flat, offset = pack(values) if packed_bits(values.dtype) else flatten(values), 0
         while True:
             room = min(capacity - used, MESSAGE_BYTES) // flat.itemsize // _ALIGNMENT * _ALIGNMENT
             if room <= 0:

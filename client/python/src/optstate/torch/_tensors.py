@@ -19,6 +19,7 @@ _STATE_TYPES = {
     torch.bfloat16: torch.float32,
 }
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
@@ -88,12 +89,32 @@ def _span(tensor: Tensor, array: Array) -> _memory.Span | None:
     return None
 
 
+def _pair(tensor: Tensor, array: Array) -> _memory.Pair | None:
+    """Returns a tensor as an array beside another, if they differ only in that the tensor is channels_last."""
+    if (
+        _NUMPY_TYPES.get(tensor.dtype) is array.dtype.type
+        and tensor.is_cpu
+        and tensor.shape == array.shape
+        and array.ndim in _CHANNELS_LAST
+        and not tensor.is_contiguous()
+        and tensor.is_contiguous(memory_format=_CHANNELS_LAST[array.ndim])
+    ):
+        strides = tuple(stride * array.itemsize for stride in tensor.stride())
+        interface = {**array.__array_interface__, "data": (tensor.data_ptr(), False), "strides": strides}
+        # Tensor.numpy() would keep the storage from ever being resized.
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)), array
+    return None
+
+
 def write(values: Iterable[tuple[str, Tensor, Array]]) -> None:
     """Copies arrays into tensors."""
-    spans, plain = [], []
+    spans, pairs, plain = [], [], []
     for name, tensor, array in values:
         if span := _span(tensor, array):
             spans.append(span)
+            plain.append(tensor)
+        elif pair := _pair(tensor, array):
+            pairs.append(pair)
             plain.append(tensor)
         elif tensor.shape == array.shape:
             tensor.detach().copy_(as_tensor(array))
@@ -101,6 +122,7 @@ def write(values: Iterable[tuple[str, Tensor, Array]]) -> None:
             raise ResumeMismatch(f"tensor {name!r} has shape {tuple(tensor.shape)}, but {array.shape} in the session")
     torch.autograd.graph.increment_version(plain)
     _memory.copy(spans)
+    _memory.copy_reordered(pairs)
 
 
 def same_bits(first: Array, second: Array) -> bool:
@@ -147,14 +169,17 @@ def with_edits(name: str, parameter: Tensor, written: Array) -> Array | None:
 
 def suspects(values: Iterable[tuple[str, Tensor, Array]]) -> list[tuple[str, Tensor, Array]]:
     """Leaves out parameters that can quickly be seen to have no edits."""
-    spans, plain, others = [], [], []
+    spans, pairs, plain, others = [], [], [], []
     for value in values:
         if span := _span(value[1], value[2]):
             spans.append(span)
             plain.append(value)
+        elif pair := _pair(value[1], value[2]):
+            pairs.append(pair)
+            plain.append(value)
         else:
             others.append(value)
-    return others + plain if _memory.differ(spans) else others
+    return others + plain if _memory.differ(spans) or _memory.differ_reordered(pairs) else others
 
 
 def merge(mask: Tensor, parameter: Tensor, master: Array) -> Array:
