@@ -86,8 +86,10 @@ type Config struct {
 }
 
 func (c Config) withDefaults() (Config, error) {
-	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes, int64(c.SnapshotRecords),
-		c.MinTransferRate, c.TransferMemory, int64(min(c.MaxTensors, c.MaxConnections, c.MaxStreams, c.MaxRequestRate))) < 0 {
+	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes,
+		int64(c.SnapshotRecords),
+		c.MinTransferRate, c.TransferMemory, int64(min(c.MaxTensors, c.MaxConnections, c.MaxStreams,
+			c.MaxRequestRate))) < 0 {
 		return c, errors.New("a size, count or time in the server's configuration is negative")
 	}
 	if c.Data == "" && c.Store == nil {

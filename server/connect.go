@@ -19,7 +19,9 @@ func (s *Server) Connect() (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///in-process", append(wire.DialOptions(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithChainUnaryInterceptor(s.peers.Forward),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return s.inProcess().DialContext(ctx) }),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			return s.inProcess().DialContext(ctx)
+		}),
 	)...)
 }
 

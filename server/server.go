@@ -78,10 +78,12 @@ func New(config Config) (*Server, error) {
 	}
 	s.sessions = registry.New(registry.Options{
 		Options: committer.Options{
-			Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes, SnapshotRecords: config.SnapshotRecords, Synced: s.edge.Synced,
+			Store: config.Store, Logger: config.Logger, SnapshotBytes: config.SnapshotBytes,
+			SnapshotRecords: config.SnapshotRecords, Synced: s.edge.Synced,
 		},
-		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget, MaxSessionBytes: config.MaxSessionBytes,
-		MaxTensors: config.MaxTensors, MaxWait: config.StallTimeout / 12, Placement: config.Placement,
+		Scratch: scratch.New(config.Data, config.RoundMemory), MemoryBudget: config.MemoryBudget,
+		MaxSessionBytes: config.MaxSessionBytes,
+		MaxTensors:      config.MaxTensors, MaxWait: config.StallTimeout / 12, Placement: config.Placement,
 	})
 	s.grpc = grpc.NewServer(s.edge.ServerOptions()...)
 	pb.RegisterOptimizerServiceServer(s.grpc, api.New(s.sessions, s.peers, s.stopping, s.edge.Stepped))

@@ -66,7 +66,8 @@ func removeAbandoned(dir string) {
 			continue
 		}
 		info, err := file.Stat()
-		begun := err == nil && (info.Size() > 0 || time.Since(info.ModTime()) > time.Minute) // Or it is about to be locked.
+		// One that is new and empty may be about to be locked.
+		begun := err == nil && (info.Size() > 0 || time.Since(info.ModTime()) > time.Minute)
 		if begun && syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) == nil {
 			_ = os.Remove(file.Name())
 		}

@@ -55,15 +55,19 @@ func withClient(cmd *cobra.Command, run func(context.Context, *invocation) error
 	var t target
 	var in invocation
 	flags := cmd.Flags()
-	flags.StringVar(&t.address, "server", client.DefaultAddress, "`address` of the server: HOST:PORT or unix:PATH, or a fleet's nodes with commas between")
-	flags.DurationVar(&t.retry, "retry", defaultRetry, "how long to wait for a server that goes away during the command")
+	flags.StringVar(&t.address, "server", client.DefaultAddress,
+		"`address` of the server: HOST:PORT or unix:PATH, or a fleet's nodes with commas between")
+	flags.DurationVar(&t.retry, "retry", defaultRetry,
+		"how long to wait for a server that goes away during the command")
 	t.register(cmd)
 	shareEnv(cmd)
-	flags.StringVar(&t.data, "data", "", "work on this data `directory`, which optstate.local may be using, instead of a server")
+	flags.StringVar(&t.data, "data", "",
+		"work on this data `directory`, which optstate.local may be using, instead of a server")
 	flags.BoolVar(&in.json, "json", false, "print JSON")
 	cmd.MarkFlagsMutuallyExclusive("server", "data")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if flags.Changed("data") && t.data == "" { // Such as an unset variable, which must not come to mean the default server.
+		// An unset variable in a script must not come to mean the default server.
+		if flags.Changed("data") && t.data == "" {
 			return failf(errUsage, "--data is empty")
 		}
 		t.fills = cmd.Annotations[fillsAnnotation] != ""
@@ -86,9 +90,10 @@ func (t target) use(ctx context.Context, run func(*client.Client) error) error {
 	if err != nil {
 		return err
 	}
-	c, err := client.Connect(ctx, t.address, append(options, client.WithRetryTimeout(t.retry), client.OnRetry(func(err error) {
-		fmt.Fprintf(os.Stderr, "optstate: %s; retrying for up to %v\n", printable(err.Error()), t.retry)
-	}))...)
+	c, err := client.Connect(ctx, t.address,
+		append(options, client.WithRetryTimeout(t.retry), client.OnRetry(func(err error) {
+			fmt.Fprintf(os.Stderr, "optstate: %s; retrying for up to %v\n", printable(err.Error()), t.retry)
+		}))...)
 	if errors.Is(err, client.ErrUnavailable) && strings.Contains(err.Error(), "while dialing") {
 		return fmt.Errorf("%w; start one with 'optstate serve', or name another with --server", err)
 	} else if err != nil {
@@ -108,7 +113,8 @@ func (t target) useDirectory(ctx context.Context, run func(*client.Client) error
 		return err
 	}
 	defer func() { err = cmp.Or(err, hold.Release()) }()
-	c, err := client.Connect(ctx, folderTarget, client.WithRetryTimeout(t.retry), client.WithDialOptions(dialThrough(hold)))
+	c, err := client.Connect(ctx, folderTarget, client.WithRetryTimeout(t.retry),
+		client.WithDialOptions(dialThrough(hold)))
 	if err != nil {
 		return err
 	}
@@ -136,8 +142,11 @@ func checkDataDirectory(path string, mayBeNew bool) error {
 	} else if err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(entries, func(entry os.DirEntry) bool { return entry.Name() == "lock" || entry.Name() == "v1" }) {
-		return failf(os.ErrNotExist, "%s is not a data directory: give the one that optstate.local or 'optstate serve --data' was given", path)
+	if !slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		return entry.Name() == "lock" || entry.Name() == "v1"
+	}) {
+		return failf(os.ErrNotExist,
+			"%s is not a data directory: give the one that optstate.local or 'optstate serve --data' was given", path)
 	}
 	return nil
 }
@@ -156,7 +165,9 @@ func embed(ctx context.Context, data string, run func(*client.Client) error) (er
 			err = stopErr
 		}
 	}()
-	dial := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) })
+	dial := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+		return listener.DialContext(ctx)
+	})
 	c, err := client.Connect(ctx, "passthrough:embedded", client.WithRetryTimeout(0), client.WithDialOptions(dial))
 	if err != nil {
 		return err

@@ -38,7 +38,9 @@ func (o *serveOptions) startHTTP(srv *server.Server, failed chan<- error) (url s
 		return "", nil, errors.Join(err, listener.Close())
 	}
 	mux := http.NewServeMux()
-	page := web.New(web.Config{Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate, Hosts: hosts})
+	page := web.New(web.Config{
+		Client: pb.NewOptimizerServiceClient(conn), Authenticate: srv.Authenticate, Hosts: hosts,
+	})
 	mux.Handle("/", srv.Guard(page))
 	for pattern, handler := range srv.Monitoring() {
 		mux.Handle(pattern, handler)
@@ -60,9 +62,12 @@ func (o *serveOptions) startHTTP(srv *server.Server, failed chan<- error) (url s
 
 func newHTTPServer(handler http.Handler, logger *slog.Logger) *http.Server {
 	return &http.Server{
-		Handler: handler, MaxHeaderBytes: maxHTTPHeaderBytes, ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
+		Handler: handler, MaxHeaderBytes: maxHTTPHeaderBytes,
+		ErrorLog:    slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
 		ReadTimeout: 10 * time.Second, WriteTimeout: 2 * time.Minute, IdleTimeout: time.Minute,
-		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 32, MaxReceiveBufferPerConnection: 64 << 10, MaxReadFrameSize: 16 << 10},
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: 32, MaxReceiveBufferPerConnection: 64 << 10, MaxReadFrameSize: 16 << 10,
+		},
 	}
 }
 

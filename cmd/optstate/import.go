@@ -44,11 +44,14 @@ func importCommand() *cobra.Command {
 	})
 	changeFlags(cmd, options.Changes)
 	settings.register(cmd)
-	cmd.Flags().StringArrayVar(&options.Buffers, "buffer", nil, "`pattern` of plain weights that are buffers, where * is any text; may be repeated")
+	cmd.Flags().StringArrayVar(&options.Buffers, "buffer", nil,
+		"`pattern` of plain weights that are buffers, where * is any text; may be repeated")
 	return cmd
 }
 
-func importPath(ctx context.Context, c *client.Client, session, path string, options client.ImportOptions) (*client.Info, error) {
+func importPath(
+	ctx context.Context, c *client.Client, session, path string, options client.ImportOptions,
+) (*client.Info, error) {
 	if path == "-" {
 		if term.IsTerminal(int(os.Stdin.Fd())) {
 			return nil, failf(errUsage, "standard input is a terminal; redirect it, or name a file")

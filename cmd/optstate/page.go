@@ -36,14 +36,17 @@ func pageCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "page --data DIRECTORY",
 		Short: "Serve the page for a data directory, also while scripts train in it",
-		Long:  "Serve the page for a data directory until SIGINT or SIGTERM, and print \"page at URL\" when it is ready.",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return o.serve(cmd.Context()) },
+		Long: "Serve the page for a data directory until SIGINT or SIGTERM, " +
+			"and print \"page at URL\" when it is ready.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return o.serve(cmd.Context()) },
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&o.data, "data", "", "the data `directory`")
-	flags.StringVar(&o.address, "http", "", "loopback `address` for the page (default "+defaultPageAddress+", or a free port)")
-	flags.StringSliceVar(&o.users, "allow-user", nil, "`names` or ids of other users of this machine who may see the page")
+	flags.StringVar(&o.address, "http", "",
+		"loopback `address` for the page (default "+defaultPageAddress+", or a free port)")
+	flags.StringSliceVar(&o.users, "allow-user", nil,
+		"`names` or ids of other users of this machine who may see the page")
 	_ = cmd.MarkFlagRequired("data") // The flag exists.
 	return cmd
 }

@@ -38,22 +38,30 @@ func serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a server",
-		Long: "Run a server until SIGINT or SIGTERM. When it is ready it prints \"listening on ADDRESS\" to standard output.\n" +
+		Long: "Run a server until SIGINT or SIGTERM.\n" +
+			"When it is ready it prints \"listening on ADDRESS\" to standard output.\n" +
 			"Beyond loopback it needs TLS, and tokens or client certificates.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.serve(cmd.Context()) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.listen, "listen", server.DefaultAddress, "`address` to listen on: HOST:PORT, where port 0 picks a free one, or unix:PATH")
+	flags.StringVar(&o.listen, "listen", server.DefaultAddress,
+		"`address` to listen on: HOST:PORT, where port 0 picks a free one, or unix:PATH")
 	flags.StringVar(&o.Data, "data", "./optstate-data", "`directory` that holds the sessions, or s3://BUCKET/PREFIX")
 	flags.StringVar(&o.http, "http", "", "`address` for the page, /metrics, /healthz and /readyz (default none)")
-	flags.StringSliceVar(&o.httpHosts, "http-host", nil, "host `names` under which the page is reached, beside localhost and those in the certificate")
-	flags.StringVar(&o.Tokens, "tokens", "", "ask every call for one of the tokens in this `file`; see 'optstate token'")
-	flags.StringVar(&o.TLS.Cert, "tls-cert", "", "serve TLS with the certificate chain in this PEM `file`, which is read again when it changes")
+	flags.StringSliceVar(&o.httpHosts, "http-host", nil,
+		"host `names` under which the page is reached, beside localhost and those in the certificate")
+	flags.StringVar(&o.Tokens, "tokens", "",
+		"ask every call for one of the tokens in this `file`; see 'optstate token'")
+	flags.StringVar(&o.TLS.Cert, "tls-cert", "",
+		"serve TLS with the certificate chain in this PEM `file`, which is read again when it changes")
 	flags.StringVar(&o.TLS.Key, "tls-key", "", "PEM `file` with the key of --tls-cert")
-	flags.StringVar(&o.TLS.ClientCA, "tls-client-ca", "", "ask every client for a certificate signed by one in this PEM `file`")
-	flags.BoolVar(&o.Insecure, "insecure", false, "serve every user of this machine, and beyond loopback without TLS or authentication")
-	flags.StringSliceVar(&o.AllowUsers, "allow-user", nil, "`names` or ids of other users of this machine to serve without tokens")
+	flags.StringVar(&o.TLS.ClientCA, "tls-client-ca", "",
+		"ask every client for a certificate signed by one in this PEM `file`")
+	flags.BoolVar(&o.Insecure, "insecure", false,
+		"serve every user of this machine, and beyond loopback without TLS or authentication")
+	flags.StringSliceVar(&o.AllowUsers, "allow-user", nil,
+		"`names` or ids of other users of this machine to serve without tokens")
 	o.registerLimits(flags)
 	flags.IntVar(&o.parent, "parent", 0, "stop once the process with this `pid` is no longer the server's parent")
 	o.registerLog(flags, slog.LevelInfo)
@@ -61,11 +69,13 @@ func serveCommand() *cobra.Command {
 	shareEnv(cmd)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		for _, name := range []string{"listen", "tokens", "tls-cert", "tls-client-ca"} {
-			if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" { // Such as an unset variable, which must not open the server.
+			// An unset variable in a script must not open the server.
+			if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {
 				return failf(errUsage, "--%s is empty", name)
 			}
 		}
-		if cmd.Flag("etcd").Changed && len(o.fleet.endpoints) == 0 { // Alone, it would fight the fleet for its sessions.
+		// Alone, it would fight the fleet for its sessions.
+		if cmd.Flag("etcd").Changed && len(o.fleet.endpoints) == 0 {
 			return failf(errUsage, "--etcd is empty")
 		}
 		return nil
@@ -74,22 +84,33 @@ func serveCommand() *cobra.Command {
 }
 
 func (o *serveOptions) registerLimits(flags *pflag.FlagSet) {
-	flags.Var((*byteSize)(&o.MemoryBudget), "memory-budget", "memory past which idle sessions are unloaded, such as 8GiB (default half of the machine's)")
-	flags.Var((*byteSize)(&o.MaxSessionBytes), "max-session-bytes", "largest state that a session may have (default half the memory budget)")
-	flags.Var((*byteSize)(&o.RoundMemory), "round-memory", "memory past which workers' contributions wait on disk (default a quarter of the memory budget)")
-	flags.Var((*byteSize)(&o.SnapshotBytes), "snapshot-bytes", "log after which a session takes a snapshot (default the larger of 256MiB and four times the state)")
-	flags.IntVar(&o.SnapshotRecords, "snapshot-records", 0, "log records after which a session takes a snapshot (default 4096)")
-	flags.DurationVar(&o.StallTimeout, "stall-timeout", 0, "how long a transfer may stand still before it is given up (default 1m)")
-	flags.Var((*byteSize)(&o.MinTransferRate), "min-transfer-rate", "bytes a second behind which a transfer may fall for --stall-timeout at most (default 8KiB)")
-	flags.Var((*byteSize)(&o.TransferMemory), "transfer-memory", "memory for received bytes that wait for a call (default a quarter of the memory budget, at least 256MiB)")
+	flags.Var((*byteSize)(&o.MemoryBudget), "memory-budget",
+		"memory past which idle sessions are unloaded, such as 8GiB (default half of the machine's)")
+	flags.Var((*byteSize)(&o.MaxSessionBytes), "max-session-bytes",
+		"largest state that a session may have (default half the memory budget)")
+	flags.Var((*byteSize)(&o.RoundMemory), "round-memory",
+		"memory past which workers' contributions wait on disk (default a quarter of the memory budget)")
+	flags.Var((*byteSize)(&o.SnapshotBytes), "snapshot-bytes",
+		"log after which a session takes a snapshot (default the larger of 256MiB and four times the state)")
+	flags.IntVar(&o.SnapshotRecords, "snapshot-records", 0,
+		"log records after which a session takes a snapshot (default 4096)")
+	flags.DurationVar(&o.StallTimeout, "stall-timeout", 0,
+		"how long a transfer may stand still before it is given up (default 1m)")
+	flags.Var((*byteSize)(&o.MinTransferRate), "min-transfer-rate",
+		"bytes a second behind which a transfer may fall for --stall-timeout at most (default 8KiB)")
+	flags.Var((*byteSize)(&o.TransferMemory), "transfer-memory",
+		"memory for received bytes that wait for a call (default a quarter of the memory budget, at least 256MiB)")
 	for _, limit := range []struct {
 		value       *int
 		name, usage string
 	}{
 		{&o.MaxTensors, "max-tensors", "largest `number` of tensors in a session (default 65536)"},
-		{&o.MaxConnections, "max-connections", "largest `number` of connections, of which one address gets half (default one for each MiB of the memory budget, 256 to 16384)"},
-		{&o.MaxStreams, "max-streams", "largest `number` of streams and calls in progress, of which one client gets half (default 16384)"},
-		{&o.MaxRequestRate, "max-request-rate", "largest `number` of calls a second from one client, not counting steps on an open stream (default 10000)"},
+		{&o.MaxConnections, "max-connections", "largest `number` of connections, " +
+			"of which one address gets half (default one for each MiB of the memory budget, 256 to 16384)"},
+		{&o.MaxStreams, "max-streams",
+			"largest `number` of streams and calls in progress, of which one client gets half (default 16384)"},
+		{&o.MaxRequestRate, "max-request-rate",
+			"largest `number` of calls a second from one client, not counting steps on an open stream (default 10000)"},
 	} {
 		flags.Func(limit.name, limit.usage, func(text string) error {
 			value, err := parseCount(text, 31)
@@ -101,13 +122,14 @@ func (o *serveOptions) registerLimits(flags *pflag.FlagSet) {
 
 func (o *serveOptions) registerLog(flags *pflag.FlagSet, level slog.Level) {
 	flags.TextVar(&o.logLevel, "log-level", level, "least `level` to log: debug, info, warn or error")
-	flags.Func("log-format", "`format` of the log on standard error: text or json (default text)", func(format string) error {
-		o.logJSON = strings.EqualFold(format, "json")
-		if !o.logJSON && !strings.EqualFold(format, "text") {
-			return errors.New("write text or json")
-		}
-		return nil
-	})
+	flags.Func("log-format",
+		"`format` of the log on standard error: text or json (default text)", func(format string) error {
+			o.logJSON = strings.EqualFold(format, "json")
+			if !o.logJSON && !strings.EqualFold(format, "text") {
+				return errors.New("write text or json")
+			}
+			return nil
+		})
 }
 
 func (o *serveOptions) newLogger(w io.Writer) *slog.Logger {

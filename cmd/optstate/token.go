@@ -14,9 +14,10 @@ func tokenCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "token",
 		Short: "Create, list and revoke the tokens in a server's token file",
-		Long:  "Create, list and revoke the tokens in the file that 'optstate serve --tokens' reads. A running server follows it.",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Long: "Create, list and revoke the tokens in the file that 'optstate serve --tokens' reads. A running " +
+			"server follows it.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(createTokenCommand(), listTokensCommand(), revokeTokenCommand())
 	return cmd
@@ -51,19 +52,23 @@ func createTokenCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return out.printLine(object{"name": grant.Name, "role": grant.Role, "prefix": grant.Prefix, "token": token}, "%s", token)
+		return out.printLine(object{"name": grant.Name, "role": grant.Role, "prefix": grant.Prefix, "token": token},
+			"%s", token)
 	})
 	cmd.Flags().Func("role", "the token's `role`: read, contributor, worker or admin", func(name string) (err error) {
 		grant.Role, err = access.ParseRole(strings.TrimSpace(name))
 		return err
 	})
-	cmd.Flags().Func("prefix", "cover only sessions whose names begin with this `text` (default all)", func(prefix string) error {
-		if prefix = strings.TrimSpace(prefix); prefix == "" { // Such as an unset variable, which must not come to mean all.
-			return failf(errUsage, "it is empty; leave it out to cover all sessions")
-		}
-		grant.Prefix = strings.TrimSuffix(prefix, "*")
-		return nil
-	})
+	cmd.Flags().Func("prefix",
+		"cover only sessions whose names begin with this `text` (default all)", func(prefix string) error {
+			prefix = strings.TrimSpace(prefix)
+			// An unset variable in a script must not come to mean all.
+			if prefix == "" {
+				return failf(errUsage, "it is empty; leave it out to cover all sessions")
+			}
+			grant.Prefix = strings.TrimSuffix(prefix, "*")
+			return nil
+		})
 	for name, usage := range map[string]string{
 		"max-bytes":    "quota on the stored `size` of all sessions with the prefix, such as 500GiB (default none)",
 		"worker":       "`name` of the worker that a contributor is (default the token's name)",
@@ -93,7 +98,8 @@ func listTokensCommand() *cobra.Command {
 			row := func(cells ...any) { p.row(cells[:columns]...) }
 			row("NAME", "ROLE", "SESSIONS", "MAX BYTES", "MAX SESSIONS")
 			for _, g := range grants {
-				row(g.Name, g.Role, g.Prefix+"*", bound(uint64(g.MaxBytes), formatBytes), bound(uint64(g.MaxSessions), sprint))
+				row(g.Name, g.Role, g.Prefix+"*", bound(uint64(g.MaxBytes), formatBytes),
+					bound(uint64(g.MaxSessions), sprint))
 			}
 		})
 	})

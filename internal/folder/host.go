@@ -38,7 +38,8 @@ type Host struct {
 }
 
 func newHost(dir, path string) (*Host, error) {
-	h := &Host{path: path, arrived: make(chan *net.UnixConn), released: make(chan *net.UnixConn), done: make(chan struct{})}
+	h := &Host{path: path, arrived: make(chan *net.UnixConn), released: make(chan *net.UnixConn),
+		done: make(chan struct{})}
 	if err := h.listen(); err != nil {
 		return nil, err
 	}

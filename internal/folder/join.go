@@ -168,5 +168,6 @@ func start(ctx context.Context, dir string) (socket string, err error) {
 		}
 		complaint = append(complaint, strings.TrimPrefix(lines.Text(), "optstate: "))
 	}
-	return "", cmp.Or(ctx.Err(), errors.New(cmp.Or(strings.Join(complaint, "; "), "the local server ended at its start")))
+	return "", cmp.Or(ctx.Err(),
+		errors.New(cmp.Or(strings.Join(complaint, "; "), "the local server ended at its start")))
 }

@@ -79,7 +79,8 @@ func inUse(dir string, r *record) error {
 	switch {
 	case r == nil:
 	case !r.Local:
-		detail = fmt.Sprintf("by 'optstate serve' (process %d on the host %q); connect to it at %s", r.PID, r.Host, r.Address)
+		detail = fmt.Sprintf("by 'optstate serve' (process %d on the host %q); connect to it at %s", r.PID, r.Host,
+			r.Address)
 	case r.Host != hostname():
 		detail = fmt.Sprintf("on the host %q (process %d), and one host uses it at a time; work on that host, "+
 			"or run 'optstate serve' there and connect to it", r.Host, r.PID)

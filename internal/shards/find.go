@@ -44,7 +44,8 @@ func readIndex(path string) (x index, err error) {
 		return x, invalid("%s is not valid as the JSON index of a sharded model: %v", path, err)
 	}
 	if len(x.WeightMap) == 0 {
-		return x, invalid(`%s is not the index of a sharded model, since it has no "weight_map"; give the model's folder`, path)
+		return x, invalid(`%s is not the index of a sharded model, since it has no "weight_map"; `+
+			`give the model's folder`, path)
 	}
 	files := x.files()
 	for _, file := range files {
@@ -71,7 +72,8 @@ func numbered(path string) (all []string) {
 	}
 	count, _ := strconv.Atoi(parts[4]) // It has at most six digits.
 	first := 1
-	if _, err := os.Stat(withNumber(parts, 0)); err == nil || strings.Trim(parts[2], "0") == "" { // Some tools begin there.
+	// Some tools begin there.
+	if _, err := os.Stat(withNumber(parts, 0)); err == nil || strings.Trim(parts[2], "0") == "" {
 		first = 0
 	}
 	for number := range count {
@@ -123,7 +125,8 @@ func findModel(dir string) (string, error) {
 	}
 	switch len(found) {
 	case 0:
-		return "", invalid("the folder %s has no .safetensors file; name the folder that has the model's, or save it in that format", dir)
+		return "", invalid("the folder %s has no .safetensors file; name the folder that has the model's, "+
+			"or save it in that format", dir)
 	case 1:
 		return found[0], nil
 	default:
@@ -148,7 +151,8 @@ func CheckWhole(path string) error {
 		}
 		rest := slices.DeleteFunc(all, func(other string) bool { return filepath.Base(other) == name })
 		if len(rest) > 0 {
-			return invalid("%s is one shard of a model, whose other tensors are in %s; import the folder that has them all, "+
+			return invalid("%s is one shard of a model, whose other tensors are in %s; "+
+				"import the folder that has them all, "+
 				"or its index file", path, list(rest))
 		}
 	}

@@ -80,7 +80,8 @@ func fromIndex(path string) (*Layout, error) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(x.WeightMap)) {
 		if file := x.WeightMap[name]; homes[name] != filepath.Join(filepath.Dir(path), file) {
-			return nil, invalid("%s places the tensor %.600q in %s, which does not have it; are they from the same save?", path, name, file)
+			return nil, invalid("%s places the tensor %.600q in %s, which does not have it; "+
+				"are they from the same save?", path, name, file)
 		}
 	}
 	return layout, nil
@@ -135,7 +136,8 @@ func readShard(path string) (*safetensors.Header, Range, error) {
 		return nil, values, err
 	}
 	if want := values.Offset + values.Length; size != want {
-		return nil, values, invalid("%s has %d bytes, but its header describes %d; was it copied whole?", path, size, want)
+		return nil, values, invalid("%s has %d bytes, but its header describes %d; was it copied whole?", path, size,
+			want)
 	}
 	return header, values, nil
 }

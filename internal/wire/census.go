@@ -24,7 +24,8 @@ func MessageOf(target any) proto.Message {
 func (b *Borrowed[M]) message() proto.Message { return b.Message }
 
 func checkParts(encoded []byte, message proto.Message) error {
-	if message != nil && len(encoded) > 2*maxParts && countParts(encoded, message.ProtoReflect().Descriptor()) > maxParts {
+	if message != nil && len(encoded) > 2*maxParts &&
+		countParts(encoded, message.ProtoReflect().Descriptor()) > maxParts {
 		return fmt.Errorf("a message has more than %d parts, such as tensors, groups or chunks; use fewer", maxParts)
 	}
 	return nil

@@ -21,12 +21,14 @@ func Count(chunk *pb.Chunk, dtype pb.DType) (int64, error) {
 	}
 	if !IsPlain(chunk, dtype) {
 		if !tensor.IsHalf(chunk.GetEncoding()) || dtype != tensor.Float32 && dtype != tensor.Float64 {
-			return 0, fmt.Errorf("%s data cannot stand for %s", tensor.TypeName(chunk.GetEncoding()), tensor.TypeName(dtype))
+			return 0, fmt.Errorf("%s data cannot stand for %s", tensor.TypeName(chunk.GetEncoding()),
+				tensor.TypeName(dtype))
 		}
 		dtype = chunk.GetEncoding()
 	}
 	if len(chunk.GetData())%tensor.Size(dtype) != 0 {
-		return 0, fmt.Errorf("%d bytes are not a whole number of %s elements", len(chunk.GetData()), tensor.TypeName(dtype))
+		return 0, fmt.Errorf("%d bytes are not a whole number of %s elements", len(chunk.GetData()),
+			tensor.TypeName(dtype))
 	}
 	return int64(len(chunk.GetData()) / tensor.Size(dtype)), nil
 }

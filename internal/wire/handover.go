@@ -47,16 +47,20 @@ func (h Handover) marshal() (encoded mem.BufferSlice, err error) {
 		trailing := 0
 		if !mem.IsBelowBufferPoolingThreshold(len(data)) {
 			owned, buffers = take(buffers, data)
-			dataHead = protowire.AppendVarint(protowire.AppendTag(nil, chunkDataField, protowire.BytesType), uint64(len(data)))
+			dataHead = protowire.AppendVarint(protowire.AppendTag(nil, chunkDataField, protowire.BytesType),
+				uint64(len(data)))
 			chunk.Data, trailing = nil, len(dataHead)+len(data)
 		}
-		small = protowire.AppendVarint(protowire.AppendTag(small, h.field, protowire.BytesType), uint64(proto.Size(chunk)+trailing))
+		small = protowire.AppendVarint(protowire.AppendTag(small, h.field, protowire.BytesType),
+			uint64(proto.Size(chunk)+trailing))
 		small, err = proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(small, chunk)
-		if chunk.Data = data; err != nil {
+		chunk.Data = data
+		if err != nil {
 			return nil, err
 		}
 		if owned != nil {
-			encoded, small = append(encoded, mem.SliceBuffer(append(small, dataHead...)), mem.NewBuffer(owned, bufpool.Pool{})), nil
+			encoded, small = append(encoded, mem.SliceBuffer(append(small, dataHead...)),
+				mem.NewBuffer(owned, bufpool.Pool{})), nil
 		}
 	}
 	*h.chunks = nil

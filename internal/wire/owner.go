@@ -8,7 +8,8 @@ import (
 // OwnerIn returns the node that an error sends its caller to, if it does.
 func OwnerIn(err error) string {
 	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetDomain() == "optstate" && info.GetReason() == "NOT_OWNER" {
+		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetDomain() == "optstate" &&
+			info.GetReason() == "NOT_OWNER" {
 			return info.GetMetadata()["node"]
 		}
 	}

@@ -83,7 +83,8 @@ func (p *Packer) Add(run Run) error {
 		if err := p.addChunk(run, done, count); err != nil {
 			return err
 		}
-		if done += count; done == run.Count {
+		done += count
+		if done == run.Count {
 			return nil
 		}
 	}

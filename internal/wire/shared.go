@@ -77,7 +77,9 @@ func (s *sharing) place(chunk *pb.Chunk) {
 	if home := s.next(len(data)); &home[0] != &data[0] {
 		copy(home, data)
 	}
-	chunk.Data, chunk.Shared = nil, &pb.Extent{Offset: s.extent.GetOffset() + uint32(s.filled), Length: uint32(len(data))}
+	chunk.Data, chunk.Shared = nil, &pb.Extent{
+		Offset: s.extent.GetOffset() + uint32(s.filled), Length: uint32(len(data)),
+	}
 	s.filled += wholeLines(len(data))
 }
 

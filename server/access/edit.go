@@ -40,7 +40,8 @@ func Create(path string, grant Grant) (string, error) {
 	token := tokenPrefix + strings.ToLower(rand.Text())
 	if err := edit(path, os.O_CREATE, func(t table) (string, error) {
 		if t.find(grant.Name) >= 0 {
-			return "", nameError{fmt.Sprintf("%s already has a token named %q; revoke it, or choose another name", path, grant.Name), fs.ErrExist}
+			return "", nameError{fmt.Sprintf("%s already has a token named %q; revoke it, or choose another name", path,
+				grant.Name), fs.ErrExist}
 		}
 		contents := strings.Join(t.lines, "")
 		if contents == "" {
@@ -48,7 +49,8 @@ func Create(path string, grant Grant) (string, error) {
 		} else if !strings.HasSuffix(contents, "\n") {
 			contents += "\n"
 		}
-		return contents + fmt.Sprintf("%-16s %-6s %-16s %x%s\n", grant.Name, grant.Role, grant.Prefix+"*", hashOf(token), grant.options()), nil
+		return contents + fmt.Sprintf("%-16s %-6s %-16s %x%s\n", grant.Name, grant.Role, grant.Prefix+"*",
+			hashOf(token), grant.options()), nil
 	}); err != nil {
 		return "", err
 	}
@@ -60,7 +62,8 @@ func Revoke(path, name string) error {
 	return edit(path, 0, func(t table) (string, error) {
 		i := t.find(name)
 		if i < 0 {
-			return "", nameError{fmt.Sprintf("%s has no token named %.20q; `optstate token list` shows those it has", path, name), fs.ErrNotExist}
+			return "", nameError{fmt.Sprintf("%s has no token named %.20q; `optstate token list` shows those it has",
+				path, name), fs.ErrNotExist}
 		}
 		return strings.Join(slices.Delete(t.lines, t.entries[i].line, t.entries[i].line+1), ""), nil
 	})

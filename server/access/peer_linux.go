@@ -20,7 +20,9 @@ func unixPeer(conn *net.UnixConn) (uint32, error) {
 		return 0, err
 	}
 	var peer *unix.Ucred
-	controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	controlErr := raw.Control(func(fd uintptr) {
+		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	})
 	if err := errors.Join(controlErr, err); err != nil {
 		return 0, err
 	}
@@ -53,8 +55,11 @@ type (
 // tcpPeer asks the kernel who owns the other end of a connection within this machine.
 func tcpPeer(ours, theirs netip.AddrPort) (uint32, error) {
 	const noCookie = ^uint32(0)
-	request := diagRequest{Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, ID: socketID{Cookie: [2]uint32{noCookie, noCookie}}}
-	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
+	request := diagRequest{Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP,
+		ID: socketID{Cookie: [2]uint32{noCookie, noCookie}}}
+	request.Header = unix.NlMsghdr{
+		Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST,
+	}
 	if theirs.Addr().Unmap().Is4() {
 		request.Family = unix.AF_INET
 	}
@@ -94,7 +99,8 @@ func askKernel(request diagRequest) (reply diagReply, err error) {
 		return reply, err
 	}
 	_, err = binary.Decode(answer[:n], binary.NativeEndian, &reply)
-	if from, _ := sender.(*unix.SockaddrNetlink); from == nil || from.Pid != 0 || err != nil || reply.Header.Type != unix.SOCK_DIAG_BY_FAMILY {
+	if from, _ := sender.(*unix.SockaddrNetlink); from == nil || from.Pid != 0 || err != nil ||
+		reply.Header.Type != unix.SOCK_DIAG_BY_FAMILY {
 		return reply, errGone
 	}
 	return reply, nil

@@ -26,7 +26,9 @@ func quotasOf(keys map[hash]*Key) (quotas []Quota) {
 		if key.MaxBytes == 0 && key.MaxSessions == 0 {
 			continue
 		}
-		i, found := slices.BinarySearchFunc(quotas, key.Prefix, func(q Quota, prefix string) int { return cmp.Compare(q.Prefix, prefix) })
+		i, found := slices.BinarySearchFunc(quotas, key.Prefix, func(q Quota, prefix string) int {
+			return cmp.Compare(q.Prefix, prefix)
+		})
 		if !found {
 			quotas = slices.Insert(quotas, i, Quota{Prefix: key.Prefix})
 		}

@@ -89,16 +89,19 @@ var (
 // Validate refuses a grant that a token file cannot hold, or whose prefix no session's name can have.
 func (g Grant) Validate() error {
 	if !namePattern.MatchString(g.Name) || utf8.RuneCountInString(g.Name) > 64 {
-		return fmt.Errorf(`the token name %.20q is not allowed: use 1 to 64 letters, digits, ".", "_", "@" and "-", beginning with a letter or digit`, g.Name)
+		return fmt.Errorf(`the token name %.20q is not allowed: use 1 to 64 letters, digits, ".", "_", "@" and "-", `+
+			`beginning with a letter or digit`, g.Name)
 	}
 	if !prefixPattern.MatchString(g.Prefix) {
-		return fmt.Errorf(`no session's name can begin with %.20q: use A-Z, a-z, 0-9, ".", "_" and "-", beginning with a letter or digit`, g.Prefix)
+		return fmt.Errorf(`no session's name can begin with %.20q: use A-Z, a-z, 0-9, ".", "_" and "-", `+
+			`beginning with a letter or digit`, g.Prefix)
 	}
 	if g.MaxBytes < 0 || g.MaxSessions < 0 {
 		return errors.New("a quota is negative")
 	}
 	if g.Role == Contributor && !prefixPattern.MatchString(g.WorkerName()) {
-		return fmt.Errorf(`a contributor is a worker, and %.20q cannot name one: use A-Z, a-z, 0-9, ".", "_" and "-"`, g.WorkerName())
+		return fmt.Errorf(`a contributor is a worker, and %.20q cannot name one: use A-Z, a-z, 0-9, ".", "_" and "-"`,
+			g.WorkerName())
 	}
 	if g.Role != Contributor && g.Worker != "" {
 		return errors.New("only the role contributor is bound to a worker")
@@ -156,7 +159,8 @@ func parse(path string, contents []byte) (table, error) {
 
 func parseEntry(fields []string) (e entry, err error) {
 	if len(fields) < 4 {
-		return e, fmt.Errorf("expected NAME ROLE SESSIONS HASH with spaces between, but found %d fields; `optstate token create` writes such a line", len(fields))
+		return e, fmt.Errorf("expected NAME ROLE SESSIONS HASH with spaces between, but found %d fields; "+
+			"`optstate token create` writes such a line", len(fields))
 	}
 	if e.Role, err = ParseRole(fields[1]); err != nil {
 		return e, err
@@ -167,7 +171,8 @@ func parseEntry(fields []string) (e entry, err error) {
 	}
 	decoded, err := hex.DecodeString(fields[3])
 	if err != nil || len(decoded) != len(e.hash) {
-		return e, errors.New("the last field is not 64 hexadecimal digits; the file holds a token's SHA-256, never the token")
+		return e, errors.New("the last field is not 64 hexadecimal digits; the file holds a token's SHA-256, " +
+			"never the token")
 	}
 	for _, option := range fields[4:] {
 		name, value, _ := strings.Cut(option, "=")

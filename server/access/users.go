@@ -30,7 +30,8 @@ func LookUpUsers(names []string) (*Users, error) {
 		}
 		id, err := strconv.ParseUint(name, 10, 32)
 		if err != nil {
-			return nil, fmt.Errorf("there is no user %q on this machine; give the number that `id -u NAME` prints", name)
+			return nil, fmt.Errorf("there is no user %q on this machine; give the number that `id -u NAME` prints",
+				name)
 		}
 		u.ids = append(u.ids, uint32(id))
 	}

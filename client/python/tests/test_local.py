@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import stat
@@ -268,6 +269,23 @@ print(s.step({"w": 1}).step)
     launcher = isolated(f"mkdir -p -m 700 {sockets} && mount -t tmpfs -o mode=700 none {sockets}")
     done = subprocess.run([*launcher, sys.executable, "-c", COUNT + script, tmp_path], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("1\n2\n", "")
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the filter is for x86-64 Linux")
+def test_a_file_system_without_locks_is_named_with_the_remedy(tmp_path):
+    # A seccomp filter makes flock, which is call 73, fail with ENOLCK, as on NFS without its lock daemon.
+    script = """
+import ctypes, errno, optstate, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 73), (0x06, 0, 0, 0x50000 | errno.ENOLCK), (0x06, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl, word = ctypes.CDLL(None).prctl, ctypes.c_long
+assert prctl(38, word(1), word(0), word(0), word(0)) == 0
+assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+optstate.local(sys.argv[1])
+"""
+    complaint = python(script, tmp_path).stderr
+    assert "has no working locks" in complaint
+    assert "use a folder on another file system" in complaint
 
 
 def test_a_directory_that_cannot_be_served_is_named(tmp_path):

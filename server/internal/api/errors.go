@@ -105,9 +105,11 @@ func Refusal(err error) *fault.Error {
 	case isDamage:
 		return fault.New(pb.Reason_REASON_DAMAGED, "stored data is damaged: %v; run `optstate verify`", damage)
 	case errors.Is(err, store.ErrFull) || errors.Is(err, syscall.ENOSPC):
-		return fault.New(pb.Reason_REASON_DISK_FULL, "the server's disk is full, and nothing was changed; delete sessions or checkpoints, lower the retention, or free space")
+		return fault.New(pb.Reason_REASON_DISK_FULL, "the server's disk is full, and nothing was changed; "+
+			"delete sessions or checkpoints, lower the retention, or free space")
 	case isPath || isLink || errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict):
-		return storageFault(pb.Reason_REASON_INTERRUPTED, "the server's storage failed, and nothing was changed: %v", err)
+		return storageFault(pb.Reason_REASON_INTERRUPTED,
+			"the server's storage failed, and nothing was changed: %v", err)
 	default:
 		return nil
 	}

@@ -20,7 +20,8 @@ import (
 // The log names the token behind each change, but for steps, contributions and saves, which the history records.
 
 // loggedFields are those of a request that say what it changes.
-var loggedFields = []protoreflect.Name{"session", "new_session", "name", "worker", "step", "replace", "override", "force"}
+var loggedFields = []protoreflect.Name{"session", "new_session",
+	"name", "worker", "step", "replace", "override", "force"}
 
 func isChange(method string) bool {
 	return roles[method] >= access.Worker && method != pb.OptimizerService_Heartbeat_FullMethodName
@@ -52,7 +53,9 @@ func detailsOf(request proto.Message) (details []any) {
 	return details
 }
 
-func (e *Edge) auditUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *Edge) auditUnary(
+	ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	response, err := handler(ctx, request)
 	if isChange(info.FullMethod) {
 		e.audit(ctx, path.Base(info.FullMethod), detailsOf(wire.MessageOf(request)), err)
@@ -60,7 +63,9 @@ func (e *Edge) auditUnary(ctx context.Context, request any, info *grpc.UnaryServ
 	return response, err
 }
 
-func (e *Edge) auditStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (e *Edge) auditStream(
+	service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	if !isChange(info.FullMethod) {
 		return handler(service, stream)
 	}

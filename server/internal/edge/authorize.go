@@ -82,18 +82,21 @@ func (e *Edge) identify(token string) (*access.Key, error) {
 	}
 	token = strings.TrimSpace(token)
 	if token == "" {
-		return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED, "this server needs a bearer token, and none was sent; its operator makes one with `optstate token create`")
+		return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED,
+			"this server needs a bearer token, and none was sent; its operator makes one with `optstate token create`")
 	}
 	if key := e.keyring.Find(token); key != nil {
 		return key, nil
 	}
-	return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED, "the token is not one of this server's: it is mistyped, or has been revoked")
+	return nil, fault.New(pb.Reason_REASON_UNAUTHENTICATED,
+		"the token is not one of this server's: it is mistyped, or has been revoked")
 }
 
 // authenticate checks all that is known before a call's first message.
 func (e *Edge) authenticate(ctx context.Context) (context.Context, error) {
 	method, _ := grpc.Method(ctx)
-	if refusal := refusalOf(ctx); refusal != nil && !strings.HasPrefix(method, "/"+healthpb.Health_ServiceDesc.ServiceName+"/") {
+	if refusal := refusalOf(ctx); refusal != nil &&
+		!strings.HasPrefix(method, "/"+healthpb.Health_ServiceDesc.ServiceName+"/") {
 		return nil, forbidden("%v", refusal)
 	}
 	token, _ := auth.AuthFromMD(ctx, "bearer") // A header of another kind is no token.
@@ -122,7 +125,8 @@ func checkScope(key *access.Key, session string) error {
 	if key.Covers(session) {
 		return nil
 	}
-	return forbidden("token %q covers only sessions whose names begin with %q, and not %.130q", key.Name, key.Prefix, session)
+	return forbidden("token %q covers only sessions whose names begin with %q, and not %.130q", key.Name, key.Prefix,
+		session)
 }
 
 // authorize checks the sessions that a message names, and narrows a listing to those that the key covers.
@@ -158,7 +162,8 @@ func authorize(key *access.Key, message proto.Message, first bool) error {
 		}
 	case *pb.CreateCheckpointRequest:
 		if m.GetReplace() && key.Role < access.Admin && !movingCheckpoint.MatchString(m.GetName()) {
-			return forbidden(`token %q has the role %s, which may replace only checkpoints such as "best", "last", "latest" and "best-loss"; choose a new name, or one of those`,
+			return forbidden(`token %q has the role %s, which may replace only checkpoints such as "best", "last", `+
+				`"latest" and "best-loss"; choose a new name, or one of those`,
 				key.Name, key.Role)
 		}
 	}
@@ -170,7 +175,9 @@ func authorize(key *access.Key, message proto.Message, first bool) error {
 	return nil
 }
 
-func authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func authorizeUnary(
+	ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	key := access.KeyOf(ctx)
 	if key == nil || !limit.IsOurs(info.FullMethod) {
 		return handler(ctx, request)
@@ -182,7 +189,9 @@ func authorizeUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo
 }
 
 // authorizeStream needs the guard, through which it ends the stream when the token is revoked.
-func authorizeStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func authorizeStream(
+	service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	key, guard := access.KeyOf(stream.Context()), limit.GuardOf(stream.Context())
 	if key == nil {
 		return handler(service, stream)
@@ -190,7 +199,8 @@ func authorizeStream(service any, stream grpc.ServerStream, info *grpc.StreamSer
 	defer context.AfterFunc(key.Valid, func() {
 		cause := fault.New(pb.Reason_REASON_REVOKED, "token %q has been revoked", key.Name)
 		if errors.Is(context.Cause(key.Valid), access.ErrChanged) {
-			cause = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "what token %q allows has been changed; repeat the request with the same id", key.Name)
+			cause = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
+				"what token %q allows has been changed; repeat the request with the same id", key.Name)
 		}
 		guard.Trip(cause)
 	})()

@@ -58,9 +58,11 @@ type Edge struct {
 // New loads the tokens and certificates.
 func New(config Config) (*Edge, error) {
 	e := &Edge{
-		config:    config,
-		calls:     limit.NewCalls(config.MaxStreams, config.MaxRequestRate),
-		guards:    &limit.Guards{StallTimeout: config.StallTimeout, MinTransferRate: config.MinTransferRate, Stopping: config.Stopping},
+		config: config,
+		calls:  limit.NewCalls(config.MaxStreams, config.MaxRequestRate),
+		guards: &limit.Guards{
+			StallTimeout: config.StallTimeout, MinTransferRate: config.MinTransferRate, Stopping: config.Stopping,
+		},
 		metrics:   newMetrics(),
 		logBudget: rate.NewLimiter(logsPerSecond, logsPerSecond),
 	}
@@ -70,7 +72,8 @@ func New(config Config) (*Edge, error) {
 
 // ServerOptions puts the edge in front of a gRPC server.
 func (e *Edge) ServerOptions() []grpc.ServerOption {
-	return slices.Concat(wire.ServerOptions(), e.transportOptions(), e.interceptors(), []grpc.ServerOption{grpc.WaitForHandlers(true)})
+	return slices.Concat(wire.ServerOptions(), e.transportOptions(), e.interceptors(),
+		[]grpc.ServerOption{grpc.WaitForHandlers(true)})
 }
 
 // Observe gives the metrics and the quotas a server's methods and sessions. It must come before the first call.

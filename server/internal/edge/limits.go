@@ -24,7 +24,9 @@ func clientOf(ctx context.Context) string {
 	return "the client at " + limit.Host(client.Addr)
 }
 
-func (e *Edge) limitUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *Edge) limitUnary(
+	ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	if info.FullMethod == healthpb.Health_Check_FullMethodName { // A busy server is not a dead one.
 		return handler(ctx, request)
 	}
@@ -36,7 +38,9 @@ func (e *Edge) limitUnary(ctx context.Context, request any, info *grpc.UnaryServ
 	return handler(ctx, request)
 }
 
-func (e *Edge) limitStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (e *Edge) limitStream(
+	service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	end, err := e.calls.Begin(clientOf(stream.Context()))
 	if err != nil {
 		return err

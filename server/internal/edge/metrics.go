@@ -37,16 +37,28 @@ func newMetrics() *metrics {
 		registry: prometheus.NewRegistry(),
 		grpc:     grpcprom.NewServerMetrics(grpcprom.WithServerHandlingTimeHistogram()),
 	}
-	m.registry.MustRegister(m.grpc, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	m.registry.MustRegister(m.grpc, collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with := promauto.With(m.registry)
 	steps := with.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "optstate_step_seconds", Help: "Time from a step's first message to its commit. A contribution's includes the wait for its round.", Buckets: buckets,
+		Name: "optstate_step_seconds", Buckets: buckets,
+		Help: "Time from a step's first message to its commit. A contribution's includes the wait for its round.",
 	}, []string{"kind"})
-	m.steps, m.contributions, m.amendments = steps.WithLabelValues("step"), steps.WithLabelValues("contribution"), steps.WithLabelValues("amendment")
-	m.sync = with.NewHistogram(prometheus.HistogramOpts{Name: "optstate_sync_seconds", Help: "Time to make a log record durable.", Buckets: buckets})
-	m.receivedBytes = with.NewCounter(prometheus.CounterOpts{Name: "optstate_received_bytes_total", Help: "Bytes in gRPC messages received."})
-	m.sentBytes = with.NewCounter(prometheus.CounterOpts{Name: "optstate_sent_bytes_total", Help: "Bytes in gRPC messages sent."})
-	m.refusals = with.NewCounterVec(prometheus.CounterOpts{Name: "optstate_refusals_total", Help: "Failed calls, by the reason given to the client."}, []string{"reason"})
+	m.steps = steps.WithLabelValues("step")
+	m.contributions = steps.WithLabelValues("contribution")
+	m.amendments = steps.WithLabelValues("amendment")
+	m.sync = with.NewHistogram(prometheus.HistogramOpts{
+		Name: "optstate_sync_seconds", Help: "Time to make a log record durable.", Buckets: buckets,
+	})
+	m.receivedBytes = with.NewCounter(prometheus.CounterOpts{
+		Name: "optstate_received_bytes_total", Help: "Bytes in gRPC messages received.",
+	})
+	m.sentBytes = with.NewCounter(prometheus.CounterOpts{
+		Name: "optstate_sent_bytes_total", Help: "Bytes in gRPC messages sent.",
+	})
+	m.refusals = with.NewCounterVec(prometheus.CounterOpts{
+		Name: "optstate_refusals_total", Help: "Failed calls, by the reason given to the client.",
+	}, []string{"reason"})
 	m.closedConnections = with.NewCounterVec(prometheus.CounterOpts{
 		Name: "optstate_closed_connections_total", Help: "Connections that the server refused or cut.",
 	}, []string{"cause"})
@@ -80,20 +92,30 @@ func (e *Edge) Synced(took time.Duration) { e.metrics.sync.Observe(took.Seconds(
 // registerGauges adds the figures that are read from the server when it is scraped.
 func (e *Edge) registerGauges(sessions *registry.Registry) {
 	gauge := func(name, help string, read func() int64) {
-		promauto.With(e.metrics.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: "optstate_" + name, Help: help}, func() float64 { return float64(read()) })
+		promauto.With(e.metrics.registry).NewGaugeFunc(prometheus.GaugeOpts{Name: "optstate_" + name, Help: help},
+			func() float64 { return float64(read()) })
 	}
-	gauge("memory_budget_bytes", "The memory that loaded sessions may take.", func() int64 { return sessions.MemoryBudget })
-	gauge("session_memory_bytes", "The memory budget that loaded sessions hold.", func() int64 { return sessions.Usage().Bytes })
+	gauge("memory_budget_bytes", "The memory that loaded sessions may take.", func() int64 {
+		return sessions.MemoryBudget
+	})
+	gauge("session_memory_bytes", "The memory budget that loaded sessions hold.", func() int64 {
+		return sessions.Usage().Bytes
+	})
 	gauge("loaded_sessions", "Sessions in memory.", func() int64 { return sessions.Usage().Loaded })
-	gauge("waiting_sessions", "Sessions that wait for their turn in memory.", func() int64 { return sessions.Usage().Waiting })
-	gauge("transfer_backlog_bytes", "An upper estimate of the bytes received that no call has taken yet.", e.links.Backlog)
+	gauge("waiting_sessions", "Sessions that wait for their turn in memory.", func() int64 {
+		return sessions.Usage().Waiting
+	})
+	gauge("transfer_backlog_bytes",
+		"An upper estimate of the bytes received that no call has taken yet.", e.links.Backlog)
 	gauge("open_connections", "Open connections from the network.", func() int64 { return int64(e.links.Open()) })
 	gauge("open_streams", "Streams and other calls in progress.", func() int64 { return int64(e.calls.Open()) })
 	promauto.With(e.metrics.registry).NewCounterFunc(prometheus.CounterOpts{
 		Name: "optstate_unloaded_sessions_total", Help: "Idle sessions unloaded to stay within the memory budget.",
 	}, func() float64 { return float64(sessions.Usage().Unloaded) })
 	if e.certificates != nil {
-		gauge("certificate_expiry_timestamp_seconds", "When the server's certificate ends.", func() int64 { return e.certificates.Expiry().Unix() })
+		gauge("certificate_expiry_timestamp_seconds", "When the server's certificate ends.", func() int64 {
+			return e.certificates.Expiry().Unix()
+		})
 	}
 	if e.config.Data == "" {
 		return

@@ -22,7 +22,9 @@ func (e *Edge) Monitoring() map[string]http.Handler {
 	return map[string]http.Handler{
 		"GET /healthz": http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }),
 		"GET /readyz":  http.HandlerFunc(e.serveReadiness),
-		"GET /metrics": e.Guard(e.forAllSessions(promhttp.HandlerFor(e.Metrics(), promhttp.HandlerOpts{MaxRequestsInFlight: 8}))),
+		"GET /metrics": e.Guard(e.forAllSessions(promhttp.HandlerFor(e.Metrics(), promhttp.HandlerOpts{
+			MaxRequestsInFlight: 8,
+		}))),
 	}
 }
 
@@ -61,9 +63,11 @@ func (e *Edge) forAllSessions(next http.Handler) http.Handler {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, err)
 		} else if key != nil && key.Role == access.Contributor {
-			refuse(http.StatusForbidden, forbidden("token %q has the role contributor, and the metrics need read", key.Name))
+			refuse(http.StatusForbidden,
+				forbidden("token %q has the role contributor, and the metrics need read", key.Name))
 		} else if key != nil && key.Prefix != "" {
-			refuse(http.StatusForbidden, forbidden("token %q covers only some sessions, and the metrics are about all; use one without a prefix", key.Name))
+			refuse(http.StatusForbidden, forbidden("token %q covers only some sessions, "+
+				"and the metrics are about all; use one without a prefix", key.Name))
 		} else {
 			next.ServeHTTP(w, r)
 		}

@@ -118,13 +118,16 @@ func (c *quotaCall) admitSave(m *pb.SaveRequest) error {
 		if quota.MaxBytes == 0 || c.bytes <= quota.MaxBytes {
 			return nil
 		}
-		return fault.Limit("the save has at least %s, and the quota for all sessions %q is %s; ask the server's operator for "+
-			"a larger --max-bytes", humanize.IBytes(uint64(c.bytes)), quota.Prefix+"*", humanize.IBytes(uint64(quota.MaxBytes)),
+		return fault.Limit("the save has at least %s, and the quota for all sessions %q is %s; "+
+			"ask the server's operator for a larger --max-bytes",
+			humanize.IBytes(uint64(c.bytes)), quota.Prefix+"*", humanize.IBytes(uint64(quota.MaxBytes)),
 		).With("quota", quota.Prefix)
 	})
 }
 
-func (e *Edge) quotaUnary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *Edge) quotaUnary(
+	ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	c := &quotaCall{edge: e, key: access.KeyOf(ctx)}
 	if c.key == nil {
 		return handler(ctx, request)
@@ -162,7 +165,9 @@ func (c *quotaCall) uses(prefix string) (uses []*pb.Quota, err error) {
 	return uses, nil
 }
 
-func (e *Edge) quotaStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (e *Edge) quotaStream(
+	service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	c := &quotaCall{edge: e, key: access.KeyOf(stream.Context())}
 	if c.key == nil {
 		return handler(service, stream)

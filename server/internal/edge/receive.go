@@ -35,7 +35,9 @@ type receiver struct {
 	header [5]byte
 }
 
-func (e *Edge) receiveStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (e *Edge) receiveStream(
+	service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	if info.IsClientStream && limit.IsOurs(info.FullMethod) {
 		transport := grpc.ServerTransportStreamFromContext(stream.Context())
 		stream = &receiver{ServerStream: stream, frames: transport.(frames), meter: meter{e.metrics}}

@@ -49,7 +49,8 @@ func (e *Edge) redactError(ctx context.Context, err error) error {
 		public.Message = e.hidePlaces(refusal.Message)
 	}
 	if public.Message != refusal.Message && e.logBudget.Allow() {
-		e.config.Logger.Warn("a call met trouble with stored data", "token", access.KeyOf(ctx).Name, "error", refusal.Message)
+		e.config.Logger.Warn("a call met trouble with stored data",
+			"token", access.KeyOf(ctx).Name, "error", refusal.Message)
 	}
 	return &public
 }
@@ -74,7 +75,9 @@ func (e *Edge) redactResponse(response any) {
 	}
 }
 
-func (e *Edge) redactUnary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *Edge) redactUnary(
+	ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	response, err := handler(ctx, request)
 	if err == nil && !seesPlaces(ctx) {
 		e.redactResponse(response)
@@ -82,7 +85,9 @@ func (e *Edge) redactUnary(ctx context.Context, request any, _ *grpc.UnaryServer
 	return response, e.redactError(ctx, err)
 }
 
-func (e *Edge) redactStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (e *Edge) redactStream(
+	service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	if seesPlaces(stream.Context()) {
 		return handler(service, stream)
 	}

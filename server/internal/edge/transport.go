@@ -52,7 +52,8 @@ func (c Config) CheckAddress(address net.Addr) error {
 	} else if authenticated {
 		missing = "--tls-cert and --tls-key"
 	}
-	return fmt.Errorf("%w: other machines can reach %s; give %s, or --insecure if something else guards the network", ErrExposed, address, missing)
+	return fmt.Errorf("%w: other machines can reach %s; give %s, or --insecure if something else guards the network",
+		ErrExposed, address, missing)
 }
 
 func (e *Edge) loadCredentials() (err error) {

@@ -8,10 +8,12 @@ func CheckName(kind, name string) error {
 	allowed := name != "" && len(name) <= maxNameBytes
 	for i := 0; allowed && i < len(name); i++ {
 		c := name[i]
-		allowed = 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || i > 0 && (c == '.' || c == '_' || c == '-')
+		allowed = 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' ||
+			i > 0 && (c == '.' || c == '_' || c == '-')
 	}
 	if !allowed {
-		return Invalid(`the %s name %.130q is not allowed: use 1 to %d of A-Z, a-z, 0-9, ".", "_" and "-", beginning with a letter or digit`, kind, name, maxNameBytes)
+		return Invalid(`the %s name %.130q is not allowed: use 1 to %d of A-Z, a-z, 0-9, ".", "_" and "-", `+
+			`beginning with a letter or digit`, kind, name, maxNameBytes)
 	}
 	return nil
 }

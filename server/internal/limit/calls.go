@@ -41,11 +41,14 @@ func (c *Calls) Begin(client string) (end func(), err error) {
 	who := c.find(client)
 	switch {
 	case who.open >= share(c.most):
-		return nil, fault.Busy("%s has %d streams and calls open, which is one client's half of --max-streams; close some, or raise it", client, who.open)
+		return nil, fault.Busy("%s has %d streams and calls open, which is one client's half of --max-streams; "+
+			"close some, or raise it", client, who.open)
 	case c.open >= c.most:
-		return nil, fault.Busy("the server has %d streams and calls open, which is its limit; try again, or raise --max-streams", c.open)
+		return nil, fault.Busy("the server has %d streams and calls open, which is its limit; try again, "+
+			"or raise --max-streams", c.open)
 	case !who.rate.Allow():
-		return nil, fault.Busy("%s makes more than %d calls a second; slow down, keep a Step stream open between steps, or raise --max-request-rate", client, c.perSecond)
+		return nil, fault.Busy("%s makes more than %d calls a second; slow down, "+
+			"keep a Step stream open between steps, or raise --max-request-rate", client, c.perSecond)
 	}
 	who.open++
 	c.open++
@@ -62,7 +65,9 @@ func (c *Calls) find(client string) *caller {
 		return who
 	}
 	if len(c.clients) >= c.sweepAt {
-		maps.DeleteFunc(c.clients, func(_ string, who *caller) bool { return who.open == 0 && who.rate.Tokens() >= float64(c.perSecond) })
+		maps.DeleteFunc(c.clients, func(_ string, who *caller) bool {
+			return who.open == 0 && who.rate.Tokens() >= float64(c.perSecond)
+		})
 		c.sweepAt = 2*len(c.clients) + 64
 	}
 	who := &caller{rate: rate.NewLimiter(rate.Limit(c.perSecond), c.perSecond)}

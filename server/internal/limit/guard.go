@@ -176,16 +176,21 @@ type Guards struct {
 func (s *Guards) Wait() { s.handlers.Wait() }
 
 // Intercept is a stream interceptor.
-func (s *Guards) Intercept(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (s *Guards) Intercept(
+	service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	g := &Guard{ServerStream: stream, timeout: s.StallTimeout, tripped: make(chan error, 1)}
 	g.allowance, g.minRate = g.timeout, s.MinTransferRate
 	g.ctx = context.WithValue(stream.Context(), guardKey{}, g)
-	g.sendStalled = fault.Interrupted("the client read nothing for %v, or less than %d bytes a second", g.timeout, g.minRate)
+	g.sendStalled = fault.Interrupted("the client read nothing for %v, or less than %d bytes a second", g.timeout,
+		g.minRate)
 	if info.FullMethod == pb.OptimizerService_Save_FullMethodName {
-		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the save with the same id", g.sendStalled)
+		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
+			"%v; repeat the save with the same id", g.sendStalled)
 	}
 	if info.FullMethod == pb.OptimizerService_Step_FullMethodName {
-		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN, "%v; repeat the step with the same id", g.sendStalled)
+		g.sendStalled = fault.New(pb.Reason_REASON_OUTCOME_UNKNOWN,
+			"%v; repeat the step with the same id", g.sendStalled)
 	}
 	g.timer = time.AfterFunc(g.timeout, g.expire)
 	defer g.timer.Stop()
@@ -228,7 +233,8 @@ func earned(target any, bytesPerSecond int64) time.Duration {
 		bytes = len(m.GetData())
 	}
 	for _, chunk := range chunks {
-		bytes += len(chunk.GetData()) + 8*len(chunk.GetValues()) + int(min(chunk.GetShared().GetLength(), wire.MaxChunkBytes))
+		bytes += len(chunk.GetData()) + 8*len(chunk.GetValues()) + int(min(chunk.GetShared().GetLength(),
+			wire.MaxChunkBytes))
 	}
 	return time.Duration(bytes) * time.Second / time.Duration(bytesPerSecond)
 }

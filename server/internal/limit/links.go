@@ -83,7 +83,8 @@ func (l *Links) Admit(conn net.Conn, host string) (link *Link, err error) {
 	l.mu.Lock()
 	switch {
 	case l.byHost[host] >= share(l.most):
-		err = fmt.Errorf("%s has %d connections, which is one address's half of --max-connections", host, l.byHost[host])
+		err = fmt.Errorf("%s has %d connections, which is one address's half of --max-connections", host,
+			l.byHost[host])
 	case len(l.open) >= l.most:
 		err = fmt.Errorf("the server has %d connections, which is --max-connections", len(l.open))
 	default:
@@ -138,7 +139,8 @@ func (k *Link) Read(p []byte) (int, error) {
 // Hold adds to the link's backlog, or takes from it.
 func (k *Link) Hold(bytes int64) {
 	k.mu.Lock()
-	if bytes = max(bytes, -k.backlog); k.ended {
+	bytes = max(bytes, -k.backlog)
+	if k.ended {
 		bytes = 0
 	}
 	if k.backlog < drained && k.backlog+bytes >= drained {
@@ -160,7 +162,8 @@ func (k *Link) Close() error {
 	l.mu.Lock()
 	if l.open[k] {
 		delete(l.open, k)
-		if l.byHost[k.host]--; l.byHost[k.host] == 0 {
+		l.byHost[k.host]--
+		if l.byHost[k.host] == 0 {
 			delete(l.byHost, k.host)
 		}
 	}
@@ -176,7 +179,8 @@ func (l *Links) shed() {
 			return
 		}
 		_ = link.Close() // Its calls end with the transport's error.
-		l.closed(link.RemoteAddr(), "transfer_memory", fmt.Errorf("it had sent %d bytes that no call was ready for, and --transfer-memory was used up", backlog))
+		l.closed(link.RemoteAddr(), "transfer_memory",
+			fmt.Errorf("it had sent %d bytes that no call was ready for, and --transfer-memory was used up", backlog))
 	}
 }
 
@@ -186,7 +190,8 @@ func (l *Links) worst() (worst *Link, backlog int64) {
 	highest := 0.0
 	for link := range l.open {
 		link.mu.Lock()
-		if score := float64(link.backlog) * time.Since(link.since).Seconds(); link.backlog >= drained && score > highest {
+		if score := float64(link.backlog) * time.Since(link.since).Seconds(); link.backlog >= drained &&
+			score > highest {
 			worst, backlog, highest = link, link.backlog, score
 		}
 		link.mu.Unlock()
@@ -195,7 +200,8 @@ func (l *Links) worst() (worst *Link, backlog int64) {
 }
 
 func runtimeBytes() int64 {
-	samples := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
+	samples := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"},
+		{Name: "/memory/classes/heap/stacks:bytes"}}
 	metrics.Read(samples)
 	return int64(samples[0].Value.Uint64() + samples[1].Value.Uint64())
 }

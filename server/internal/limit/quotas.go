@@ -93,7 +93,8 @@ func (q *Quotas) CheckBytes(quota access.Quota, more int64) error {
 		request = " and the request needs at least " + humanize.IBytes(uint64(more)) + " more,"
 	}
 	return fault.Limit("the sessions %q take %s of their quota of %s,%s so nothing was changed; delete sessions or "+
-		"checkpoints, keep less history with `optstate retention`, or ask the server's operator for a larger --max-bytes",
+		"checkpoints, keep less history with `optstate retention`, "+
+		"or ask the server's operator for a larger --max-bytes",
 		quota.Prefix+"*", humanize.IBytes(uint64(stored)), humanize.IBytes(uint64(quota.MaxBytes)), request,
 	).With("quota", quota.Prefix)
 }
@@ -118,7 +119,8 @@ func (q *Quotas) Create(quota access.Quota, session string) (done func(), err er
 		}
 	}
 	if quota.MaxSessions > 0 && count >= quota.MaxSessions {
-		return nil, fault.Limit("there are %d sessions %q, and their quota is %d; delete one, or ask the server's operator "+
+		return nil, fault.Limit("there are %d sessions %q, and their quota is %d; delete one, "+
+			"or ask the server's operator "+
 			"for a larger --max-sessions", count, quota.Prefix+"*", quota.MaxSessions).With("quota", quota.Prefix)
 	}
 	t.creating[session]++

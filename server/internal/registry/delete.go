@@ -33,7 +33,9 @@ func (g *Registry) Delete(ctx context.Context, name, id string) error {
 				err = store.ErrNotFound
 				return true
 			default:
-				_ = e.close(fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "session %q was deleted", name), e.Run.Discard) // Its files are going.
+				// Its files are going.
+				_ = e.close(fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "session %q was deleted", name),
+					e.Run.Discard)
 				err = e.Run.Delete()
 				return false
 			}

@@ -24,7 +24,9 @@ const (
 // List returns up to limit sessions whose names have a prefix and come after a name, and the name to go on
 // from if there are more. It loads only those whose last step a crash has left in doubt. Of those that
 // only another node can describe, it gives the name and the node.
-func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (sessions []*pb.Session, next string, err error) {
+func (g *Registry) List(
+	ctx context.Context, prefix, after string, limit int,
+) (sessions []*pb.Session, next string, err error) {
 	names, err := g.namesAfter(prefix, after)
 	if err != nil {
 		return nil, "", err
@@ -54,7 +56,8 @@ func (g *Registry) List(ctx context.Context, prefix, after string, limit int) (s
 		switch {
 		case ctx.Err() != nil:
 			return nil, "", context.Cause(ctx)
-		case errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict) || errors.Is(err, placement.ErrApart):
+		case errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrConflict) ||
+			errors.Is(err, placement.ErrApart):
 			return nil, "", err
 		case errors.Is(err, store.ErrNotFound) || fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND):
 		case isElsewhere:
@@ -76,7 +79,8 @@ type laterNames struct {
 }
 
 func (g *Registry) namesAfter(prefix, after string) ([]string, error) {
-	if later := g.nextPages.Swap(nil); later != nil && later.prefix == prefix && later.after == after && time.Since(later.listed) < pageLife {
+	if later := g.nextPages.Swap(nil); later != nil && later.prefix == prefix && later.after == after &&
+		time.Since(later.listed) < pageLife {
 		return later.names, nil
 	}
 	names, err := g.Store.Names()

@@ -42,8 +42,10 @@ type Memory struct {
 func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g, since: time.Now()}
 	m.Pool = &state.Pool{
-		Admit:         m.admit,
-		AdmitBeside:   func(use state.Use, bytes int64) error { return m.grow(&m.beside[use], bytes-sessionOverhead/8) },
+		Admit: m.admit,
+		AdmitBeside: func(use state.Use, bytes int64) error {
+			return m.grow(&m.beside[use], bytes-sessionOverhead/8)
+		},
 		MaxTensors:    g.MaxTensors,
 		MaxSavedBytes: g.MaxSessionBytes,
 		Spill:         func(data []byte) (state.Spilled, error) { return g.Scratch.Spill(data) },

@@ -89,12 +89,14 @@ func New(options Options) *Registry {
 
 // NotFound is the error for a session that does not exist.
 func NotFound(name string) error {
-	return fault.New(pb.Reason_REASON_SESSION_NOT_FOUND, "there is no session %q; `optstate sessions` lists those there are", name)
+	return fault.New(pb.Reason_REASON_SESSION_NOT_FOUND,
+		"there is no session %q; `optstate sessions` lists those there are", name)
 }
 
 // Exists is the error for a name that is taken.
 func Exists(name string) error {
-	return fault.New(pb.Reason_REASON_SESSION_EXISTS, "session %q exists; set resume to continue it, or delete it, or choose another name", name)
+	return fault.New(pb.Reason_REASON_SESSION_EXISTS,
+		"session %q exists; set resume to continue it, or delete it, or choose another name", name)
 }
 
 // lookUp returns a name's entry with the lock held, once nobody has it reserved. A name that is not open gets
@@ -153,7 +155,9 @@ func (g *Registry) whileReserved(e *Entry, change func() bool) {
 }
 
 // start opens an entry, and begins its turn. It needs the lock, which it releases.
-func (g *Registry) start(ctx context.Context, e *Entry, memory *Memory, open func() (*committer.Session, error)) (err error) {
+func (g *Registry) start(
+	ctx context.Context, e *Entry, memory *Memory, open func() (*committer.Session, error),
+) (err error) {
 	memory.stored, memory.abandoned, memory.waited = true, ctx.Done(), 0
 	g.whileReserved(e, func() bool {
 		held, release, holdErr := g.Hold(ctx, e.name)
@@ -213,7 +217,9 @@ func (g *Registry) AcquireUnconfirmed(ctx context.Context, name string) (*Entry,
 		return e, nil
 	}
 	memory := g.NewMemory()
-	err = g.start(ctx, e, memory, func() (*committer.Session, error) { return committer.Open(name, memory.Pool, g.Options.Options) })
+	err = g.start(ctx, e, memory, func() (*committer.Session, error) {
+		return committer.Open(name, memory.Pool, g.Options.Options)
+	})
 	if err != nil {
 		memory.Close()
 	}

@@ -182,7 +182,8 @@ func (m *Memory) due() time.Time {
 	if !m.isIdle() {
 		return m.since.Add(max(stuckAfter, length))
 	}
-	return slices.MinFunc([]time.Time{m.turn.began.Add(length), m.since.Add(pauseSwaps * m.turn.swap)}, time.Time.Compare)
+	return slices.MinFunc([]time.Time{m.turn.began.Add(length), m.since.Add(pauseSwaps * m.turn.swap)},
+		time.Time.Compare)
 }
 
 func (g *Registry) serveQueueAt(when time.Time) {

@@ -57,7 +57,8 @@ func (f *Fingerprint) Write(p []byte) (int, error) {
 
 func (f *Fingerprint) endRun() {
 	if first := f.first; first != nil || f.blocks != 0 || len(f.rest) > 0 {
-		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.blocks, xxh3.Hash(f.rest)}
+		fields := [...]uint64{uint64(first.GetSlot()), uint64(first.GetEncoding()), first.GetOffset(), f.blocks,
+			xxh3.Hash(f.rest)}
 		f.sum += xxh3.HashSeed(tensor.Bytes(fields[:]), xxh3.HashString(first.GetTensor()))
 	}
 	f.first, f.blocks, f.rest = nil, 0, f.rest[:0]
@@ -75,7 +76,8 @@ func (f *Fingerprint) Request(id *pb.RequestId) *storagev1.Request {
 func content(h *pb.StepHeader) *pb.StepHeader {
 	return &pb.StepHeader{
 		Step: h.GetStep(), Timeline: h.GetTimeline(), Hyperparameters: h.GetHyperparameters(), Groups: h.GetGroups(),
-		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(), Amend: h.GetAmend(),
+		AddTensors: h.GetAddTensors(), Restart: h.GetRestart(), Extra: h.Extra, Metrics: h.GetMetrics(),
+		Amend:  h.GetAmend(),
 		Worker: h.GetWorker(), Weight: h.Weight, RemoveTensors: h.GetRemoveTensors(),
 		Unfinished: h.GetUnfinished(), Noised: h.GetNoised(),
 	}

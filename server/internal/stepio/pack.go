@@ -19,10 +19,12 @@ func CheckReply(slots []pb.Slot, format *pb.Format) error {
 	}
 	switch size, encoding := format.GetChunkBytes(), format.GetEncoding(); {
 	case size != 0 && (size < wire.MinChunkBytes || size > wire.MaxChunkBytes):
-		return fault.Invalid("chunk_bytes is %d, but must be from %d to %d", size, wire.MinChunkBytes, wire.MaxChunkBytes)
+		return fault.Invalid("chunk_bytes is %d, but must be from %d to %d", size, wire.MinChunkBytes,
+			wire.MaxChunkBytes)
 	case encoding == pb.DType_D_TYPE_UNSPECIFIED:
 	case !tensor.IsHalf(encoding) && tensor.BlockBits(encoding) == 0 || format.GetValues():
-		return fault.Invalid("the encoding is %s, but must be bfloat16 or float16, or the session's wire, and goes with "+
+		return fault.Invalid("the encoding is %s, but must be bfloat16 or float16, or the session's wire, "+
+			"and goes with "+
 			"data, not values", tensor.TypeName(encoding))
 	}
 	return nil

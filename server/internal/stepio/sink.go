@@ -111,7 +111,9 @@ func (r *Reply) add(s stretch) {
 func (r *Reply) addUpdated(p state.Piece, inPlace *extent) error {
 	t := &r.state.Tensors[p.Tensor]
 	if inPlace != nil {
-		return r.packer.Place(&pb.Chunk{Tensor: t.Name, Slot: state.Parameters, Offset: uint64(p.Offset), Shared: inPlace.place})
+		return r.packer.Place(&pb.Chunk{
+			Tensor: t.Name, Slot: state.Parameters, Offset: uint64(p.Offset), Shared: inPlace.place,
+		})
 	}
 	r.add(stretch{tensor: p.Tensor, offset: p.Offset, count: int64(len(p.Data)) / t.ElementSize()})
 	return nil
