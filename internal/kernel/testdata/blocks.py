@@ -34,7 +34,8 @@ def digest(bits: int, *results: Any) -> str:
 
 
 i = np.arange(COUNT)
-values = np.pad(np.ldexp(i * i % 2039 - 1019, i // 128 * 6 - 126).astype(np.float32), (0, -COUNT % 128)).reshape(-1, 128)
+values = np.ldexp(i * i % 2039 - 1019, i // 128 * 6 - 126).astype(np.float32)
+values = np.pad(values, (0, -COUNT % 128)).reshape(-1, 128)
 for bits, limit in ((8, 127), (4, 7)):
     runs = encode(np, limit, values), encode(torch, limit, torch.from_numpy(values))
     print(bits, *(digest(bits, *run) for run in (*runs, jax.jit(partial(encode, jnp, limit))(values))))
