@@ -95,9 +95,7 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 	send := func(chunks []*pb.Chunk) error {
 		message.Chunks, message.Lend = chunks, packer.Extent()
 		err := t.stream.SendMsg(packer.Request(message))
-		if message.Header = nil; borrow != nil && message.GetMore() {
-			wire.Hurry()
-		}
+		message.Header = nil
 		return err
 	}
 	if packer = wire.NewPacker(t.format, send); borrow != nil {

@@ -1,8 +1,6 @@
 package wire
 
 import (
-	"runtime"
-
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 )
 
@@ -102,11 +100,4 @@ func (b *Budget) Spend(tensor string, bytes int64) bool {
 	b.shared -= wholeLines(int(bytes))
 	b.inline -= (int(bytes)/(b.limit/2) + 1) * (len(tensor) + chunkOverhead)
 	return b.shared >= 0 && b.inline > 0
-}
-
-// Hurry lets a small message leave before its sender goes on with long work. gRPC's writer would otherwise wait
-// for another core, and on a busy machine the two sides would take turns. The writer yields once itself.
-func Hurry() {
-	runtime.Gosched()
-	runtime.Gosched()
 }

@@ -128,7 +128,6 @@ func (s *sharedMemory) keepUp(out *Reply, more bool) error {
 	if !more {
 		return nil
 	}
-	defer wire.Hurry()
 	if out != nil && s.holdsQueue(out) {
 		if err := out.packQueued(); err != nil {
 			return err

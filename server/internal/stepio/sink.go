@@ -57,7 +57,6 @@ func (in *Stream) ReplyWithAll(state *state.State, commit *pb.Commit) error {
 func (in *Stream) SendEarly(out *Reply) {
 	if out.needsLoans && len(out.queue) == 0 && out.packer.SharedBytes() >= wire.MaxChunkBytes {
 		_ = out.packer.Flush() // A failure ends the stream, and sending the commit reports it.
-		wire.Hurry()
 	}
 }
 
