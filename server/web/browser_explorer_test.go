@@ -44,6 +44,7 @@ func TestBrowserPresets(t *testing.T) {
 		{"No memory", row("Position"), "9/8 0"},
 		{"Zero gradient", row("Position"), "−1/5 2/5"},
 		{"Heavy ball vs", row("Position"), "0 −1 1/2 0"},
+		{"Four steps", row("Loss"), "1/2 49/2048"},
 		{"Narrow valley", ".run h2", "Momentum Plain descent"},
 		{"Too fast", ".verdict", "Diverges"},
 		{"Canonical", row("Loss"), "4937/3200"},
@@ -71,6 +72,48 @@ func TestBrowserEditsTheSettings(t *testing.T) {
 	b.await(`document.querySelector('[name="start"]').value !== "2"`, "true")
 	b.press("Reset")
 	b.sees(row("Position"), "2 1")
+}
+
+func TestBrowserCarryAndGradientTermAddUpToTheDisplacement(t *testing.T) {
+	b := openTab(t, newSite(t).url+"/#/explorer?step=2")
+	b.sees(".legend", "carry −ηβv")
+	b.sees(`[data-row="Carry"]`, "−ηβv1 −2/5 ≈ −0.4 −4/5")
+	b.sees(row("Gradient term"), "−3/8 0")
+	b.sees(row("Displacement"), "−31/40 −4/5")
+}
+
+func TestBrowserKeepsTheAddressAtTheStepOfALongReplay(t *testing.T) {
+	b := openTab(t, newSite(t).url+"/#/explorer?steps=200&step=0")
+	b.sees("#position", "Step 0 of 200")
+	b.press("Replay")
+	const shown, linked = `Number(document.querySelector("#position b").innerText)`, `location.hash.split("step=")[1]`
+	b.await(shown+" > 10 && "+shown+" < 200 && "+shown+" - "+linked+" < 4", "true")
+}
+
+func TestBrowserGoesBackThroughChanges(t *testing.T) {
+	b := openTab(t, newSite(t).url+"/#/explorer?step=1")
+	b.sees(row("Position"), "3/2 0")
+	b.enter(`[name="lr"]`, "1/8")
+	b.sees(row("Position"), "7/4 1/2")
+	b.press("No memory")
+	b.await("location.hash", "momentum=0&")
+	b.evaluate("history.back()")
+	b.sees(row("Position"), "7/4 1/2")
+	b.evaluate("history.forward()")
+	b.sees(row("Position"), "9/8 0")
+}
+
+func TestBrowserShowsABadFieldsErrorBesideItOnAPhone(t *testing.T) {
+	b := openTab(t, newSite(t).url+"/#/explorer?step=1")
+	b.do(chromedp.EmulateViewport(360, 500))
+	b.sees(row("Position"), "3/2 0")
+	for _, field := range []string{`[name="lr"]`, `[aria-label="Center c, y"]`} {
+		b.enter(field, "x")
+		b.await(`[".controls .notice", `+quote(field)+`].map(s => document.querySelector(s).getBoundingClientRect())`+
+			`.every(r => r.height > 0 && r.top >= 0 && r.bottom <= innerHeight + 1)`, "true")
+		b.await(`document.querySelector(".inspector").checkVisibility({visibilityProperty: true})`, "false")
+		b.enter(field, "1")
+	}
 }
 
 func TestBrowserDrawsExtremeProblems(t *testing.T) {

@@ -47,13 +47,12 @@ type frame[V any] struct {
 	V    V `json:"v"`
 	Loss V `json:"loss"` // of one element
 
-	Probe        V `json:"probe,omitempty"`
-	Gradient     V `json:"gradient,omitempty"`
-	Carry        V `json:"carry,omitempty"` // β times the previous velocity
-	Displacement V `json:"displacement,omitempty"`
-	// CarryTerm and GradientTerm add up to the displacement.
-	CarryTerm    V `json:"carryTerm,omitempty"`
+	Probe    V `json:"probe,omitempty"`
+	Gradient V `json:"gradient,omitempty"`
+	// Carry is how far the previous velocity alone would move. With GradientTerm it adds up to Displacement.
+	Carry        V `json:"carry,omitempty"`
 	GradientTerm V `json:"gradientTerm,omitempty"`
+	Displacement V `json:"displacement,omitempty"`
 }
 
 // stability describes one coordinate in the long run.
@@ -114,11 +113,11 @@ func floatFrames(p quadratic.Problem, rows []quadratic.Row) []frame[numbers] {
 		f := frame[numbers]{X: row.X, V: row.V, Loss: numbers{row.F}, Probe: row.Probe, Gradient: row.G}
 		for j, g := range row.G {
 			carry := p.Momentum * rows[k-1].V[j]
-			f.Carry = append(f.Carry, carry)
 			if p.Rule == optimizer.Momentum {
 				carry *= -p.LR
 			}
-			f.CarryTerm, f.GradientTerm = append(f.CarryTerm, carry), append(f.GradientTerm, -p.LR*g)
+			f.Carry = append(f.Carry, carry)
+			f.GradientTerm = append(f.GradientTerm, -p.LR*g)
 			f.Displacement = append(f.Displacement, row.X[j]-rows[k-1].X[j])
 		}
 		frames[k] = f
@@ -133,9 +132,15 @@ func exactFrames(p quadratic.ExactProblem) ([]frame[[]*big.Rat], error) {
 	solved, err := quadratic.SolveExact(p)
 	frames := make([]frame[[]*big.Rat], len(solved.History))
 	for k, row := range solved.History {
-		frames[k] = frame[[]*big.Rat]{
-			X: row.X, V: row.V, Loss: []*big.Rat{row.F}, Probe: row.Probe, Gradient: row.G, Carry: row.Carry, Displacement: row.Displacement,
+		f := frame[[]*big.Rat]{
+			X: row.X, V: row.V, Loss: []*big.Rat{row.F}, Probe: row.Probe, Gradient: row.G, Displacement: row.Displacement,
 		}
+		for j, g := range row.G {
+			term := new(big.Rat).Mul(p.LR, g)
+			f.Carry = append(f.Carry, new(big.Rat).Add(row.Displacement[j], term))
+			f.GradientTerm = append(f.GradientTerm, term.Neg(term))
+		}
+		frames[k] = f
 	}
 	return frames, err
 }

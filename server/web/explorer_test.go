@@ -30,10 +30,10 @@ func runsOf(s *site, changes string) []tracedRun { return getJSON[traced](s, tra
 func TestTheCanonicalSecondStep(t *testing.T) {
 	run := runsOf(newSite(t), "")[0]
 	exact := run.Exact[2]
-	assert.Equal(t, "[8/5 16/5] [3/2 0/1] [31/10 16/5] [-31/40 -4/5] [29/40 -4/5] [4937/3200]",
+	assert.Equal(t, "[-2/5 -4/5] [3/2 0/1] [31/10 16/5] [-31/40 -4/5] [29/40 -4/5] [4937/3200]",
 		fmt.Sprint(exact.Carry, exact.Gradient, exact.V, exact.Displacement, exact.X, exact.Loss))
 	assert.InDeltaSlice(t, []float64{0.725, -0.8}, run.Frames[2].X, 1e-15)
-	assert.InDeltaSlice(t, []float64{-0.4, -0.8}, run.Frames[2].CarryTerm, 1e-15)
+	assert.InDeltaSlice(t, []float64{-0.4, -0.8}, run.Frames[2].Carry, 1e-15)
 	assert.InDeltaSlice(t, []float64{-0.375, 0}, run.Frames[2].GradientTerm, 1e-15)
 }
 
@@ -57,7 +57,7 @@ func TestTheArrowsAddUpAndAgreeWithTheFractions(t *testing.T) {
 			for j, f := 0, run.Frames[k]; j < 2; j++ {
 				displacement, _ := run.Exact[k].Displacement[j].Float64()
 				carry, _ := run.Exact[k].Carry[j].Float64()
-				assert.InDelta(t, displacement, f.CarryTerm[j]+f.GradientTerm[j], 1e-12, run.Rule)
+				assert.InDelta(t, displacement, f.Carry[j]+f.GradientTerm[j], 1e-12, run.Rule)
 				assert.InDelta(t, displacement, f.Displacement[j], 1e-12, run.Rule)
 				assert.InDelta(t, carry, f.Carry[j], 1e-12, run.Rule)
 			}

@@ -4,8 +4,10 @@ import { RULES } from "./presets.js";
 /** The form of a problem's settings. It calls onChange as the visitor edits them. */
 export class Controls {
   #form;
+  #problem;
 
   constructor({ onChange, onReset, problem }) {
+    this.#problem = problem;
     const text = (name, label) => h("input", { name, type: "text", "aria-label": label, autocomplete: "off", spellcheck: "false" });
     const slider = (name, label, min, max, step) => h("div", { class: "field" },
       h("label", {}, h("span", {}, label), text(name, label)),
@@ -13,7 +15,7 @@ export class Controls {
         type: "range", min, max, step, "data-for": name, "aria-label": `${label}, slider`,
         oninput: ({ target }) => (this.#inputs(name)[0].value = target.value),
       }));
-    const vector = (name, label) => [h("span", {}, label), text(name, `${label}, x`), text(name, `${label}, y`)];
+    const vector = (name, label) => h("div", { class: "vector" }, h("span", {}, label), text(name, `${label}, x`), text(name, `${label}, y`));
     this.element = this.#form = h("form", { class: "card controls", "aria-label": "Settings", oninput: onChange, onsubmit: (event) => event.preventDefault() },
       h("header", {}, h("h2", {}, "Settings"), h("button", { type: "button", id: "reset", onclick: onReset }, "Reset")),
       h("fieldset", { class: "rules" }, h("legend", {}, "Rules, side by side"), Object.entries(RULES).map(([rule, { title, color }]) =>
@@ -24,7 +26,6 @@ export class Controls {
       h("div", { class: "vectors" },
         h("span"), h("var", {}, "x"), h("var", {}, "y"),
         vector("start", "Start θ₀"), vector("velocity", "Velocity v₀"), vector("curvature", "Curvature a"), vector("center", "Center c")),
-      problem,
       h("p", { class: "muted" }, "The loss is ", h("span", { class: "math" }, "½ Σ a(θ − c)²"), ". Type decimals or fractions. ",
         h("span", { class: "pointer-hint" }, "Click or drag in a plot to move the start.")));
   }
@@ -54,11 +55,14 @@ export class Controls {
     }
   }
 
-  /** Marks the input that an error message begins with, such as "start[1]", and no other. */
+  /** Marks the input that an error message begins with, such as "start[1]", and puts the message next to it. */
   blame(message = "") {
     for (const input of this.#form.elements) input.ariaInvalid = null;
     const [, name, index = 0] = message.match(/^([a-z]+)(?:\[(\d)\])?/) ?? [];
     const input = this.#inputs(name)[index];
     if (input) input.ariaInvalid = true;
+    const row = input?.closest(".field, .rules, .vector") ?? this.#form.firstChild;
+    if (row.nextSibling !== this.#problem) row.after(this.#problem);
+    if (this.#form.contains(document.activeElement) && message) this.#problem.scrollIntoView({ block: "nearest" });
   }
 }

@@ -1,5 +1,6 @@
 import { h } from "../dom.js";
 import { minus, number } from "../format.js";
+import { carryFormula, RULES } from "./presets.js";
 
 // The characters that fit in a cell, in large type and in small.
 const [FIT_LARGE, FIT_SMALL] = [12, 16];
@@ -19,13 +20,14 @@ const cell = (exact, float) =>
 function rowsOf(rule, k, withProbe) {
   const before = (symbol) => [symbol, k > 0 && h("sub", {}, k - 1)];
   const after = (symbol) => [symbol, h("sub", {}, k)];
-  const accumulates = rule === "momentum" || rule === "descent";
+  const { accumulates } = RULES[rule];
   return [
     ["x", "From", before("θ"), k - 1],
     ["v", "Stored velocity", before("v"), k - 1],
-    ["carry", "Carry", before("βv"), k],
+    ["carry", "Carry", before(carryFormula(rule)), k],
     withProbe && ["probe", "Probe", [before("θ"), rule === "nesterov" && before(" + βv")], k],
     ["gradient", "Gradient", withProbe ? "g, at the probe" : before("g, at θ"), k],
+    ["gradientTerm", "Gradient term", "−ηg", k],
     ["v", k ? "New velocity" : "Velocity", [after("v"), k > 0 && [before(" = βv"), accumulates ? " + g" : " − ηg"]], k],
     ["displacement", "Displacement", [accumulates ? "−ηv" : "v", k > 0 && h("sub", {}, k)], k],
     ["x", "Position", after("θ"), k],

@@ -11,7 +11,7 @@ const plus = (a, b) => [a[0] + b[0], a[1] + b[1]];
 const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
 
 /** The corners of step k's triangle: where it began, where the carry alone would land, and where it ended. */
-const corners = (frames, k) => (k ? [frames[k - 1].x, plus(frames[k - 1].x, frames[k].carryTerm), frames[k].x] : [frames[0].x]);
+const corners = (frames, k) => (k ? [frames[k - 1].x, plus(frames[k - 1].x, frames[k].carry), frames[k].x] : [frames[0].x]);
 
 /** Returns the points that every rule's plot must hold, so that they share a scale. */
 export function pointsInView({ runs, center }, step, follow) {

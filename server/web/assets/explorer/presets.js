@@ -24,6 +24,11 @@ export const PRESETS = [
     lesson: "Both carry the same velocity into step 2. Heavy ball takes the gradient where it stands. Nesterov takes it where the carry will land, sees the overshoot coming, and corrects it.",
   },
   {
+    name: "Four steps by hand", step: 4,
+    settings: { ...canonical, rule: ["heavy-ball", "nesterov"], lr: ["1/2"], momentum: ["1/2"], steps: ["4"], start: ["4", "0"], curvature: ["1", "1"] },
+    lesson: "One dimension: the loss is x²/2, from x = 4. Heavy ball’s losses are 8, 2, 0, 1/2 and 1/2: it reaches the minimum and is carried past it. Nesterov’s are 8, 2, 1/8, 1/128 and 49/2048.",
+  },
+  {
     name: "Narrow valley", step: 6,
     settings: { ...canonical, rule: ["momentum", "descent"], lr: ["0.18"], momentum: ["0.6"], steps: ["40"], start: ["-5", "1"], curvature: ["0.25", "10"] },
     lesson: "The steep walls cap the learning rate, so plain descent crawls along the floor. Momentum adds up the small, steady slope and gets there far sooner.",
@@ -35,11 +40,14 @@ export const PRESETS = [
 ];
 
 export const RULES = {
-  momentum: { title: "Momentum", color: "accent", recurrence: "v ← βv + g;  θ ← θ − ηv" },
+  momentum: { title: "Momentum", color: "accent", accumulates: true, recurrence: "v ← βv + g;  θ ← θ − ηv" },
   "heavy-ball": { title: "Heavy ball", color: "cyan", dash: [6, 4], recurrence: "v ← βv − ηg;  θ ← θ + v" },
   nesterov: { title: "Nesterov", color: "magenta", recurrence: "v ← βv − ηg(θ + βv);  θ ← θ + v" },
-  descent: { title: "Plain descent", color: "slate", dash: [2, 3], recurrence: "momentum with β = 0" },
+  descent: { title: "Plain descent", color: "slate", dash: [2, 3], accumulates: true, recurrence: "momentum with β = 0" },
 };
+
+/** A rule that accumulates gradients moves against its velocity, and the others along theirs. */
+export const carryFormula = (rule) => (RULES[rule].accumulates ? "−ηβv" : "βv");
 
 export const toQuery = (settings) =>
   new URLSearchParams(Object.keys(canonical).flatMap((name) => settings[name].map((value) => [name, value])));

@@ -2,14 +2,13 @@ import { Chart } from "../chart.js";
 import { h, update } from "../dom.js";
 import { inspector } from "./inspector.js";
 import { Plot, pointsInView } from "./plot.js";
-import { RULES } from "./presets.js";
+import { carryFormula, RULES } from "./presets.js";
 import { verdict } from "./verdict.js";
 
 function legend(rule) {
   const key = (kind, label, formula) => h("li", { class: kind }, label, formula && h("span", { class: "math" }, ` ${formula}`));
-  const carry = { momentum: "−ηβv", descent: "0" }[rule] ?? "βv";
   return h("ul", { class: "legend" },
-    key("carry", "carry", carry), key("gradient", "gradient term", "−ηg"), key("displacement", "displacement"), rule === "nesterov" && key("probe", "probe"));
+    key("carry", "carry", carryFormula(rule)), key("gradient", "gradient term", "−ηg"), key("displacement", "displacement"), rule === "nesterov" && key("probe", "probe"));
 }
 
 /** A card for each of some rules, and a chart of their losses. */
