@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/optstate/optstate/client"
 )
 
 func BenchmarkTrace(b *testing.B) {
@@ -35,16 +37,17 @@ func BenchmarkWholeList(b *testing.B) {
 	}
 }
 
-func BenchmarkWholeHistory(b *testing.B) {
-	for _, steps := range []int{1000, 100_000} {
+func BenchmarkFirstChart(b *testing.B) {
+	for _, steps := range []int{1000, 1_000_000} {
 		b.Run(fmt.Sprint(steps), func(b *testing.B) {
 			s := newSite(b)
-			s.train(s.create("run"), steps)
+			s.train(s.create("run", client.WithSettings(client.Settings{Durability: client.DurableCheckpoints})), steps)
+			var got answer
 			for b.Loop() {
-				for got := (stepColumns{More: true}); got.More; {
-					got = stepsAfter(s, got)
-				}
+				got = s.send(http.MethodGet, "/api/sessions/run/curve")
 			}
+			require.Equal(b, http.StatusOK, got.status)
+			b.ReportMetric(float64(len(got.body)), "bytes")
 		})
 	}
 }

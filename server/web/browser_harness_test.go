@@ -102,6 +102,16 @@ func (b *tab) enter(selector, text string) {
 	b.do(chromedp.KeyEvent(text))
 }
 
+type box struct{ Left, Top, Width float64 }
+
+// plotBox returns where the loss chart draws its lines.
+func (b *tab) plotBox() box {
+	b.t.Helper()
+	found, err := chromedp.Run(b.ctx, chromedp.Evaluate[box](`document.querySelector("#loss .u-over").getBoundingClientRect().toJSON()`))
+	require.NoError(b.t, err)
+	return found
+}
+
 func all(selector string) string { return "[...document.querySelectorAll(" + quote(selector) + ")]" }
 
 func quote(text string) string {

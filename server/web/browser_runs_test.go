@@ -25,7 +25,7 @@ const lossPixels = `document.querySelector("#loss canvas").toDataURL()`
 func TestBrowserFollowsALiveSession(t *testing.T) {
 	s := newSite(t)
 	b := openTab(t, s.url)
-	b.sees("main", "No sessions yet")
+	b.sees("main", "No sessions yet To start a run")
 	run := s.create("run")
 	b.press("run")
 	b.sees(".session", "The charts begin with the next step")
@@ -58,7 +58,7 @@ func TestBrowserFollowsALiveSession(t *testing.T) {
 	require.NoError(t, run.Delete(t.Context()))
 	b.sees(".session .notice", `"run"`)
 	b.press("branch")
-	b.sees(".session > header", "forked from run at step 7")
+	b.sees(".session > header", "forked from a former run at step 7")
 }
 
 func TestBrowserZoomsAllChartsTogether(t *testing.T) {
@@ -70,10 +70,8 @@ func TestBrowserZoomsAllChartsTogether(t *testing.T) {
 	b.sees(".chart-tools", "Steps 201 to 300")
 	b.sees("#loss .readout", "300 at step 300")
 
-	box, err := chromedp.Run(b.ctx, chromedp.Evaluate[[]float64](
-		`(r => [r.left, r.width, r.top + 20])(document.querySelector("#loss .u-over").getBoundingClientRect())`))
-	require.NoError(t, err)
-	b.do(chromedp.DragAndDropXY(box[0]+0.205*box[1], box[2], box[0]+0.495*box[1], box[2]), chromedp.MouseEvent("mouseMoved", 1, 1))
+	box := b.plotBox()
+	b.do(chromedp.DragAndDropXY(box.Left+0.2*box.Width, box.Top+20, box.Left+0.49*box.Width, box.Top+20), chromedp.MouseEvent("mouseMoved", 1, 1))
 	b.sees(".chart-tools", "Steps 220 to 250")
 	b.sees(".chart", "Gradient norm log 1 at step 250")
 	b.press("All")
@@ -95,9 +93,25 @@ func TestBrowserShowsWhoIsMissingFromTheRound(t *testing.T) {
 	}()
 
 	b := openTab(t, s.url+"/#/runs/fed")
-	b.sees(".round", "1 of 3 in Needs 1 more for its quorum of 2. present in silent missing 1 more worker expected")
+	b.sees(".round header", "1 of 3 in Needs 1 more for its quorum of 2. Open for")
+	b.sees(".round .advice", "silent")
+	b.sees(".round .in", "present in for")
+	b.await(`/silent\s+missing for ([2-9]|\d\d) s/.test(document.querySelector(".round ul").innerText)`, "true")
+	b.sees(".round", "1 more worker expected")
 	giveUp()
 	require.ErrorIs(t, <-waited, context.Canceled)
+}
+
+func TestBrowserShowsEachWorkersContributions(t *testing.T) {
+	s := newSite(t)
+	worker := s.create("fed", client.WithSettings(client.Settings{Rounds: &client.Rounds{Workers: 1}}), client.AsWorker("site"))
+	s.train(worker, 2, client.WithWeight(3))
+	b := openTab(t, s.url+"/#/runs/fed")
+	b.sees(".round li", "2 counted Last: counted, weight 3, norm 1, loss 2")
+
+	_, err := worker.Step(t.Context(), client.Tensors{"w": client.NewTensor([]float64{math.NaN()})})
+	require.Error(t, err)
+	b.sees(".round li", "2 counted, 1 left out Last: refused")
 }
 
 func TestBrowserKeepsMarkupAsText(t *testing.T) {

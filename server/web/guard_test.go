@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/optstate/optstate/client"
 )
 
 // routeCases has a request for every route. NAME stands for a session.
@@ -21,7 +23,9 @@ var routeCases = map[string]struct {
 	"/api/sessions":                {"/api/sessions", false},
 	"/api/sessions/{name}":         {"/api/sessions/NAME", false},
 	"/api/sessions/{name}/tensors": {"/api/sessions/NAME/tensors", false},
-	"/api/sessions/{name}/steps":   {"/api/sessions/NAME/steps", false},
+	"/api/sessions/{name}/curve":   {"/api/sessions/NAME/curve", false},
+	"/api/sessions/{name}/recent":  {"/api/sessions/NAME/recent", false},
+	"/api/sessions/{name}/workers": {"/api/sessions/NAME/workers", false},
 	"/api/trace":                   {tracePath(""), false},
 }
 
@@ -31,7 +35,8 @@ func TestEveryRouteHasACase(t *testing.T) {
 
 func TestEveryRouteChecksItsVisitor(t *testing.T) {
 	s := newSecuredSite(t)
-	s.train(s.create("team-run"), 1)
+	rounds := client.WithSettings(client.Settings{Rounds: &client.Rounds{Workers: 1}})
+	s.train(s.create("team-run", rounds, client.AsWorker("a")), 1)
 	s.train(s.create("secret"), 1)
 	bearer := []string{"Authorization", "Bearer " + s.teamToken}
 	for pattern, route := range routeCases {

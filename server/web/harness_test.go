@@ -83,6 +83,13 @@ func (s *site) train(session *client.Session, steps int, options ...client.StepO
 	}
 }
 
+// record takes a step for each loss.
+func (s *site) record(session *client.Session, losses ...float64) {
+	for _, loss := range losses {
+		s.train(session, 1, client.WithMetric("loss", loss))
+	}
+}
+
 type answer struct {
 	status int
 	header http.Header

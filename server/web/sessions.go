@@ -15,12 +15,17 @@ var anySize = grpc.MaxCallRecvMsgSize(math.MaxInt32)
 
 // listedSession is what the list shows of a session. The page holds one for each, so it is kept short.
 type listedSession struct {
-	Name       string `json:"name"`
-	Rule       string `json:"rule"`
-	Step       uint64 `json:"step"`
-	Updated    int64  `json:"updated"` // milliseconds since 1970
+	Name string `json:"name"`
+	ID   string `json:"id"`
+	Rule string `json:"rule"`
+	Step uint64 `json:"step"`
+	// Created and Updated are milliseconds since 1970.
+	Created    int64  `json:"created"`
+	Updated    int64  `json:"updated"`
 	Workers    uint32 `json:"workers,omitempty"`
+	Elastic    bool   `json:"elastic,omitempty"`
 	Parent     string `json:"parent,omitempty"`
+	ParentID   string `json:"parentId,omitempty"`
 	ParentStep uint64 `json:"parentStep,omitempty"`
 	Node       string `json:"node,omitempty"`
 	Damaged    bool   `json:"damaged,omitempty"`
@@ -39,13 +44,20 @@ func (p *page) listSessions(r *http.Request) (any, error) {
 	}
 	result := sessionPage{Sessions: make([]listedSession, len(listed.GetSessions())), Next: listed.GetNextPageToken()}
 	for i, s := range listed.GetSessions() {
-		result.Sessions[i] = listedSession{
-			Name: s.GetName(), Rule: s.GetRule(), Step: s.GetPosition().GetStep(), Updated: s.GetUpdateTime().AsTime().UnixMilli(),
-			Workers: s.GetSettings().GetRounds().GetWorkers(), Parent: s.GetParent().GetSession(), ParentStep: s.GetParent().GetStep(),
-			Node: s.GetNode(), Damaged: s.GetDamage() != "",
-		}
+		result.Sessions[i] = listedOf(s)
 	}
 	return result, nil
+}
+
+func listedOf(s *pb.Session) listedSession {
+	rounds, parent := s.GetSettings().GetRounds(), s.GetParent()
+	return listedSession{
+		Name: s.GetName(), ID: s.GetId(), Rule: s.GetRule(), Step: s.GetPosition().GetStep(),
+		Created: s.GetCreateTime().AsTime().UnixMilli(), Updated: s.GetUpdateTime().AsTime().UnixMilli(),
+		Workers: rounds.GetWorkers(), Elastic: rounds != nil && rounds.GetWorkers() == 0,
+		Parent: parent.GetSession(), ParentID: parent.GetId(), ParentStep: parent.GetStep(),
+		Node: s.GetNode(), Damaged: s.GetDamage() != "",
+	}
 }
 
 // getSession leaves out the tensors, which may be many and seldom change.

@@ -57,7 +57,9 @@ func (p *page) routes() map[string]http.HandlerFunc {
 		"/api/sessions":                p.api(p.listSessions),
 		"/api/sessions/{name}":         p.api(p.getSession),
 		"/api/sessions/{name}/tensors": p.api(p.listTensors),
-		"/api/sessions/{name}/steps":   p.api(p.listSteps),
+		"/api/sessions/{name}/curve":   p.api(p.getCurves),
+		"/api/sessions/{name}/recent":  p.api(p.listRecentSteps),
+		"/api/sessions/{name}/workers": p.api(p.listWorkers),
 		"/api/trace":                   p.api(p.trace),
 	}
 }

@@ -1,3 +1,11 @@
+import { clock } from "./format.js";
+
+const SILENCE_MS = 3000;
+// Together with SILENCE_MS, less than the time for which a session counts as active.
+const MAX_REST_MS = 10_000;
+// A connection that has died without a word would otherwise end the polling for good.
+const GIVE_UP_MS = 60_000;
+
 // The token lives in this tab's sessionStorage and travels only in a header. A cookie would also go to every
 // other port of the host.
 const TOKEN = "optstate-token";
@@ -14,7 +22,7 @@ export const now = () => Date.now() + clockOffset;
 /** Fetches JSON. A failure is an Error with a `status`, and a 401 also sends "unauthenticated" to the window. */
 export async function get(path, signal, query = {}) {
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
-    signal,
+    signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]),
     headers: hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {},
   }).catch((error) => {
     throw signal.aborted ? error : new Error("The server cannot be reached.");
@@ -32,24 +40,29 @@ export async function get(path, signal, query = {}) {
 /**
  * Runs a task again and again while the tab is visible, until the signal aborts. It rests for `interval`
  * milliseconds, or ten times as long as the task keeps taking, so that watching never takes much from training.
- * A task that returns true has more to do at once. `report` gets each run's error message, or nothing.
+ * `report` gets nothing after a run that worked, and otherwise a message. A run that hangs is reported while it does.
  */
 export async function poll({ interval, signal, report }, task) {
-  let previous = 0;
+  let [previous, heard] = [0, undefined];
+  const outdated = (cause) => signal.aborted || report(heard ? `${cause} What is shown dates from ${clock(heard)}.` : cause);
   while (!signal.aborted) {
     const began = performance.now();
+    const watchdog = setTimeout(() => outdated("The server is not answering."), SILENCE_MS);
     try {
-      const more = await task();
+      await task();
+      heard = Date.now();
       report();
-      if (more) continue;
     } catch (error) {
-      if (signal.aborted) return;
-      report(error.message);
+      if (!error.status) outdated(error.message);
+      else if (!signal.aborted) report(error.message);
     }
+    clearTimeout(watchdog);
     const took = performance.now() - began;
-    const rest = Math.min(60_000, Math.max(interval, 10 * Math.min(took, previous)));
+    const rest = Math.min(MAX_REST_MS, Math.max(interval, 10 * Math.min(took, previous)));
     previous = took;
     await new Promise((resolve) => setTimeout(resolve, rest));
-    if (document.hidden) await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+    if (!document.hidden) continue;
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+    outdated("Catching up.");
   }
 }

@@ -15,6 +15,9 @@ export function number(x, digits = 4) {
   return minus(size === 0 || (size >= 1e-4 && size < 1e6) ? rounded : rounded.toExponential().replace("+", ""));
 }
 
+/** Formats a number with every digit that it needs. */
+export const exactly = (x) => number(x, 17);
+
 export function bytes(n) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   const power = Math.min(units.length - 1, Math.floor(Math.log2(Math.max(1, Number(n))) / 10));
@@ -28,7 +31,12 @@ export function duration(milliseconds) {
   return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
 }
 
-export const ago = (milliseconds) => (milliseconds < 1000 ? "just now" : `${duration(Math.round(milliseconds / 1000) * 1000)} ago`);
+/** Formats a duration that is watched as it passes, so in whole seconds. */
+export const span = (milliseconds) => duration(Math.round(milliseconds / 1000) * 1000);
+
+export const ago = (milliseconds) => (milliseconds < 1000 ? "just now" : `${span(milliseconds)} ago`);
+
+export const clock = (time) => new Date(time).toLocaleTimeString();
 
 export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 

@@ -1,4 +1,4 @@
-import { Chart } from "../chart.js";
+import { Chart } from "../chart/chart.js";
 import { h, update } from "../dom.js";
 import { inspector } from "./inspector.js";
 import { Plot, pointsInView } from "./plot.js";
@@ -43,9 +43,8 @@ export class Stage {
       update(numbers, inspector(run, reached, withProbe));
       update(stability, verdict(run));
     });
-    const steps = Array.from({ length: lastStep(trace) + 1 }, (_, k) => k);
     this.#chart.show({
-      steps, columns: trace.runs.map(({ frames }) => steps.map((k) => frames[k]?.loss[0])),
+      lines: trace.runs.map(({ frames }) => ({ steps: frames.map((_, k) => k), values: frames.map(({ loss }) => Number(loss[0])) })),
       range: [0, Math.max(1, lastStep(trace))], current: step, marks: [{ step, color: "ink" }],
     });
     update(this.#commands, trace.runs.map(({ command }) => h("code", {}, command)));

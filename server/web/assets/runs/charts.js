@@ -1,94 +1,119 @@
-import { Chart } from "../chart.js";
+import { Chart } from "../chart/chart.js";
 import { h, update } from "../dom.js";
-import { whole } from "../format.js";
-import { MAX_METRICS, MAX_STEPS } from "./history.js";
+import { Curves } from "./curves.js";
+import { forkCommand } from "./fork.js";
+import { COLORS, Overlay } from "./overlay.js";
+import { Range } from "./range.js";
 
-const BUILT_IN = [
-  { column: "lr", title: "Learning rate", color: "cyan" },
-  { column: "gradient", title: "Gradient norm", color: "green" },
-  { column: "velocity", title: "Velocity norm", color: "amber" },
-  { column: "displacement", title: "Displacement norm", color: "magenta" },
-];
-const SPANS = [["All", Infinity], ["Last 1,000", 1000], ["Last 100", 100]];
+const LOSS = "metric loss";
+const BUILT_IN = new Map([
+  ["lr", { title: "Learning rate", color: "cyan" }],
+  ["gradient_norm", { title: "Gradient norm", color: "green" }],
+  ["velocity_norm", { title: "Velocity norm", color: "amber" }],
+  ["displacement_norm", { title: "Displacement norm", color: "magenta" }],
+]);
+const MAX_CHARTS = 68;
+const NO_LINE = { steps: [], values: [] };
 
-/** The charts of one session, which share a range of steps. */
+/** The charts of one session and those that are laid over it, which share a range of steps. */
 export class Charts {
-  #history;
+  #choices;
   #signal;
-  #marks = [];
-  #span = Infinity;
-  #zoom;
-  #builtIn;
-  #metrics = new Map();
-  #note = h("span", { class: "muted" });
-  #loss = h("div", { id: "loss" });
-  #others = h("div", { class: "chart-grid metrics" });
+  #curves = new Curves();
+  #range;
+  /** What the charts are to show, and what they were last given. */
+  #wanted;
+  #shown;
+  #requests = 0;
+  #charts = new Map();
+  #command = h("p", { class: "fork-command" });
+  #places = { loss: h("div", { id: "loss" }), builtIn: h("div", { class: "chart-grid" }), others: h("div", { class: "chart-grid metrics" }) };
   #noLoss = h("p", { class: "muted" }, "Record a metric named “loss” with each step to see it here.");
-  #spans = SPANS.map(([label, span]) => h("button", {
-    type: "button",
-    onclick: () => {
-      this.#span = span;
-      this.#setZoom();
-    },
-  }, label));
+  #tooMany = h("p", { class: "muted", hidden: true }, `Only the first ${MAX_CHARTS} series have charts.`);
+  #noSteps = h("p", { class: "card empty" }, "The charts begin with the next step that records something.");
+  #body;
+  #pointed;
 
-  constructor(history, signal) {
-    [this.#history, this.#signal] = [history, signal];
-    this.#builtIn = BUILT_IN.map(({ title, color }) => this.#chart(title, color, signal));
-    this.element = h("div", { class: "stack", hidden: true },
-      h("div", { class: "chart-tools" }, this.#note, h("div", { class: "segmented", role: "group", "aria-label": "Steps to show" }, this.#spans)),
-      this.#loss, this.#noLoss, h("div", { class: "chart-grid" }, this.#builtIn.map((chart) => chart.element)), this.#others);
+  constructor({ list, choices }, signal) {
+    [this.#choices, this.#signal] = [choices, signal];
+    this.#range = new Range(choices);
+    this.overlay = new Overlay(list, choices);
+    const { loss, builtIn, others } = this.#places;
+    this.#body = h("div", { class: "stack", hidden: true },
+      this.overlay.element, this.#range.element, loss, this.#command, this.#noLoss, builtIn, others, this.#tooMany);
+    this.element = h("div", {}, this.#noSteps, this.#body);
   }
 
-  show(marks) {
-    this.#marks = marks.toSorted((a, b) => a.step - b.step);
-    this.#draw();
+  /** Shows a session, whose parent is a row of the list or nothing. With no argument it follows the visitor's choices. */
+  async show(wanted = this.#wanted) {
+    if (!wanted) return;
+    this.#wanted = wanted;
+    const { session, parent } = wanted;
+    const own = { name: session.name, step: Number(session.position.step), version: `${session.id} ${session.updateTime}` };
+    const runs = [own, ...this.overlay.choose(parent).map(({ name, step, id, updated }) => ({ name, step, version: `${id} ${step} ${updated}` }))];
+    const range = this.#range.within(Math.max(...runs.map(({ step }) => step)));
+    const request = ++this.#requests;
+    const curves = await this.#curves.fetch(runs, range, this.#signal);
+    if (request === this.#requests) this.#draw(runs.map(({ name }) => name), curves, range);
   }
 
-  #chart(title, color, signal, large = false) {
-    const onZoom = (range) => this.#setZoom(range);
-    return new Chart({ title, series: [{ color }], height: large ? 230 : 140, labelsMarks: large, onZoom, signal });
+  #draw(names, curves, range) {
+    const keys = [...new Set([LOSS, ...BUILT_IN.keys(), ...curves.flatMap((lines) => [...lines.keys()]).sort()])]
+      .filter((key) => curves.some((lines) => lines.has(key)));
+    const isEmpty = !keys.length && this.#choices.get("steps") === undefined;
+    [this.#noSteps.hidden, this.#body.hidden] = [!isEmpty, isEmpty];
+    [this.#noLoss.hidden, this.#tooMany.hidden] = [keys.includes(LOSS), keys.length <= MAX_CHARTS];
+    const current = this.#picked;
+    const marks = [...this.#wanted.marks, ...(current === undefined ? [] : [{ step: current, color: "ink" }])];
+    const logarithmic = this.#choices.getAll("log");
+    const state = JSON.stringify([names, range, marks, logarithmic]);
+    this.#showCommand();
+    this.#range.show(range, Math.min(range[1], ...curves.flatMap((lines) => [...lines.values()].map((line) => line.from))));
+    if (state === this.#shown?.state && curves.every((lines, i) => lines === this.#shown.curves[i])) return;
+    this.#shown = { state, curves };
+    this.#match(keys.slice(0, MAX_CHARTS), names);
+    for (const [key, { chart }] of this.#charts) {
+      chart.show({ lines: curves.map((lines) => lines.get(key) ?? NO_LINE), range, marks, current, logarithmic: logarithmic.includes(key) });
+    }
   }
 
-  #setZoom(range) {
-    this.#zoom = range;
-    this.#draw();
+  get #picked() {
+    const step = Number(this.#choices.get("at") || NaN);
+    return Number.isSafeInteger(step) && step >= 0 ? step : undefined;
   }
 
-  #matchMetrics() {
-    const { metrics } = this.#history;
-    for (const [name, { chart, lifetime }] of this.#metrics) {
-      if (metrics.has(name)) continue;
+  #showCommand() {
+    update(this.#command, forkCommand(this.#wanted.session, this.#pointed ?? this.#picked));
+  }
+
+  /** Keeps a chart for each key, with a series for each run. */
+  #match(keys, names) {
+    for (const [key, { chart, lifetime, runs }] of this.#charts) {
+      if (keys.includes(key) && runs === String(names)) continue;
       lifetime.abort();
       chart.element.remove();
-      this.#metrics.delete(name);
+      this.#charts.delete(key);
     }
-    for (const name of metrics.keys()) {
-      if (this.#metrics.has(name)) continue;
-      const [lifetime, isLoss] = [new AbortController(), name === "loss"];
-      const chart = this.#chart(isLoss ? "Loss" : name, "accent", AbortSignal.any([this.#signal, lifetime.signal]), isLoss);
-      (isLoss ? this.#loss : this.#others).append(chart.element);
-      this.#metrics.set(name, { chart, lifetime });
+    for (const key of keys.filter((key) => !this.#charts.has(key))) {
+      const lifetime = new AbortController();
+      const chart = this.#chart(key, names, AbortSignal.any([this.#signal, lifetime.signal]));
+      this.#places[key === LOSS ? "loss" : BUILT_IN.has(key) ? "builtIn" : "others"].append(chart.element);
+      this.#charts.set(key, { chart, lifetime, runs: String(names) });
     }
-    this.#noLoss.hidden = metrics.has("loss");
   }
 
-  #draw() {
-    const { steps, metrics, tooManyMetrics, loading } = this.#history;
-    this.element.hidden = !steps.length;
-    if (!steps.length) return;
-    const last = steps.at(-1);
-    if (this.#zoom?.[0] >= last) this.#zoom = undefined; // A rewind took those steps away.
-    const range = this.#zoom ?? [Math.max(steps[0] - 1, last - this.#span), last];
-    const shared = { range, marks: this.#marks };
-    this.#matchMetrics();
-    this.#builtIn.forEach((chart, i) => chart.show({ steps, columns: [this.#history[BUILT_IN[i].column]], ...shared }));
-    for (const [name, metric] of metrics) this.#metrics.get(name).chart.show({ steps: metric.steps, columns: [metric.values], ...shared });
-    this.#spans.forEach((button, i) => (button.ariaPressed = !this.#zoom && SPANS[i][1] === this.#span));
-    update(this.#note, `Steps ${whole(Math.max(steps[0], range[0] + (this.#zoom ? 0 : 1)))} to ${whole(range[1])}. `,
-      loading && "Loading the rest… ",
-      steps.length === MAX_STEPS && `The page holds the last ${whole(MAX_STEPS)}. `,
-      tooManyMetrics && `Only the first ${MAX_METRICS} metrics have charts. `,
-      h("span", { class: "pointer-hint" }, this.#zoom ? "Double-click to zoom out." : "Drag across a chart to zoom."));
+  #chart(key, names, signal) {
+    const { title, color } = BUILT_IN.get(key) ?? { title: key === LOSS ? "Loss" : key.replace("metric ", ""), color: "accent" };
+    const series = names.length > 1 ? names.map((label, i) => ({ label, color: COLORS[i] })) : [{ color }];
+    const steering = {
+      onZoom: (range) => this.#range.zoom(range),
+      onPick: (at) => this.#choices.change({ at }),
+      onPoint: (step) => {
+        this.#pointed = step;
+        this.#showCommand();
+      },
+      onScale: (on) => this.#choices.change({ log: [...this.#choices.getAll("log").filter((other) => other !== key), ...(on ? [key] : [])] }),
+    };
+    return new Chart({ title, series, height: key === LOSS ? 230 : 140, labelsMarks: key === LOSS, steering, signal });
   }
 }
