@@ -18,7 +18,9 @@ import (
 
 // lineHeight is the share of the loss chart's height that the first run's line covers in the chart's left third.
 const lineHeight = `(canvas => {
-	const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width / 3, canvas.height);
+	const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d", { willReadFrequently: true });
+	copy.drawImage(canvas, 0, 0);
+	const { data, width, height } = copy.getImageData(0, 0, canvas.width / 3, canvas.height);
 	const rows = new Set();
 	for (let i = 0; i < data.length; i += 4) if (data[i + 3] > 200 && data[i + 2] - data[i] > 90) rows.add(Math.floor(i / 4 / width));
 	return rows.size / height;
@@ -42,9 +44,9 @@ func TestBrowserFindsADivergenceForksAndCompares(t *testing.T) {
 	b.do(chromedp.Focus(chromedp.CSS("#loss .chart-canvas")), chromedp.KeyEvent(kb.Home+kb.ArrowRight+kb.ArrowRight))
 	b.sees("#loss .readout", "3.3333333333333335 at step 3")
 	b.sees(".fork-command code", "optstate fork run run-from-3 --step 3")
-	fork, err := run.Fork(t.Context(), "run-from-3", client.ForkOptions{At: client.AtStep(3)})
+	_, err := run.Fork(t.Context(), "run-from-3", client.ForkOptions{At: client.AtStep(3)})
 	require.NoError(t, err)
-	s.record(servertest.Open(t, s.client, fork.Name()), 0.5)
+	s.record(servertest.Open(t, s.client, "run-from-3"), 0.5)
 
 	b.press("Compare with run-from-3")
 	b.sees("#loss .readout", "run3.3333333333333335 run-from-33.3333333333333335 at step 3")

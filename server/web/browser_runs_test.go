@@ -41,7 +41,7 @@ func TestBrowserFollowsALiveSession(t *testing.T) {
 	b.do(chromedp.Focus(chromedp.CSS("#loss .chart-canvas")), chromedp.KeyEvent(kb.Home+kb.ArrowRight))
 	b.sees("#loss .readout", "2 at step 2")
 	b.sees(".chart", "Velocity norm log 1.5 at step 2")
-	b.do(chromedp.KeyEvent(kb.Tab))
+	b.press("Follow the latest step")
 
 	_, err := run.Checkpoint(t.Context(), "best")
 	require.NoError(t, err)

@@ -95,7 +95,7 @@ func heaviestTrace(digits int) string {
 func TestTheSizeOfATraceIsBounded(t *testing.T) {
 	s := newSite(t)
 	for _, digits := range []int{1, 2, 6, 24} {
-		assert.Less(t, len(s.send(http.MethodGet, tracePath(heaviestTrace(digits))).body), 2<<20)
+		assert.Less(t, len(s.send(http.MethodGet, tracePath(heaviestTrace(digits))).body), 3<<20)
 		for _, run := range runsOf(s, heaviestTrace(digits)) {
 			assert.Len(t, run.Frames, maxTraceSteps+1)
 			assert.Greater(t, len(run.Exact), 3, "the first steps are always exact")

@@ -77,7 +77,7 @@ func TestEveryRouteChecksItsVisitor(t *testing.T) {
 
 func TestAServerWithoutTokensAsksForNone(t *testing.T) {
 	s := newSite(t)
-	s.create("run")
+	s.create("run", client.WithSettings(client.Settings{Rounds: &client.Rounds{Workers: 1}}))
 	for _, route := range routeCases {
 		assert.Equal(t, http.StatusOK, s.send(http.MethodGet, strings.Replace(route.path, "NAME", "run", 1)).status, route.path)
 	}

@@ -26,7 +26,7 @@ export class Charts {
   #shown;
   #requests = 0;
   #charts = new Map();
-  #command = h("p", { class: "fork-command" });
+  #command = h("p", { class: "fork-command", onclick: ({ target }) => target.matches("button") && this.#choices.change({ at: undefined }) });
   #places = { loss: h("div", { id: "loss" }), builtIn: h("div", { class: "chart-grid" }), others: h("div", { class: "chart-grid metrics" }) };
   #noLoss = h("p", { class: "muted" }, "Record a metric named “loss” with each step to see it here.");
   #tooMany = h("p", { class: "muted", hidden: true }, `Only the first ${MAX_CHARTS} series have charts.`);
@@ -83,7 +83,8 @@ export class Charts {
   }
 
   #showCommand() {
-    update(this.#command, forkCommand(this.#wanted.session, this.#pointed ?? this.#picked));
+    update(this.#command, forkCommand(this.#wanted.session, this.#pointed ?? this.#picked),
+      this.#picked !== undefined && h("button", { type: "button" }, "Follow the latest step"));
   }
 
   /** Keeps a chart for each key, with a series for each run. */
