@@ -68,6 +68,9 @@ func (o *serveOptions) newServer(ctx context.Context, listening net.Addr) (*serv
 	if err != nil {
 		return nil, err
 	}
+	if warning := objects.Warning(); warning != "" {
+		config.Logger.Warn(warning)
+	}
 	config.Data, config.Store, config.SnapshotRecords = "", objects, cmp.Or(config.SnapshotRecords, s3SnapshotRecords)
 	if !inFleet {
 		return server.New(config)

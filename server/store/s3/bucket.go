@@ -3,6 +3,8 @@ package s3
 import (
 	"bytes"
 	"context"
+	"crypto/md5" //nolint:gosec // See its use.
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -18,7 +20,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
-	"github.com/aws/smithy-go"
+	"github.com/aws/smithy-go/middleware"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/optstate/optstate/internal/bufpool"
 	"github.com/optstate/optstate/server/store"
@@ -38,6 +41,7 @@ const (
 var (
 	errMissing   = errors.New("no such object")
 	errCondition = errors.New("the condition of a write does not hold")
+	errThrottled = errors.New("it asks for fewer requests")
 	// errUnsent marks the failure of a write that cannot have happened.
 	errUnsent = errors.New("nothing was written")
 )
@@ -49,6 +53,8 @@ type bucket struct {
 	uploads      chan struct{}
 	// marked says that the prefix has the mark of format 2.
 	marked atomic.Bool
+	// needsDigests and gaveVersion are what the answers to writes have shown.
+	needsDigests, gaveVersion atomic.Bool
 }
 
 func (b *bucket) url(key string) string { return Scheme + b.name + "/" + b.prefix + key }
@@ -65,11 +71,7 @@ func statusOf(err error) int {
 
 // classify keeps only the text of the SDK's errors, lest its timeouts pass for those of a client's call.
 func classify(err error) error {
-	var code string
-	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
-		code = refusal.ErrorCode()
-	}
-	switch status := statusOf(err); {
+	switch status, code := statusOf(err), codeOf(err); {
 	case err == nil:
 		return nil
 	case code == "NoSuchBucket":
@@ -82,6 +84,8 @@ func classify(err error) error {
 		return errCondition
 	case status == http.StatusInsufficientStorage || strings.Contains(code, "QuotaExceeded"):
 		return fmt.Errorf("%w: %s", store.ErrFull, err.Error())
+	case wasTurnedAway(err):
+		return fmt.Errorf("%w: %w: %s", store.ErrUnavailable, errThrottled, err.Error())
 	default:
 		return fmt.Errorf("%w: %s", store.ErrUnavailable, err.Error())
 	}
@@ -89,26 +93,47 @@ func classify(err error) error {
 
 // put writes an object and returns its ETag. It replaces only the version with the given ETag, or with none,
 // only creates. Unless an error is errUnsent, the write may have happened, or may yet.
-func (b *bucket) put(key string, data []byte, replaces string) (etag string, err error) {
+func (b *bucket) put(key string, data []byte, replaces string, options ...func(*sdk.Options)) (etag string, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	var tries atomic.Int32
+	var tries, turnedAway atomic.Int32
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { tries.Add(1) }})
-	request := &sdk.PutObjectInput{Bucket: &b.name, Key: new(b.prefix + key), Body: bytes.NewReader(data), IfNoneMatch: new("*")}
-	if replaces == anyVersion {
-		request.IfNoneMatch = nil
-	} else if replaces != "" {
-		request.IfMatch, request.IfNoneMatch = &replaces, nil
+	ctx = context.WithValue(ctx, turnedAwayKey{}, &turnedAway)
+	request := &sdk.PutObjectInput{Bucket: &b.name, Key: new(b.prefix + key), Body: bytes.NewReader(data)}
+	if replaces == "" {
+		request.IfNoneMatch = new("*")
+	} else if replaces != anyVersion {
+		request.IfMatch = &replaces
 	}
-	answer, err := b.client.PutObject(ctx, request)
+	withDigest := b.needsDigests.Load()
+	if withDigest {
+		digest := md5.Sum(data) //nolint:gosec // The protocol asks for it, against accidents.
+		request.ContentMD5 = new(base64.StdEncoding.EncodeToString(digest[:]))
+	}
+	answer, err := b.client.PutObject(ctx, request, options...)
 	if err == nil {
+		if version := aws.ToString(answer.VersionId); version != "" && version != "null" {
+			b.gaveVersion.Store(true)
+		}
 		return aws.ToString(answer.ETag), nil
 	}
-	status := statusOf(err)
-	if refused := status/100 == 4 || status == http.StatusInsufficientStorage; tries.Load() == 0 || tries.Load() == 1 && refused {
+	if !withDigest && asksForDigest(err) {
+		b.needsDigests.Store(true)
+		return b.put(key, data, replaces, options...)
+	}
+	status, heard := statusOf(err), tries.Load()-turnedAway.Load()
+	refused := status/100 == 4 && !isTooSoon(err) || status == http.StatusInsufficientStorage
+	if heard <= 0 || heard == 1 && refused {
 		return "", fmt.Errorf("%w (%w)", classify(err), errUnsent)
 	}
 	return "", classify(err)
+}
+
+// asksForDigest reports whether a write was refused for lack of a checksum, as in a bucket with Object Lock. Others
+// are spared the cost of MD5.
+func asksForDigest(err error) bool {
+	text := strings.ToLower(err.Error())
+	return statusOf(err) == http.StatusBadRequest && (strings.Contains(text, "md5") || strings.Contains(text, "checksum"))
 }
 
 // get returns an object, or its last bytes if suffix is not 0, in a buffer of bufpool.
@@ -230,7 +255,7 @@ func (b *bucket) remove(keys []string) error {
 			request.Delete.Objects = append(request.Delete.Objects, types.ObjectIdentifier{Key: new(b.prefix + key)})
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
-		answer, err := b.client.DeleteObjects(ctx, request)
+		answer, err := b.client.DeleteObjects(ctx, request, sdk.WithAPIOptions(useContentMD5))
 		cancel()
 		if err == nil && len(answer.Errors) > 0 {
 			err = fmt.Errorf("deleting %s: %s", aws.ToString(answer.Errors[0].Key), aws.ToString(answer.Errors[0].Message))
@@ -240,6 +265,13 @@ func (b *bucket) remove(keys []string) error {
 		}
 	}
 	return nil
+}
+
+// useContentMD5 gives a deletion the checksum that every store knows, in place of the SDK's newer ones.
+func useContentMD5(stack *middleware.Stack) error {
+	_, setupErr := stack.Initialize.Remove("AWSChecksum:SetupInputContext")
+	_, computeErr := stack.Finalize.Remove("AWSChecksum:ComputeInputPayloadChecksum")
+	return errors.Join(setupErr, computeErr, smithyhttp.AddContentChecksumMiddleware(stack))
 }
 
 func (b *bucket) damage(key, cause string) error {

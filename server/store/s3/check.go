@@ -1,11 +1,17 @@
 package s3
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"sync"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 )
 
 var anyFormatDir = regexp.MustCompile(`^v[0-9]+/$`)
@@ -52,14 +58,40 @@ func (b *bucket) checkConditions(key string) error {
 	return err
 }
 
+// givingWay does not repeat a write that came too soon after another.
+func givingWay(o *sdk.Options) { o.Retryer = impatient{o.Retryer.(aws.RetryerV2)} }
+
+type impatient struct{ aws.RetryerV2 }
+
+func (r impatient) IsErrorRetryable(err error) bool {
+	return !isTooSoon(err) && r.RetryerV2.IsErrorRetryable(err)
+}
+
+// keepsVersions follows check. Some stores without versioning number their writes too, so it asks first.
+func (b *bucket) keepsVersions() bool {
+	ctx, cancel := context.WithTimeout(context.Background(), answerTimeout)
+	defer cancel()
+	answer, err := b.client.GetBucketVersioning(ctx, &sdk.GetBucketVersioningInput{Bucket: &b.name})
+	if err != nil {
+		return b.gaveVersion.Load()
+	}
+	return answer.Status == types.BucketVersioningStatusEnabled
+}
+
 // race makes several writes at once under a condition that can hold for one, and returns the winner's ETag.
 func (b *bucket) race(key, replaces, condition string) (string, error) {
-	var errs [4]error
+	errs := make([]error, 4)
 	var racers sync.WaitGroup
 	for i := range errs {
-		racers.Go(func() { _, errs[i] = b.put(key, []byte(rand.Text()), replaces) })
+		racers.Go(func() { _, errs[i] = b.put(key, []byte(rand.Text()), replaces, givingWay) })
 	}
 	racers.Wait()
+	// A store that lets only one write through at a time has no races, and shows its hand to two in turn.
+	errs = slices.DeleteFunc(errs, func(err error) bool { return errors.Is(err, errThrottled) })
+	for len(errs) < 2 {
+		_, err := b.put(key, []byte(rand.Text()), replaces)
+		errs = append(errs, err)
+	}
 	winners := 0
 	for _, err := range errs {
 		if err == nil {

@@ -11,8 +11,6 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/aws/ratelimit"
-	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
 	"github.com/aws/aws-sdk-go-v2/feature/ec2/imds"
@@ -58,7 +56,7 @@ func Open(ctx context.Context, location string, options ...func(*config.LoadOpti
 	if err := b.check(); err != nil {
 		return nil, fmt.Errorf("cannot use %s: %w", location, err)
 	}
-	return &Store{bucket: b}, nil
+	return &Store{bucket: b, versioned: b.keepsVersions()}, nil
 }
 
 func newClient(ctx context.Context, options []func(*config.LoadOptions) error) (*sdk.Client, error) {
@@ -74,12 +72,7 @@ func newClient(ctx context.Context, options []func(*config.LoadOptions) error) (
 		// Objects carry checksums of their own, and the SDK's are not understood everywhere.
 		config.WithRequestChecksumCalculation(aws.RequestChecksumCalculationWhenRequired),
 		config.WithResponseChecksumValidation(aws.ResponseChecksumValidationWhenRequired),
-		config.WithRetryer(func() aws.Retryer {
-			return retry.NewStandard(func(o *retry.StandardOptions) {
-				o.RateLimiter = ratelimit.None
-				o.Backoff = retry.BackoffDelayerFunc(func(try int, _ error) (time.Duration, error) { return pause(try), nil })
-			})
-		}),
+		config.WithRetryer(newRetryer),
 		config.WithHTTPClient(awshttp.NewBuildableClient().
 			WithDialerOptions(func(d *net.Dialer) { d.Timeout = dialTimeout }).
 			WithTransportOptions(func(t *http.Transport) {
@@ -98,5 +91,3 @@ func newClient(ctx context.Context, options []func(*config.LoadOptions) error) (
 		o.ContinueHeaderThresholdBytes = -1    // It would cost each part a round trip.
 	}), nil
 }
-
-func pause(try int) time.Duration { return time.Duration(try*try) * 50 * time.Millisecond }

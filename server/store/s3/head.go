@@ -124,6 +124,8 @@ func (l *sessionLog) replaceHead(object []byte, replaces string, revision uint64
 		time.Sleep(pause(try))
 		if etag, err = l.bucket.put(headsDir+l.name, object, replaces); err == nil {
 			return etag, nil
+		} else if errors.Is(err, errThrottled) && errors.Is(err, errUnsent) { // It has been waited for long enough.
+			return "", err
 		}
 		switch stored, etag, readErr := l.readHead(); {
 		case readErr != nil:

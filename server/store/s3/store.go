@@ -18,12 +18,24 @@ const (
 )
 
 // Store is a prefix of a bucket. Its logs are store.SharedLogs.
-type Store struct{ bucket *bucket }
+type Store struct {
+	bucket    *bucket
+	versioned bool
+}
 
 var _ store.SharedStore = (*Store)(nil)
 
 // Location returns the store's URL, in one spelling for all that mean it.
 func (s *Store) Location() string { return s.bucket.url("") }
+
+// Warning returns what an operator should hear about the bucket at start-up, or nothing.
+func (s *Store) Warning() string {
+	if !s.versioned {
+		return ""
+	}
+	return "the bucket " + s.bucket.name + " keeps old versions, so pruning and deleting sessions frees nothing; " +
+		"suspend its versioning, or add a lifecycle rule that expires noncurrent versions and delete markers"
+}
 
 func (s *Store) newLog(name string) (*sessionLog, error) {
 	if name == "" || name[0] == '.' || strings.Contains(name, "/") {
