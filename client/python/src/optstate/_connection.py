@@ -101,10 +101,11 @@ class _Tries:
     """How long the server may stay away."""
     in_doubt: bool
     """Some try may have been applied."""
+    quiet: bool
+    """An outage has been logged, or need not be."""
     away_since: float | None = None
     pause: float = 0.0
     hops: int = 0
-    logged: bool = False
 
 
 class Connection:
@@ -186,7 +187,7 @@ class Connection:
 
         `in_doubt` says that an earlier call may have applied the same request.
         """
-        tries = _Tries(self._retry_for if retry_for is None else retry_for, in_doubt)
+        tries = _Tries(self._retry_for if retry_for is None else retry_for, in_doubt, quiet=retry_for is not None)
         try:
             while True:
                 self._check_usable()
@@ -226,8 +227,8 @@ class Connection:
             raise error
         if away >= tries.seconds:
             raise errors.Unavailable(f"no answer from a server at {self.address} for {tries.seconds:g} s ({error})")
-        if away >= _QUIET_SECONDS and not tries.logged:
-            tries.logged = True
+        if away >= _QUIET_SECONDS and not tries.quiet:
+            tries.quiet = True
             _log.warning("waiting up to %g s for the server at %s (%s)", tries.seconds, self.address, error)
         if self.server:
             self.server.ensure_running()

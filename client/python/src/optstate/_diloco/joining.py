@@ -68,8 +68,10 @@ def _take_settings(options: dict[str, Any], wire: Any, plan: Plan) -> tuple[sess
 def _take_state(options: dict[str, Any], model: Declaration) -> State:
     """Leaves the hyperparameters in the options, with the paper's as their defaults."""
     rule = options.pop("rule", "sgd")
-    for group in options.pop("groups", ())[:1]:
-        options.update(group)
+    group, *others = options.pop("groups", None) or [{}]
+    if others:
+        raise InvalidArgument("DiLoCo's outer optimizer has one group; give its hyperparameters as keywords")
+    options.update(group)
     if rule == "sgd":
         options.update({"lr": 0.7, "momentum": 0.9, "nesterov": bool(options.get("momentum", True))} | options)
     return State(model.parameters, model.buffers, rule, velocity=dict(options.pop("velocity", None) or {}))

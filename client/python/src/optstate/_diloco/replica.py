@@ -25,7 +25,7 @@ from optstate._diloco.place import Place, read_worker, write_worker
 from optstate._diloco.plan import Plan
 from optstate._records import Takeover
 from optstate._round_records import Round
-from optstate._saves.companion import SaveNow
+from optstate._saves.companion import Accompanied
 from optstate._worker import Worker
 
 _log = logging.getLogger("optstate")
@@ -36,8 +36,7 @@ class Replica:
 
     def __init__(self, model: Model, plan: Plan, on_wait: Callable[[Round], object] | None) -> None:
         self.model, self.plan, self.on_wait = model, plan, on_wait
-        self.save_now: SaveNow | None = None
-        """Set if a Run keeps the worker."""
+        self.run: Accompanied | None = None
         self.place = Place()
         self.takeover: Takeover | None = None
         self.start: Mapping[str, Array] = {}
@@ -60,17 +59,27 @@ class Replica:
     def fragment(self) -> int:
         return self.place.step % self.plan.fragments
 
-    def join(self, open_session: Callable[[], Worker]) -> None:
+    def join(self, open_session: Callable[[], Worker], run: Accompanied | None) -> None:
+        """Gives the model the session's weights, or lets a Run go on with the worker that it has kept."""
+
         def lead() -> Takeover | None:
             self._session = session = open_session()
             if len(session.fragments) != self.plan.fragments:
-                session.close()
                 raise errors.ResumeMismatch(
                     f"session {session.name!r} has fragments={len(session.fragments)}, not {self.plan.fragments}"
                 )
             return session.takeover
 
-        self.takeover = self.model.lead(lead)
+        self.run = run
+        try:
+            self.takeover = self.model.lead(lead)
+            if run:
+                run._accompany(self)
+            else:
+                self.begin()
+        except BaseException:  # The caller gets no worker to close, and rounds would wait for this one.
+            self.close(waits=False)
+            raise
 
     def begin(self) -> None:
         """Starts afresh from the weights that the session's handle has."""
@@ -86,7 +95,7 @@ class Replica:
     def count_step(self) -> None:
         """Follows an inner step."""
         place = self.place
-        if self.save_now and self._in_iteration and place.due:
+        if self.run and self._in_iteration and place.due:
             raise errors.Unsupported(
                 "a contribution is due, but it leaves only at the end of one of the Run's iterations; take each step "
                 "in the Run's batches(), steps() or cycle(), or call its commit() after it"
@@ -98,12 +107,12 @@ class Replica:
             self._land()
         if self.place.packed_at is None:
             self.place.due = self._is_due()
-        if not self.save_now:
+        if not self.run:
             self.end_iteration()
 
     def sync(self) -> None:
         self.place.finishing = True
-        if not (self.save_now and self._in_iteration):
+        if not (self.run and self._in_iteration):
             self.end_iteration()
 
     def end_iteration(self) -> None:
@@ -175,7 +184,7 @@ class Replica:
             if place.packed_at is None:  # Otherwise the Run has brought it back.
                 self.model.lead(self._pack)
                 place.packed_at, place.due, place.metrics = place.steps, False, {}
-                durable = self.save_now() if self.save_now else None
+                durable = self.run._save_now() if self.run else None
             if parcel := self._parcel:
                 self._flight = Flight(lambda: self._exchange(parcel, place, durable), background=background)
             self._launched = True

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-SaveNow = Callable[[], Callable[[], object]]
-"""Starts a save of the iteration that has just ended. What it returns waits, on any thread, until that is durable."""
-
 
 class Companion(Protocol):
     """Every rank makes the same calls. `resume` and `end_iteration` may change the model's weights, and may save."""
@@ -17,3 +14,13 @@ class Companion(Protocol):
         """Follows each time that the script's state is put back. `state` is empty if the save has none."""
 
     def end_iteration(self) -> None: ...
+
+
+class Accompanied(Protocol):
+    """A framework's Run."""
+
+    def _accompany(self, companion: Companion) -> None:
+        """Keeps a companion from now on, and calls its `resume`."""
+
+    def _save_now(self) -> Callable[[], object]:
+        """Starts a save of the iteration that has just ended. Any thread can call the result to wait for it."""

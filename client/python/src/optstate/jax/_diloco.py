@@ -60,12 +60,7 @@ class DiLoCo(Front):
         self._replica = Replica(self._model, plan, on_wait)
         self._start_was_read = run is not None  # A Run makes sure of that itself.
         options |= {"workers": workers, "resume": resume}
-        self._replica.join(lambda: join(client, session, worker, self._model.declare(), plan, options))
-        if run is None:
-            self._replica.begin()
-        else:
-            self._replica.save_now = run._save_now
-            run._accompany(self._replica)
+        self._replica.join(lambda: join(client, session, worker, self._model.declare(), plan, options), run)
 
     @property
     def parameters(self) -> Any:

@@ -84,8 +84,7 @@ class DiLoCo(Front, torch.optim.Optimizer):
         self._replica = Replica(self._model, plan, on_wait)
         self._untouched = True
         options |= {"workers": workers, "resume": resume}
-        self._replica.join(lambda: join(client, session, worker, self._model.declare(), plan, options))
-        self._replica.begin()
+        self._replica.join(lambda: join(client, session, worker, self._model.declare(), plan, options), None)
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner":
