@@ -185,7 +185,8 @@ func (p *plan) thinned() []uint64 {
 			if i < 0 {
 				break
 			}
-			drop, line = line[i].seq, slices.Delete(line, i, i+1)
+			drop = line[i].seq
+			line = slices.Delete(line, i, i+1)
 		}
 		bytes -= optional[drop]
 		delete(optional, drop)

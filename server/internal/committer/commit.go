@@ -103,10 +103,14 @@ func (s *Session) writeBase(from archive.Version, note *ledger.Note) (*archive.V
 
 // startFrom commits a version as a base, and makes its state the current one.
 func (s *Session) startFrom(from archive.Version, note *ledger.Note) error {
+	if s.unsealed != 0 {
+		from.Ledger = from.Ledger.WithPinsMoved(s.unsealed, s.archive.Log().Last()+1)
+	}
 	base, err := s.writeBase(from, note)
 	if err != nil {
 		return err
 	}
+	s.unsealed = 0
 	s.resetBacklog(archive.Backlog{})
 	s.publish(&View{Version: *base})
 	return nil

@@ -143,7 +143,7 @@ func (c *change) applyRetention(newBudget bool) error {
 	c.releaseTurn()
 	view := c.view.Load()
 	retention := view.Retention()
-	isOversized := func() bool { return c.archive.LogBytes() > max(retention.Bytes, retention.StateBytes, smallLog) }
+	isOversized := func() bool { return c.archive.LogBytes() > max(retention.Bytes, retention.StateBytes, smallLog/4) }
 	compact := newBudget && view.Ledger.GetSettings().GetRetention().GetSnapshots() <= 1 && isOversized()
 	if compact {
 		retention.Snapshots = 1

@@ -69,6 +69,8 @@ type Session struct {
 	// The turn guards the rest.
 	backlog backlog
 	pending *pendingBase
+	// unsealed is a record that was loaded but may not be durable, until a base of its state supersedes it.
+	unsealed uint64
 	// confirmed is when a step last had the store asked whether the session is still ours.
 	confirmed time.Time
 }
@@ -200,6 +202,9 @@ func (s *Session) load() error {
 		cause := fmt.Sprintf("a crash lost the steps after step %d, which were not checkpointed", found.State.Step)
 		ledger.ReplaceState(note, cause, nil)
 		note.Unsaved = new(false)
+	}
+	if tail.Unsealed {
+		s.unsealed = found.Seq
 	}
 	// What was replayed is served only once it is durable, but a full disk must not stop reads.
 	if tail.Unsealed || found.Ledger.GetUnsaved() {

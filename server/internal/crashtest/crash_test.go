@@ -30,6 +30,7 @@ type trial struct {
 	Fault     simdisk.Fault
 	PowerLoss bool
 	SkipSync  string
+	Workload  func(size int) []action
 }
 
 // execution is a trial in progress.
@@ -52,7 +53,7 @@ func (t trial) run() (*execution, error) {
 	e.disk.Plan(t.Operation, t.Fault)
 	err := e.recover()
 	sinceFault := 0
-	for i, a := range workload(t.Size) {
+	for i, a := range t.Workload(t.Size) {
 		// What a fault leaves behind shows within a few requests.
 		if t.Operation > 0 && (e.crashes > 0 || !e.disk.Pending()) {
 			sinceFault++
@@ -217,11 +218,16 @@ func (e *execution) sealed() (model, error) {
 
 // trials returns one for every operation of the workload and every kind of fault.
 func trials(t *testing.T, seed uint64, size int) (all []trial, syncSites []string) {
-	clean, err := trial{Seed: seed, Size: size}.run()
+	return trialsOf(t, trial{Seed: seed, Size: size, Workload: workload})
+}
+
+func trialsOf(t *testing.T, faultless trial) (all []trial, syncSites []string) {
+	clean, err := faultless.run()
 	require.NoError(t, err)
 	for operation := 1; operation <= clean.disk.Changes(); operation++ {
 		for _, kind := range []trial{{Fault: simdisk.Halt, PowerLoss: true}, {Fault: simdisk.Halt}, {Fault: simdisk.IOError}, {Fault: simdisk.NoSpace, PowerLoss: true}} {
-			kind.Seed, kind.Size, kind.Operation = seed, size, operation
+			kind.Seed, kind.Size, kind.Workload = faultless.Seed, faultless.Size, faultless.Workload
+			kind.Operation = operation
 			all = append(all, kind)
 		}
 	}

@@ -45,6 +45,8 @@ type run struct {
 	checkpoints map[string]point
 	// saved is how much of past survives a crash, or 0 if all does.
 	saved int
+	// iterates says that not every step ends an iteration.
+	iterates bool
 }
 
 func (r run) now() point { return r.past[len(r.past)-1] }

@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/tensor"
 	"github.com/optstate/optstate/server/internal/committer"
+	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/scratch"
 	"github.com/optstate/optstate/server/internal/state"
@@ -113,6 +115,27 @@ func (p process) observe() (model, error) {
 	return seen, nil
 }
 
+// checkSummaries requires one for each step that led to the current state, with that step's displacement.
+func (p process) checkSummaries(name string, r run) error {
+	return p.with(name, func(s *committer.Session) error {
+		for i, at := range r.past[1:] {
+			listed, err := s.Steps(ctx, &pb.ListStepsRequest{After: new(uint64(i)), Limit: 1})
+			if err != nil {
+				return err
+			}
+			squares := 0.0
+			for _, v := range at.V {
+				squares += v * v
+			}
+			if len(listed) == 0 || listed[0].GetPosition().GetStep() != at.Step ||
+				math.Abs(listed[0].GetDisplacementNorm()-math.Sqrt(squares)) > 1e-4*math.Sqrt(squares) {
+				return fmt.Errorf("the summary of step %d of %s is missing or wrong", at.Step, name)
+			}
+		}
+		return nil
+	})
+}
+
 // checkHistory reads every step that is said to be kept, and verifies every file.
 func (p process) checkHistory(want model) error {
 	for name, r := range want {
@@ -123,12 +146,17 @@ func (p process) checkHistory(want model) error {
 		for _, kept := range described.GetKept() {
 			for step := kept.GetFirst(); step <= kept.GetLast(); step++ {
 				got, err := p.read(name, atStep(step))
-				if err != nil {
+				if r.iterates && step%iteration != 0 && fault.Has(err, pb.Reason_REASON_STEP_NOT_KEPT) {
+					continue
+				} else if err != nil {
 					return err
 				} else if !got.equal(r.past[step]) {
 					return fmt.Errorf("step %d of %s reads back wrong", step, name)
 				}
 			}
+		}
+		if err := p.checkSummaries(name, r); err != nil {
+			return err
 		}
 		if report, err := p.verify(name); err != nil {
 			return err

@@ -45,8 +45,13 @@ func edit(name string, change func(r run, number uint64) run) func(model, uint64
 
 // seed creates a session, or finds that the same request has.
 func (p process) seed(name string, request *ledger.Request, settings *pb.Settings, build func(*state.Pool) (*state.State, error)) error {
+	return p.seedWith(name, &committer.Seed{Request: request, Settings: settings, Cause: "creation"}, build)
+}
+
+// seedWith is seed for a build that adds to the seed.
+func (p process) seedWith(name string, seed *committer.Seed, build func(*state.Pool) (*state.State, error)) error {
 	err := p.with(name, func(r *committer.Session) error {
-		applied, err := r.Applied(ctx, request.GetId())
+		applied, err := r.Applied(ctx, seed.Request.GetId())
 		if err == nil && !applied {
 			return fmt.Errorf("%s exists, without its receipt", name)
 		}
@@ -56,13 +61,13 @@ func (p process) seed(name string, request *ledger.Request, settings *pb.Setting
 		return err
 	}
 	memory := p.NewMemory()
-	state, err := build(memory.Pool)
+	seed.State, err = build(memory.Pool)
 	if err != nil {
 		return err
 	}
-	defer state.Release()
-	settings.Retention = &pb.Retention{Bytes: new(uint64(0))}
-	entry, err := p.Create(ctx, name, committer.Seed{State: state, Request: request, Settings: settings, Cause: "creation"}, memory)
+	defer seed.State.Release()
+	seed.Settings.Retention = &pb.Retention{Bytes: new(uint64(0))}
+	entry, err := p.Create(ctx, name, *seed, memory)
 	if err == nil {
 		entry.Release()
 	}
@@ -97,8 +102,15 @@ func (p process) step(name string, from uint64, request *ledger.Request, gradien
 }
 
 func stepRun(r *committer.Session, from uint64, request *ledger.Request, gradient []float64) error {
+	return stepWith(r, committer.Claim{From: &pb.Position{Step: from}}, &pb.StepSummary{}, request, gradient)
+}
+
+func stepWith(
+	r *committer.Session, claim committer.Claim, summary *pb.StepSummary, request *ledger.Request, gradient []float64,
+) error {
 	var result *committer.Result
-	s, err := r.Begin(ctx, committer.Claim{ID: request.GetId(), From: &pb.Position{Step: from}, Edit: &state.Edit{}})
+	claim.ID, claim.Edit = request.GetId(), &state.Edit{}
+	s, err := r.Begin(ctx, claim)
 	if errors.Is(err, committer.ErrRepeat) {
 		result, err = r.Repeat(ctx, request)
 	} else if err == nil {
@@ -109,7 +121,7 @@ func stepRun(r *committer.Session, from uint64, request *ledger.Request, gradien
 				return err
 			}
 		}
-		result, err = s.Commit(&ledger.Note{Requests: []*ledger.Request{request}, Summary: &pb.StepSummary{}})
+		result, err = s.Commit(&ledger.Note{Requests: []*ledger.Request{request}, Summary: summary})
 	}
 	if err == nil {
 		result.State.Release()
@@ -180,13 +192,15 @@ func restore(name, checkpoint string) action {
 
 func fork(parent, checkpoint, name string) action {
 	return action{"fork " + name, func(p process, _ model, request *ledger.Request) error {
-		return p.seed(name, request, &pb.Settings{}, func(pool *state.Pool) (state *state.State, err error) {
+		seed := &committer.Seed{Request: request, Settings: &pb.Settings{}, Cause: "fork"}
+		return p.seedWith(name, seed, func(pool *state.Pool) (state *state.State, err error) {
 			err = p.with(parent, func(r *committer.Session) error {
 				view, err := r.Read(ctx, atCheckpoint(checkpoint))
 				if err != nil {
 					return err
 				}
 				defer view.State.Release()
+				seed.Past = r.PastOf(view)
 				state, err = view.State.Derive(pool, nil)
 				return err
 			})

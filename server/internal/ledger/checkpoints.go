@@ -50,6 +50,18 @@ func (l *Ledger) Pins() []uint64 {
 	return slices.Compact(pins)
 }
 
+// WithPinsMoved returns the ledger in which nothing needs an entry any more, since a later one has its state.
+func (l *Ledger) WithPinsMoved(from, to uint64) *Ledger {
+	next := l.WithoutSaves([]uint64{from}).shallowCopy()
+	next.Checkpoints = slices.Clone(l.GetCheckpoints())
+	for i, pinned := range l.GetCheckpoints() {
+		if pinned.GetSeq() == from {
+			next.Checkpoints[i] = &storagev1.Checkpoint{Checkpoint: pinned.GetCheckpoint(), Seq: to}
+		}
+	}
+	return next
+}
+
 // AddCheckpoint makes a note name a state.
 func AddCheckpoint(note *Note, name string, at *Mark) *pb.Checkpoint {
 	checkpoint := &pb.Checkpoint{Name: name, Step: at.GetStep(), CreateTime: note.GetSummary().GetTime()}
