@@ -2,6 +2,7 @@ package server_test
 
 import (
 	"bytes"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -11,6 +12,7 @@ import (
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/clustertest"
+	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/server"
 	"github.com/optstate/optstate/server/store/s3"
 )
@@ -183,4 +185,35 @@ func TestAnyNodeWritesAndReadsShardsOnS3(t *testing.T) {
 	owner.requireSaved("fork", nil, large)
 	assert.Empty(t, owner.verify("fork").GetProblems())
 	assert.Empty(t, values())
+}
+
+// A model of 70B parameters has about as many shards on 64 ranks. Long names make up for their lack of blocks.
+func TestAManifestMayOutgrowAFrame(t *testing.T) {
+	if !servertest.Long() {
+		t.Skip("it takes several seconds")
+	}
+	const ranks, tensors = 64, 2200
+	h := start(t, server.Config{})
+	h.createSaved("run", nil)
+	name := func(i int) string { return fmt.Sprintf("%0220d", i) }
+	ticket := h.ticket("run")
+	var contributions []string
+	for rank := range uint64(ranks) {
+		request := &pb.SaveRequest{Header: &pb.SaveHeader{Session: "run", Ticket: ticket, Contribute: true}, Commit: &pb.SaveCommit{}}
+		for i := range tensors {
+			shard := byteTensor(name(i), make([]byte, ranks))
+			shard.Shard = &pb.Box{Offsets: []uint64{rank}, Sizes: []uint64{1}}
+			request.Tensors, request.Data = append(request.Tensors, shard), append(request.Data, byte(rank))
+		}
+		response, err := h.trySave(request)
+		require.NoError(t, err)
+		contributions = append(contributions, response.GetContribution())
+	}
+	require.NoError(t, h.commitShards(ticket, 1, contributions...))
+	h.restart()
+	assert.Empty(t, h.verify("run").GetProblems())
+	_, got, err := h.tryRead(&pb.LoadRequest{Session: "run", Reads: []*pb.Read{{Tensor: name(7), Box: &pb.Box{Offsets: []uint64{61}, Sizes: []uint64{3}}}}})
+	require.NoError(t, err)
+	assert.Equal(t, []byte{61, 62, 63}, got)
+	assert.Greater(t, h.show("run").GetStoredBytes(), uint64(32<<20))
 }

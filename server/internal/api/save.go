@@ -12,7 +12,6 @@ import (
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/parts"
-	"github.com/optstate/optstate/server/internal/registry"
 	"github.com/optstate/optstate/server/internal/saveio"
 	"github.com/optstate/optstate/server/internal/state"
 	"github.com/optstate/optstate/server/internal/stepio"
@@ -145,14 +144,14 @@ func (s *Service) contributeToSave(
 	ctx context.Context, in *saveio.Saves, header *pb.SaveHeader,
 ) (*pb.SaveResponse_Contribution, error) {
 	answer := &pb.SaveResponse_Contribution{}
-	return answer, s.underTicket(ctx, header, func(pool *state.Pool, base *state.State, _ *pb.Position) error {
-		writer, err := pool.Shelf.NewContributor(header.GetTicket(), base.Values)
+	return answer, s.underTicket(ctx, header, func(t *ticketed) error {
+		writer, err := t.pool.Shelf.NewContributor(header.GetTicket(), t.state.Values)
 		if err != nil {
 			return err
 		}
 		defer writer.Close()
 		refuseMetrics := func(*pb.MetricSeries) error { return errOnlyTensors }
-		commit, err := in.Receive(writer, pool.AdmitSaved, refuseMetrics)
+		commit, err := in.Receive(writer, t.pool.AdmitSaved, refuseMetrics)
 		if err != nil {
 			return err
 		} else if proto.Size(commit) > 0 {
@@ -164,35 +163,6 @@ func (s *Service) contributeToSave(
 }
 
 var errOnlyTensors = fault.Invalid("a contribution holds only tensors; the process that commits sends the rest")
-
-type ticketRequest interface {
-	GetSession() string
-	GetTicket() string
-}
-
-// underTicket runs use on the state for which a ticket was issued, without taking the session from its owner.
-func (s *Service) underTicket(
-	ctx context.Context, request ticketRequest, use func(*state.Pool, *state.State, *pb.Position) error,
-) error {
-	return s.sessions.Visit(ctx, request.GetSession(), func(pool *state.Pool) error {
-		ticket, err := pool.Shelf.ReadTicket(request.GetTicket())
-		if err != nil {
-			return err
-		}
-		held, err := pool.OpenSaved(ticket.GetManifest(), ticket.GetState().GetExtra(), ticket.GetState().GetGroups())
-		if err != nil {
-			return err
-		}
-		defer held.Release()
-		return pool.Shelf.ExplainUnder(request.GetTicket(), use(pool, held, ticket.GetPosition()))
-	})
-}
-
-func (s *Service) GetTicket(ctx context.Context, request *pb.GetTicketRequest) (*pb.GetTicketResponse, error) {
-	return with(ctx, s, request, func(entry *registry.Entry) (*pb.GetTicketResponse, error) {
-		return entry.Run.Ticket(ctx)
-	})
-}
 
 // Load describes a saved state, and then serves reads from it until the client ends the stream.
 func (s *Service) Load(call pb.OptimizerService_LoadServer) error {
@@ -207,9 +177,7 @@ func (s *Service) Load(call pb.OptimizerService_LoadServer) error {
 		if first.GetAt() != nil {
 			return fault.Invalid("a ticket names its own state; leave out either the ticket or the point")
 		}
-		return s.underTicket(ctx, first, func(_ *state.Pool, held *state.State, at *pb.Position) error {
-			return saveio.ServeLoad(call, first, held, at)
-		})
+		return s.underTicket(ctx, first, func(t *ticketed) error { return saveio.ServeLoad(call, first, t.state, t.position) })
 	}
 	return s.reading(ctx, first, first.GetAt(), func(kept found) error {
 		if !kept.State.IsSaved() {

@@ -12,6 +12,7 @@ import (
 type Service struct {
 	pb.UnimplementedOptimizerServiceServer
 	sessions *registry.Registry
+	tickets  tickets
 	peers    *Peers
 	stopping <-chan struct{}
 	stepped  func(header *pb.StepHeader, began time.Time)

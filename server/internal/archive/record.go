@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -18,8 +19,12 @@ import (
 // Any other record is only a Note. A piece's label is its tensor's index, its slot and its offset.
 const pieceLabelSize = 16
 
-// maxEditBytes is what the stores take in one frame. Only the harness state of a large round comes near it.
-const maxEditBytes = 32 << 20
+// maxEditBytes is what the stores take in one frame. The harness state of a large round comes near it. A manifest may
+// pass it, and then all of its frames but the last have the continuedLabel.
+const (
+	maxEditBytes   = 32 << 20
+	continuedLabel = "+"
+)
 
 var le = binary.LittleEndian
 
@@ -47,7 +52,7 @@ func (a *Archive) BeginEdit(edit *state.Edit) (*Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(encoded) > maxEditBytes {
+	if len(encoded) > maxEditBytes && edit.GetSave() == nil {
 		return nil, fault.Limit("the harness state of the round's workers takes %d bytes together, and the limit is %d; "+
 			"send less of it with each contribution", len(encoded), maxEditBytes)
 	}
@@ -55,11 +60,19 @@ func (a *Archive) BeginEdit(edit *state.Edit) (*Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := record.writer.Write(nil, encoded); err != nil {
-		record.Abort()
-		return nil, err
-	}
 	record.Bytes = int64(len(encoded))
+	for more := true; more; {
+		frame, label := encoded[:min(len(encoded), maxEditBytes)], ""
+		encoded = encoded[len(frame):]
+		more = len(encoded) > 0
+		if more {
+			label = continuedLabel
+		}
+		if err := record.writer.Write([]byte(label), frame); err != nil {
+			record.Abort()
+			return nil, err
+		}
+	}
 	return record, nil
 }
 
@@ -86,10 +99,16 @@ func (r *Record) Abort() { r.writer.Abort() }
 
 // readEdit returns nil if the record does not change the state.
 func readEdit(record store.Record) (*state.Edit, error) {
-	_, data, err := record.Next()
+	label, data, err := record.Next()
 	if errors.Is(err, io.EOF) {
 		return nil, nil
-	} else if err != nil {
+	}
+	for err == nil && string(label) == continuedLabel {
+		earlier := slices.Clone(data)
+		label, data, err = record.Next()
+		data = append(earlier, data...)
+	}
+	if err != nil {
 		return nil, err
 	}
 	edit := &state.Edit{}

@@ -17,7 +17,7 @@ const (
 	blockBytes   = wire.SavedBlockBytes
 	checksumSize = 16
 	maxRank      = 32
-	// maxBlocks keeps a manifest well within one frame of a record, and within the server's memory.
+	// maxBlocks bounds a manifest, which is all of a save that the server holds in memory.
 	maxBlocks = 1 << 19
 )
 

@@ -31,6 +31,8 @@ type Values struct {
 	refs    atomic.Int32
 	extents func() *extents
 	content func() string
+	// reusableIfSound is shared by the writers that follow the state.
+	reusableIfSound func() map[checksum]storedBlock
 }
 
 // Tensor is a whole tensor, which may have been saved in shards.
@@ -80,6 +82,7 @@ func (s *Shelf) Open(manifest *Manifest) (*Values, error) {
 		v.packs = append(v.packs, pack.GetName())
 	}
 	v.extents, v.content = sync.OnceValue(v.findExtents), sync.OnceValue(v.hashContent)
+	v.reusableIfSound = sync.OnceValue(func() map[checksum]storedBlock { return v.reusable(nil) })
 	s.pin(v.packs)
 	return v.Retain(), nil
 }

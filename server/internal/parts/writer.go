@@ -87,7 +87,12 @@ func (s *Shelf) newWriter(pack string, base *Values) (*Writer, error) {
 	damaged := maps.Clone(s.damaged)
 	s.mu.Unlock()
 	if base != nil && base.shelf == s {
-		w.base, w.stored = base.Retain(), base.reusable(damaged)
+		w.base = base.Retain()
+		if len(damaged) == 0 {
+			w.stored = base.reusableIfSound()
+		} else {
+			w.stored = base.reusable(damaged)
+		}
 	}
 	return w, nil
 }

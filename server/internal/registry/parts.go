@@ -31,28 +31,26 @@ func (m *Memory) closeUnusedLog() {
 	}
 }
 
-// Visit runs use with a pool that has a session's shelf. On a shared store the session stays with its owner.
-func (g *Registry) Visit(ctx context.Context, name string, use func(*state.Pool) error) error {
+// Visit returns a pool that has a session's shelf, until leave. On a shared store the session stays with its owner.
+func (g *Registry) Visit(ctx context.Context, name string) (pool *state.Pool, leave func(), err error) {
 	shared, isShared := g.Store.(store.SharedStore)
 	if !isShared {
 		entry, err := g.Acquire(ctx, name)
 		if err != nil {
-			return err
+			return nil, nil, err
 		}
-		defer entry.Release()
-		return use(entry.Run.Pool())
+		return entry.Run.Pool(), entry.Release, nil
 	}
 	if err := fault.CheckName("session", name); err != nil {
-		return err
+		return nil, nil, err
 	}
 	objects, err := shared.Objects(name)
 	if errors.Is(err, store.ErrNotFound) {
-		return NotFound(name)
+		return nil, nil, NotFound(name)
 	} else if err != nil {
-		return err
+		return nil, nil, err
 	}
 	memory := g.NewMemory()
-	defer memory.Close()
 	memory.Shelf = parts.Visit(objects)
-	return use(memory.Pool)
+	return memory.Pool, memory.Close, nil
 }

@@ -16,9 +16,6 @@ import (
 // manifestEntry stands in a snapshot of a saved state for all of its tensors.
 const manifestEntry = "optstate/manifest"
 
-// maxManifestBytes is far above what a manifest can take.
-const maxManifestBytes = 256 << 20
-
 func layOutManifest(held *state.State, metadata map[string]string) (*File, error) {
 	manifest, err := proto.Marshal(held.Values.Manifest)
 	if err != nil {
@@ -33,13 +30,11 @@ func layOutManifest(held *state.State, metadata map[string]string) (*File, error
 func loadManifest(r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool) (*state.State, error) {
 	contents := map[string][]byte{}
 	for _, entry := range header.Entries {
-		if entry.Bytes > maxManifestBytes {
-			return nil, fault.Invalid("%.200q is too large for a snapshot of a save", entry.Name)
-		}
-		contents[entry.Name] = make([]byte, entry.Bytes)
-		if _, err := io.ReadFull(r, contents[entry.Name]); err != nil {
+		data, err := io.ReadAll(io.LimitReader(r, entry.Bytes)) // The size has not been checked for damage yet.
+		if err != nil {
 			return nil, fmt.Errorf("reading %.200q: %w", entry.Name, err)
 		}
+		contents[entry.Name] = data
 	}
 	manifest := &parts.Manifest{}
 	if err := proto.Unmarshal(contents[manifestEntry], manifest); err != nil {
