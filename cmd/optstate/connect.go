@@ -137,7 +137,8 @@ func checkDataDirectory(path string, mayBeNew bool) error {
 	})
 	if mayBeNew && len(entries) == 0 && (err == nil || errors.Is(err, os.ErrNotExist)) {
 		return nil
-	} else if errors.Is(err, os.ErrNotExist) {
+	}
+	if errors.Is(err, os.ErrNotExist) {
 		return failf(err, "the data directory %s does not exist", path)
 	} else if err != nil {
 		return err

@@ -30,7 +30,7 @@ func sessionsCommand() *cobra.Command {
 		}
 		listing := object{"sessions": each(sessions, briefly)}
 		if len(quotas) > 0 {
-			listing["quotas"] = each(quotas, func(q *client.Quota) object { return plain(q) })
+			listing["quotas"] = each(quotas, plain)
 		}
 		return in.print(listing, func(p *page) {
 			defer p.quotas(quotas)

@@ -2,6 +2,7 @@ package shards
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -40,7 +41,11 @@ func readIndex(path string) (x index, err error) {
 	if err != nil {
 		return x, err
 	}
-	if err := json.Unmarshal([]byte(text.Decode(contents)), &x); err != nil {
+	decoded := text.Decode(contents)
+	if err := json.Unmarshal([]byte(decoded), &x); err != nil {
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			err = fmt.Errorf("line %d: %w", 1+strings.Count(decoded[:syntax.Offset], "\n"), err)
+		}
 		return x, invalid("%s is not valid as the JSON index of a sharded model: %v", path, err)
 	}
 	if len(x.WeightMap) == 0 {

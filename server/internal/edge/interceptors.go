@@ -8,9 +8,10 @@ import (
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
-	"github.com/optstate/optstate/server/internal/api"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+
+	"github.com/optstate/optstate/server/internal/api"
 )
 
 // interceptors returns the chain, outermost first:

@@ -59,16 +59,17 @@ func (e *Edge) forAllSessions(next http.Handler) http.Handler {
 			token = ""
 		}
 		refuse := func(code int, err error) { http.Error(w, status.Convert(e.toStatus(err)).Message(), code) }
-		if key, err := e.identify(token); err != nil {
+		switch key, err := e.identify(token); {
+		case err != nil:
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, err)
-		} else if key != nil && key.Role == access.Contributor {
+		case key != nil && key.Role == access.Contributor:
 			refuse(http.StatusForbidden,
 				forbidden("token %q has the role contributor, and the metrics need read", key.Name))
-		} else if key != nil && key.Prefix != "" {
+		case key != nil && key.Prefix != "":
 			refuse(http.StatusForbidden, forbidden("token %q covers only some sessions, "+
 				"and the metrics are about all; use one without a prefix", key.Name))
-		} else {
+		default:
 			next.ServeHTTP(w, r)
 		}
 	})
