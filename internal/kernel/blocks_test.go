@@ -20,7 +20,7 @@ func roomFor(elements, bits int) []byte {
 }
 
 // The digests are of what testdata/blocks.py computes, alike in NumPy, PyTorch and JAX.
-func TestBlocksMatchOtherLibraries(t *testing.T) {
+func TestBlockDigestsMatchOtherLibraries(t *testing.T) {
 	values := make([]float32, 5000)
 	for i := range values {
 		values[i] = float32(math.Ldexp(float64(i*i%2039-1019), i/128*6-126))
