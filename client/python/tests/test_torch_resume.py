@@ -185,7 +185,7 @@ def test_a_script_that_keeps_crashing_ends_with_the_same_bits(make, options):
     assert_same(crash_everywhere(make, **options), script(None, 0, **options))
 
 
-def test_a_step_beyond_the_last_commit_stays_in_history(make):
+def test_a_step_beyond_the_last_commit_is_taken_again(make):
     def run(seed, total, crash=False):
         model, rng = network(seed), np.random.default_rng(seed)
         optimizer = make(model, resume=True)
@@ -198,7 +198,7 @@ def test_a_step_beyond_the_last_commit_stays_in_history(make):
 
     run(0, 3, crash=True)
     _, optimizer = run(1, 0)
-    assert (optimizer.step_count, [checkpoint.step for checkpoint in optimizer.session.checkpoints()]) == (2, [3])
+    assert optimizer.step_count == optimizer.session.info().step == 2
     expected, rng = network(), np.random.default_rng(0)
     assert_same(run(2, 5)[0], train(expected, reference(expected), [int(rng.integers(100)) for _ in range(5)]))
 
@@ -222,7 +222,6 @@ def test_override_changes_the_rate_and_keeps_the_rest(make):
 def test_a_loader_that_cannot_be_reproduced_is_refused(make, name):
     optimizer = make(network(), session=name + "-other")
     for loader, message in [
-        (DataLoader(Noisy(), num_workers=1, persistent_workers=True), "persistent_workers"),
         (DataLoader(Noisy(), num_workers=1, in_order=False), "in_order"),
         (enumerate([1]), "enumerate"),
     ]:

@@ -218,7 +218,6 @@ def test_what_is_unsupported_is_refused_by_name(make, client, name):
     for parameters, options, message in [
         (nn.Linear(2, 2, dtype=torch.complex64), {}, "'weight' is torch.complex64"),
         (nn.Linear(2, 2, device="meta"), {}, "'weight' is on the meta"),
-        (nn.LazyLinear(2), {}, "'weight' is not initialized"),
         (network(), {"differentiable": True}, "differentiable"),
     ]:
         with pytest.raises(optstate.Unsupported, match=message):

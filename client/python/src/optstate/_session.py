@@ -216,6 +216,7 @@ class Session(History):
         remove: Iterable[str] = (),
         groups: Sequence[Hyperparameters] = (),
         extra: Any = _UNCHANGED,
+        metrics: Mapping[str, float] | None = None,
         restart: bool = False,
         unfinished: bool = False,
         **hyperparameters: Any,
@@ -224,6 +225,9 @@ class Session(History):
         if self.worker and extra is not _UNCHANGED:
             raise errors.InvalidArgument("a worker's harness state commits with its contribution; give it to step()")
         header = step_pb2.StepHeader(amend=True, restart=bool(restart), unfinished=bool(unfinished))
+        if metrics:
+            with errors.blame("metrics"):
+                header.metrics.update({name: float(value) for name, value in metrics.items()})
         _write_removals(header, remove)
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 
@@ -276,12 +280,16 @@ class Session(History):
         with self._replacing("rewound"):
             self._call("Rewind", id=self._writer.next_id(), to=point)
 
-    def upload(self, state: State, *, if_different: bool = False) -> None:
-        """Replaces the whole state. The old one stays as an automatic checkpoint."""
+    def upload(self, state: State, *, if_different: bool = False, unfinished: bool = False) -> None:
+        """Replaces the whole state. The old one stays as an automatic checkpoint. `unfinished` is as in `step`."""
         message, runs = write_state(state)
         with self._replacing("replaced"):
             first = service_pb2.UploadStateRequest(
-                session=self.name, state=message, id=self._writer.next_id(), if_different=if_different
+                session=self.name,
+                state=message,
+                id=self._writer.next_id(),
+                if_different=if_different,
+                unfinished=unfinished,
             )
             self._connection.upload("UploadState", self.name, lambda: state_messages(first.SerializeToString(), runs))
 

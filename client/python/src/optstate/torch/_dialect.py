@@ -9,13 +9,15 @@ from torch import Tensor
 
 from optstate._state import Hyperparameters, State
 from optstate.errors import ResumeMismatch, Unsupported
-from optstate.torch._tensors import as_tensor, state_type, to_state
+from optstate.torch._tensors import as_tensor, initial_values, state_type, to_state
 
 Group = dict[str, Any]
 Entries = dict[Tensor, dict[str, Any]]
 """The contents of `Optimizer.state`."""
 
 _COMMON_KEYS = ("step", "master", "probe_momentum")
+_SLOT_KEYS = ("momentum_buffer", "velocity", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg", "sum")
+"""Those of all rules. Any other key of an entry is a wrapper's."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Dialect:
     """The attribute of State that each key of a parameter's state stands for."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """The hyperparameter that a key of a group stands for, where the names differ."""
+
+    @property
+    def state_keys(self) -> frozenset[str]:
+        """The keys of a parameter's state that the server keeps."""
+        return frozenset((*_COMMON_KEYS, *_SLOT_KEYS, *self.slots))
 
     def hyperparameters(self, group: Group) -> Hyperparameters:
         for option in ("differentiable", "capturable"):
@@ -57,7 +64,7 @@ class Dialect:
 
     def check_entry(self, name: str, parameter: Tensor, entry: Mapping[str, Any]) -> None:
         for key, value in entry.items():
-            if key not in self.slots and key not in _COMMON_KEYS:
+            if key not in self.slots and key in _SLOT_KEYS:
                 raise ResumeMismatch(f"the state of {name!r} has {key!r}, which rule {self.rule} does not keep")
             if (key in self.slots or key == "master") and value is not None and value.shape != parameter.shape:
                 raise ResumeMismatch(f"{name!r} has shape {tuple(parameter.shape)}, but its {key} {tuple(value.shape)}")
@@ -85,10 +92,11 @@ class Dialect:
 
     def state(self, entries: Entries, parameters: Mapping[str, Tensor]) -> State:
         """Returns the tensors of a session. A parameter without a master has the values in the model."""
-        if entries.keys() - set(parameters.values()):
-            raise Unsupported("optimizer.state has a key that is not one of its parameters, which cannot be stored")
         state = State(rule=self.rule)
         for name, parameter in parameters.items():
+            if torch.nn.parameter.is_lazy(parameter):
+                state.parameters[name] = initial_values(parameter)
+                continue
             entry = entries.get(parameter, {})
             self.check_entry(name, parameter, entry)
             state.parameters[name] = to_state(entry.get("master", parameter), parameter)

@@ -11,30 +11,69 @@ from optstate.torch._tensors import same_bits, to_array
 
 
 class LazyState(MutableMapping[Tensor, dict[str, Any]]):
-    """Downloads the state when it is looked at. Whatever is changed in it goes to the server with the next step."""
+    """Downloads the state when it is looked at. Whatever is changed in it goes to the server with the next step.
 
-    def __init__(self, download: Callable[[], Entries], has_stepped: Callable[[], bool]) -> None:
-        self._download = download
-        self._has_stepped = has_stepped
-        self.forget()
+    What a wrapper such as Lookahead keeps in it, under keys that are not the rule's, stays in this process.
+    """
+
+    def __init__(self, download: Callable[[], Entries], has_stepped: Callable[[], bool], keys: frozenset[str]) -> None:
+        self._download, self._has_stepped, self._keys = download, has_stepped, keys
+        self._entries: Entries | None = None
+        self._stored: Entries | None = None
+        self._foreign: dict[Any, Any] = {}
 
     def forget(self) -> None:
         """Makes this a view of the server's state again."""
-        self._entries: Entries | None = None
-        self._stored: Entries | None = None
+        if self._entries is not None:
+            self._foreign = self.foreign()
+        self._entries = self._stored = None
 
     def replace(self, entries: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        self._entries = defaultdict(dict, {key: _copy(entry) for key, entry in entries.items()})
+        self._entries = defaultdict(dict, {key: self._copy(key, entry) for key, entry in entries.items()})
+
+    def foreign(self) -> dict[Any, Any]:
+        """Returns what is not the rule's."""
+        if self._entries is None:
+            return self._foreign
+        parts = {key: self._part(key, entry, own=False) for key, entry in self._entries.items()}
+        return {key: part for key, part in parts.items() if not isinstance(key, Tensor) or part}
+
+    def set_foreign(self, foreign: dict[Any, Any]) -> None:
+        self._foreign = foreign
+        if self._entries is not None:
+            self._entries = defaultdict(dict, self._own(self._entries))
+            self._add_foreign(self._entries)
 
     def changes(self) -> Entries | None:
-        """Returns the entries if they may not be the server's."""
-        if self._entries is None or (self._stored is not None and _same(self._entries, self._stored)):
+        """Returns the rule's entries if they may not be the server's."""
+        if self._entries is None:
             return None
-        return self._entries
+        own = self._own(self._entries)
+        return None if self._stored is not None and _same(own, self._stored) else own
 
     def is_stored(self, entries: Entries) -> bool:
         """Reports whether these entries are the server's."""
-        return _same(entries, self._fetch())
+        return _same(self._own(entries), self._fetch())
+
+    def _own(self, entries: Entries) -> Entries:
+        return {key: self._part(key, entry, own=True) for key, entry in entries.items() if isinstance(key, Tensor)}
+
+    def _part(self, key: Any, entry: Any, *, own: bool) -> Any:
+        if not isinstance(key, Tensor):
+            return entry
+        return {name: value for name, value in entry.items() if (name in self._keys) == own}
+
+    def _copy(self, key: Any, entry: Any) -> Any:
+        if not isinstance(key, Tensor):
+            return entry
+        return {
+            name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) and name in self._keys else value
+            for name, value in entry.items()
+        }
+
+    def _add_foreign(self, entries: Entries) -> None:
+        for key, entry in self._foreign.items():
+            entries[key] = entries.get(key, {}) | entry if isinstance(key, Tensor) else entry
 
     def _fetch(self) -> Entries:
         if self._stored is None:
@@ -44,7 +83,8 @@ class LazyState(MutableMapping[Tensor, dict[str, Any]]):
     def _loaded(self) -> Entries:
         if self._entries is None:
             self.replace(self._fetch())
-        assert self._entries is not None
+            assert self._entries is not None
+            self._add_foreign(self._entries)
         return self._entries
 
     def __getitem__(self, parameter: Tensor) -> dict[str, Any]:
@@ -73,12 +113,6 @@ class LazyState(MutableMapping[Tensor, dict[str, Any]]):
 
     def __repr__(self) -> str:
         return repr(self._loaded())
-
-
-def _copy(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in entry.items()
-    }
 
 
 def _same(first: Entries, second: Entries) -> bool:

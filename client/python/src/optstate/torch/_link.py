@@ -8,117 +8,106 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from optstate import errors
 from optstate._arrays import Array
-from optstate._client import Client
 from optstate._session import Session
 from optstate._state import Hyperparameters, State
+from optstate.torch._binding import Binding
+from optstate.torch._buffers import Buffers
 from optstate.torch._names import Names
-from optstate.torch._tensors import edits, merge, same_bits, suspects, to_array, to_state, with_edits, write
+from optstate.torch._opening import COMMITTED_AT, DECLARED, Earlier, committed, last_whole
+from optstate.torch._tensors import edits, initial_values, merge, to_state, write
 
 T = TypeVar("T")
 
-COMMITTED_AT = "committed_at"
-"""The key of the harness state that holds the step count of the last whole iteration."""
-
-
-def committed(session: Session) -> dict[str, Any]:
-    """Returns what the last whole iteration recorded, if anything."""
-    extra = session.extra
-    return extra if isinstance(extra, dict) and COMMITTED_AT in extra else {}
-
-
-def _return_to_commit(session: Session) -> None:
-    step = committed(session).get(COMMITTED_AT, session.step_count)
-    if session.step_count > step + 1:
-        warnings.warn(
-            f"session {session.name!r} is at step {session.step_count}, and returns to step {step}, the last that "
-            "batches() or commit() recorded; the later steps stay as an automatic checkpoint",
-            stacklevel=1,
-        )
-    if step != session.step_count:
-        try:
-            session.rewind(step=step)
-        except errors.StepNotKept as error:
-            raise errors.StepNotKept(
-                f"session {session.name!r} last committed a whole iteration at step {step}, which is no longer "
-                f"kept; commit more often or raise keep_bytes ({error})",
-                error.metadata,
-            ) from error
-
-
-def open_session(client: Client, name: str, state: State, resume: bool | str, options: Mapping[str, Any]) -> Session:
-    """Creates the session, or with `resume=True` returns it to its last whole iteration."""
-    earlier = None
-    if resume is True and options.get("override") and any(found.name == name for found in client.sessions(name)):
-        earlier = client.open(name)
-        _return_to_commit(earlier)
-    session = client.create(name, state, resume=bool(resume), **options)
-    if earlier and earlier.timeline != session.timeline:
-        # The new hyperparameters stand in place of the recorded ones, and the attached buffers carry over.
-        buffers = {key: array for key, array in earlier.buffers.items() if key not in session.buffers}
-        if record := committed(session):
-            session.amend(add=State(buffers=buffers), extra={**record, "groups": None})
-    elif resume is True:
-        _return_to_commit(session)
-    return session
-
 
 class Link:
-    def __init__(self, session: Session, names: Names, *, adopt: bool) -> None:
+    def __init__(self, session: Session, earlier: Earlier | None, names: Names, *, adopt: bool) -> None:
         """With `adopt`, the session is the truth about the model. Otherwise nothing is until an upload."""
         self.session = session
         self.adopted = adopt
-        self._names = names
-        self._written: dict[str, Array] = {}
+        self.has_past = session.resumed
+        """The session's state is not just what this process has sent."""
+        self.is_ahead = False
+        """This process has changed the session since it took its state."""
+        self._earlier = earlier
+        self._names, self._binding, self._buffers = names, Binding(names.parameters), Buffers()
         if not session.resumed:
             self._assume_written()
         self._position = session.step_count, session.timeline
         self._interrupted = False
 
     @property
+    def view(self) -> Session | Earlier:
+        """The state that the model is at. After a kill the session is past it, until `settle` returns it there."""
+        return self._earlier or self.session
+
+    @property
     def step_count(self) -> int:
         """The step that the model is at."""
-        return self._position[0]
+        return self._earlier.step_count if self._earlier else self._position[0]
+
+    def state(self) -> State:
+        if self._earlier:
+            return self.session.state(**self._earlier.point)
+        self.settle()
+        return self.session.state()
 
     def show(self) -> list[str]:
         """Writes to the model what has changed in the session, and returns the names."""
-        probe, written = self.session.probe, self._written
-        values = [
-            (name, parameter, array)
-            for name, parameter in self._names.parameters.items()
-            if (array := probe.get(name)) is not None and array is not written.get(name)
-        ]
-        write(values)
-        written.update({name: array for name, _, array in values})
-        return [value[0] for value in values]
+        return self._binding.show(self.view.probe)
+
+    def show_all(self, *, fitting: bool = False) -> list[str]:
+        """Writes the whole model, whatever the script has done to it. With `fitting`, where the shapes allow."""
+        arrays, parameters = self.view.probe, self._names.parameters
+        if fitting:
+            arrays = {**self.view.buffers, **arrays}
+            arrays = {
+                n: arrays[n]
+                for n, p in parameters.items()
+                if n in arrays and (is_lazy(p) or p.shape == arrays[n].shape)
+            }
+        self._binding.written = {}
+        self._names.retired.clear()
+        return self._binding.show(arrays)
 
     def reload(self, step: int | None, checkpoint: str | None) -> None:
-        """Takes a kept state, or the server's current one, as the truth."""
+        """Takes a kept state, or the server's last whole one, as the truth."""
         if step is None and checkpoint is None:
             self.session.refresh()
         else:
             self.session.rewind(step=step, checkpoint=checkpoint)
-        self._position = self.session.step_count, self.session.timeline
-        self._written, self._interrupted, self.adopted = {}, False, True
+        self._earlier, self._position = last_whole(self.session), (self.session.step_count, self.session.timeline)
+        self._interrupted, self.is_ahead, self.adopted, self.has_past = False, False, True, True
+
+    def return_to_whole(self) -> None:
+        """Undoes the steps of an iteration that has not ended."""
+        if earlier := self._earlier:
+            session = self.session
+            if session.step_count > earlier.step_count + 1:
+                warnings.warn(
+                    f"session {session.name!r} is at step {session.step_count}, and returns to step "
+                    f"{earlier.step_count}, where its last iteration ended; call commit() at the end of each",
+                    stacklevel=1,
+                )
+            session.rewind(**earlier.point)
+            self._earlier, self._position = None, (session.step_count, session.timeline)
+            self._binding.assume({name: session.probe[name] for name in self._binding.written.keys() & session.probe})
 
     def edits(self) -> dict[str, Tensor]:
         """Marks the elements that the caller has changed, in the parameters that have any."""
-        return self._edited(edits)
-
-    def _edited(self, find: Callable[[str, Tensor, Array], T | None]) -> dict[str, T]:
-        written, parameters = self._written, self._names.parameters
-        values = suspects([(name, tensor, written[name]) for name, tensor in parameters.items() if name in written])
-        return {value[0]: found for value in values if (found := find(*value)) is not None}
+        return self._binding.edits()
 
     def settle(self) -> None:
         """Makes sure that the session is where the model is, undoing a step that never reached the model."""
+        self.return_to_whole()
         session, step = self.session, self.step_count
         if self._interrupted:
             session.refresh()
             if session.step_count == step + 1:
-                session.rewind(step=step)
+                self._undo(step)
             if session.step_count == step:
                 self._position = step, session.timeline
             self._interrupted = False
@@ -128,34 +117,40 @@ class Link:
                 "call the optimizer's reload() to continue from there"
             )
 
-    def upload(self, state: State, groups: Sequence[Hyperparameters]) -> bool:
+    def upload(self, state: State, groups: Sequence[Hyperparameters], *, unfinished: bool) -> bool:
         """Replaces the session's tensors. Returns whether the model held a point that is no longer the probe."""
         session = self.session
         # The step brings the current hyperparameters, so a state that differs only in those is not another.
-        count = max(len(groups), max(self._names.group_of.values()) + 1)
-        state = replace(
-            state,
-            group_of=self._names.group_of,
-            groups=[*session.groups, *groups[len(session.groups) :]][:count],
-        )
+        group_of = {name: self._names.group_of[name] for name in state.parameters}
+        count = max(len(groups), max(group_of.values()) + 1)
+        kept = session.groups if session.rule == state.rule else []
+        state = replace(state, group_of=group_of, groups=[*kept, *groups[len(kept) :]][:count])
+        extra = session.extra
         if self.adopted:
             record = committed(session)
-            state.buffers = dict(session.buffers)
-            state.extra = {**record, COMMITTED_AT: state.step} if record else session.extra
-        earlier = self._written
-        self._move(lambda: session.upload(state, if_different=True), self._assume_written)
+            # What the script no longer trains may be a part of its model still.
+            others = {**session.buffers, **(session.parameters if not session.step_count else {})}
+            state.buffers = {name: array for name, array in others.items() if name not in state.parameters}
+            state.extra = {**record, COMMITTED_AT: state.step} if record else extra
+        elif isinstance(extra, dict) and extra.keys() == {DECLARED}:
+            state.extra = extra
+        earlier = self._binding.written
+        self._move(lambda: session.upload(state, if_different=True, unfinished=unfinished), self._assume_written)
+        self._names.retired.clear()
         self.adopted = True
-        return self._rest_edits(earlier)
+        return self._rest_edits(earlier, unfinished=unfinished)
 
-    def prepare(self) -> bool:
+    def prepare(self, *, unfinished: bool) -> bool:
         """Under nesterov, sends the caller's edits. Returns whether the model held a point that is not the probe."""
-        return self._rest_edits({})
+        return self._rest_edits({}, unfinished=unfinished)
 
-    def _rest_edits(self, earlier: Mapping[str, Array]) -> bool:
+    def _rest_edits(self, earlier: Mapping[str, Array], *, unfinished: bool) -> bool:
         """An edited element of the probe becomes a parameter at rest, which is its own probe."""
         session, parameters = self.session, self._names.parameters
         if session.rule != "nesterov":
             return False
+        for name in self._names.retired:
+            self._binding.written.pop(name, None)
         masks = self.edits()
         stale = [
             name
@@ -174,10 +169,10 @@ class Link:
                 state.parameters[name] = merge(mask, parameters[name], state.parameters[name])
                 if name in state.velocity:
                     state.velocity[name] = np.where(mask.numpy(), 0, state.velocity[name])
-            self._move(lambda: session.upload(state), self._assume_written)
+            self._move(lambda: session.upload(state, unfinished=unfinished), self._assume_written)
         return bool(stale)
 
-    def step(self, groups: Sequence[Hyperparameters], metrics: Mapping[str, float]) -> list[str]:
+    def step(self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Tensor], **options: Any) -> list[str]:
         """Applies the model's gradients, and returns the names of the parameters that it wrote."""
         gradients = {}
         for name, parameter in self._names.in_groups.items():
@@ -187,44 +182,70 @@ class Link:
                         f"parameter {name!r} has a sparse gradient; build its layer with sparse=False"
                     )
                 gradients[name] = to_state(gradient, parameter)
-        changes = self._changes(groups, {})
-        return self._move(lambda: self.session.step(gradients, metrics=metrics, **changes), self.show)
+        changes = self._changes(groups, buffers, are_all=False)
+        return self._move(lambda: self.session.step(gradients, **changes, **options), self._show_sent)
 
-    def amend(self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Tensor], **extra: Any) -> list[str]:
-        """Commits the model as it is, and returns the names of the parameters that it wrote."""
-        changes = self._changes(groups, {name: to_array(buffer) for name, buffer in buffers.items()})
-        return self._move(lambda: self.session.amend(**changes, **extra), self.show)
+    def amend(
+        self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Tensor] | None, **options: Any
+    ) -> list[str]:
+        """Commits the model as it is, and returns the names of the parameters that it wrote.
 
-    def _changes(self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Array]) -> dict[str, Any]:
+        `buffers` are all that the session is to have. With None, they stay.
+        """
+        changes = self._changes(groups, buffers or {}, are_all=buffers is not None)
+        return self._move(lambda: self.session.amend(**changes, **options), self._show_sent)
+
+    def _show_sent(self) -> list[str]:
+        self._names.retired.clear()
+        return self.show()
+
+    def _changes(
+        self, groups: Sequence[Hyperparameters], buffers: Mapping[str, Tensor], *, are_all: bool
+    ) -> dict[str, Any]:
         """Returns the arguments of a step that bring the session up to date with the caller."""
-        stored, parameters = self.session.parameters, self._names.parameters
-        for name in stored.keys() - self._written.keys():
-            raise errors.ResumeMismatch(
-                f"session {self.session.name!r} also trains {name!r}; call add_param_group as the earlier run did"
-            )
-        added = State()
-        for name, parameter in parameters.items():
-            if name not in stored:
-                added.parameters[name] = to_state(parameter, parameter)
-                added.group_of[name] = self._names.group_of[name]
-        edited = {} if self.session.rule == "nesterov" else self._edited(with_edits)
-        edited = {name: values for name, values in edited.items() if name in stored}
-        kept, changed = self.session.buffers, {}
-        for name, array in buffers.items():
-            if name not in kept:
-                added.buffers[name] = array
-            elif not same_bits(array, kept[name]):
-                changed[name] = array
+        session, names, written = self.session, self._names, self._binding.written
+        stored, kept = session.parameters, session.buffers
+        added, removed = State(), []
+        for name in stored.keys() - written.keys() - names.retired.keys():
+            if stored[name].size or name not in names.parameters:
+                raise errors.ResumeMismatch(
+                    f"session {session.name!r} also trains {name!r}; call add_param_group as the earlier run did"
+                )
+        for name, parameter in names.in_groups.items():
+            array = stored.get(name)
+            is_new = array is None or name in names.retired
+            if is_new or (not array.size and not is_lazy(parameter) and parameter.shape != array.shape):  # type: ignore[union-attr]
+                added.parameters[name] = initial_values(parameter)
+                added.group_of[name] = names.group_of[name]
+                removed += [name] * (array is not None or name in kept)
+                written.pop(name, None)
+        edited = {} if session.rule == "nesterov" else self._binding.edited()
+        changed = {}
+        if buffers or are_all:
+            added.buffers, changed = self._buffers.compare(buffers, kept)
+            removed += [name for name in added.buffers if name in kept or name in stored]
+            if are_all:
+                removed += sorted(kept.keys() - buffers.keys() - added.parameters.keys())
         return {
             "groups": groups,
-            "parameters": edited or None,
+            "parameters": {name: values for name, values in edited.items() if name in stored} or None,
             "buffers": changed or None,
             "add": added if added.parameters or added.buffers else None,
+            "remove": removed,
         }
+
+    def _undo(self, step: int) -> None:
+        try:
+            self.session.rewind(step=step)
+        except errors.StepNotKept as error:  # It was not the first step of its iteration.
+            raise errors.StaleStep(
+                f"a step of session {self.session.name!r} was broken off within an iteration; call the optimizer's "
+                "reload() to return to the end of the last one"
+            ) from error
 
     def _move(self, request: Callable[[], object], then: Callable[[], T]) -> T:
         """Makes a request and follows it up. Ctrl-C gives both or, once `settle` has undone the request, neither."""
-        self._interrupted = True
+        self._interrupted = self.is_ahead = True
         try:
             request()
             self._position, self._interrupted = (self.session.step_count, self.session.timeline), False
@@ -238,4 +259,4 @@ class Link:
             raise
 
     def _assume_written(self) -> None:
-        self._written = dict(self.session.probe)
+        self._binding.assume(self.session.probe)

@@ -18,25 +18,42 @@ class Names:
         self.group_of: dict[str, int] = {}
         self.in_groups: dict[str, Tensor] = {}
         """The parameters that the caller has not since taken out of the optimizer."""
+        self.retired: dict[str, Tensor] = {}
+        """The parameters whose places others have taken, until the session has those."""
         self._name_of: dict[int, str] = {}
 
     def update(self, groups: Sequence[Group]) -> None:
         """Takes in parameters that are new to the groups, however they got there."""
-        self.in_groups = {}
+        before, self.in_groups = self.in_groups, {}
+        present: set[int] = set()
         for index, group in enumerate(groups):
-            given = group.get("param_names", ())
             for position, parameter in enumerate(group["params"]):
                 name = self._name_of.get(id(parameter))
                 if name is None:
-                    name = given[position] if position < len(given) else str(len(self.parameters))
-                    name = name if plain_name(name) in self.parameters else plain_name(name)
-                    if name in self.parameters:
-                        raise Unsupported(f"two parameters are named {name!r}; give named_parameters a prefix")
-                    check_parameter(name, parameter)
-                    self.parameters[name], self.group_of[name], self._name_of[id(parameter)] = parameter, index, name
+                    present = present or {id(held) for other in groups for held in other["params"]}
+                    name = self._add(group, index, position, before, present)
                 elif self.group_of[name] != index:
                     raise Unsupported(f"parameter {name!r} has moved to another group, which is not supported")
                 self.in_groups[name] = parameter
+
+    def _add(self, group: Group, index: int, position: int, before: Mapping[str, Tensor], present: set[int]) -> str:
+        """One that takes the place of another, as a grown one does, takes its name too."""
+        parameter, given = group["params"][position], group.get("param_names", ())
+        if position < len(given):
+            name = given[position]
+            is_taken = id(self.parameters.get(plain_name(name))) in present
+            name = name if is_taken else plain_name(name)
+        else:
+            earlier = [name for name in before if self.group_of.get(name) == index][position : position + 1]
+            name = earlier[0] if earlier and id(before[earlier[0]]) not in present else str(len(self.parameters))
+        check_parameter(name, parameter, may_be_lazy=True)
+        if (old := self.parameters.get(name)) is not None:
+            if id(old) in present:
+                raise Unsupported(f"two parameters are named {name!r}; give named_parameters a prefix")
+            self.retired.setdefault(name, old)
+            del self._name_of[id(old)]
+        self.parameters[name], self.group_of[name], self._name_of[id(parameter)] = parameter, index, name
+        return name
 
     def forget_group(self, index: int) -> None:
         for name in [name for name, group in self.group_of.items() if group == index]:

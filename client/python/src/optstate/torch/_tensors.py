@@ -29,8 +29,8 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def check_parameter(name: str, parameter: Tensor) -> None:
-    if torch.nn.parameter.is_lazy(parameter):
+def check_parameter(name: str, parameter: Tensor, *, may_be_lazy: bool = False) -> None:
+    if torch.nn.parameter.is_lazy(parameter) and not may_be_lazy:
         raise Unsupported(f"parameter {name!r} is not initialized; run the model once before making the optimizer")
     if parameter.is_meta:
         raise Unsupported(f"parameter {name!r} is on the meta device, so it has no values")
@@ -58,6 +58,17 @@ def to_array(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def borrow(tensor: Tensor) -> Array:
+    """Returns a tensor's values on the host, for a moment. Unlike `to_array`, it leaves the tensor resizable."""
+    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if not host.numel():
+        return np.empty(tuple(host.shape), dtype)
+    return np.from_dlpack(
+        host if dtype.kind in "biufc" and dtype.isbuiltin == 1 else host.view(_BITS[dtype.itemsize])
+    ).view(dtype)
+
+
 def to_state(tensor: Tensor, parameter: Tensor) -> Array:
     """Returns values that belong to a parameter in the type of its state."""
     if tensor.dtype != (dtype := state_type(parameter)):
@@ -65,10 +76,17 @@ def to_state(tensor: Tensor, parameter: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def initial_values(parameter: Tensor) -> Array:
+    """Returns a parameter's values for a session. A lazy one has none, until the model has run."""
+    if torch.nn.parameter.is_lazy(parameter):
+        return torch.empty(0, dtype=state_type(parameter)).numpy()
+    return to_state(parameter, parameter)
+
+
 def as_tensor(array: Array) -> Tensor:
     """Returns a tensor over an array's memory, which the caller must not write to."""
-    if array.dtype.kind == "V":
-        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin == 2:  # One of ml_dtypes.
+        return as_tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     # PyTorch has no read-only tensors, and warns about arrays that are.
     interface = array.__array_interface__
     interface["data"] = (interface["data"][0], False)
@@ -141,7 +159,10 @@ def differing(first: Tensor, second: Tensor) -> Tensor:
 def _as_written(name: str, parameter: Tensor, array: Array) -> Array:
     """Returns what writing an array to a parameter leaves there."""
     if parameter.shape != array.shape:
-        raise Unsupported(f"parameter {name!r} has changed shape from {array.shape} to {tuple(parameter.shape)}")
+        raise Unsupported(
+            f"parameter {name!r} has changed shape from {array.shape} to {tuple(parameter.shape)}; put a new "
+            "nn.Parameter in its place in the model and in the optimizer's group"
+        )
     if parameter.element_size() > array.itemsize:
         raise Unsupported(
             f"parameter {name!r} has become {parameter.dtype}; convert the model before making the optimizer"
