@@ -31,8 +31,7 @@ func exportCommand() *cobra.Command {
 			options.Progress = progress
 			exported, err = in.session().Export(ctx, w, options)
 			if err == nil && exported.Excluded > 0 {
-				fmt.Fprintf(os.Stderr, "the file lacks the %d tensors that the script excluded from the session\n",
-					exported.Excluded)
+				fmt.Fprintf(os.Stderr, "left out tensors that the script excluded from the session: %d\n", exported.Excluded)
 			}
 			return err
 		}

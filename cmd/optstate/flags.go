@@ -71,7 +71,14 @@ func pointFlags(cmd *cobra.Command, point *client.Point) {
 		*point = client.AtCheckpoint(name)
 		return nil
 	})
-	cmd.MarkFlagsMutuallyExclusive("step", "checkpoint")
+	cmd.Flags().BoolFunc("whole", "the last state that ended an iteration", func(text string) error {
+		if text != "true" {
+			return errors.New("it takes no value")
+		}
+		*point = client.LastWhole()
+		return nil
+	})
+	cmd.MarkFlagsMutuallyExclusive("step", "checkpoint", "whole")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("checkpoint", completer(checkpointNames).complete))
 }
 

@@ -34,6 +34,9 @@ func (p *page) session(info *client.Info) {
 	}
 	p.row("rule:", info.GetRule())
 	p.row("step:", info.GetPosition().GetStep())
+	if info.WholeStep != nil {
+		p.row("unfinished:", fmt.Sprintf("the last iteration to end did so at step %d", info.GetWholeStep()))
+	}
 	p.row("timeline:", fmt.Sprintf("%s (%s)", info.GetPosition().GetTimeline(), info.GetTimelineCause()))
 	if parent := info.GetParent(); parent != nil {
 		p.row("forked from:", fmt.Sprintf("%s at step %d", parent.GetSession(), parent.GetStep()))

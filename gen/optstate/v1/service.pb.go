@@ -1806,7 +1806,7 @@ type ExportRequest struct {
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	At      *Point                 `protobuf:"bytes,2,opt,name=at,proto3" json:"at,omitempty"`
 	// If set, a plain file of weights is written: those of the attached module of this name, as its state_dict() has them.
-	// In a session that describes no modules, "model" stands for all tensors.
+	// In a session that describes no modules, it is the tensors named "NAME/...", or else "model" stands for all.
 	Weights       string `protobuf:"bytes,3,opt,name=weights,proto3" json:"weights,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -292,7 +292,7 @@ type Session struct {
 	Tensors []*Tensor          `protobuf:"bytes,14,rep,name=tensors,proto3" json:"tensors,omitempty"`
 	// What began the current timeline, in words, such as "rewind to step 3".
 	TimelineCause string `protobuf:"bytes,15,opt,name=timeline_cause,json=timelineCause,proto3" json:"timeline_cause,omitempty"`
-	// The steps that can be read, forked or rewound to, in ascending order.
+	// The steps that can be read, forked or rewound to, in ascending order, but for any at which no iteration ends.
 	Kept        []*StepRange  `protobuf:"bytes,16,rep,name=kept,proto3" json:"kept,omitempty"`
 	Checkpoints []*Checkpoint `protobuf:"bytes,17,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	// The size of the snapshots and the log.

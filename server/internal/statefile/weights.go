@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/vmihailenco/msgpack/v5"
 
@@ -122,18 +123,37 @@ func weightsOf(held *state.State, module string) ([]weight, error) {
 	case len(modules) > 0:
 		return nil, fault.Invalid("the state has no module %.130q; it has %.130q",
 			module, slices.Sorted(maps.Keys(modules))[:min(len(modules), 20)])
-	case module != wholeModel:
-		return nil, fault.Invalid("no module was attached when this state was stored, so there is no %.130q; "+
-			"ask for %q to get all of its tensors", module, wholeModel)
+	case modules != nil:
+		return nil, fault.Invalid("the state records no module; have the script attach its model, and run it once more")
 	}
+	return undescribedWeights(held, module)
+}
+
+// undescribedWeights finds a module by the names of the tensors, as in a pytree or an imported file.
+func undescribedWeights(held *state.State, module string) ([]weight, error) {
+	var weights, all []weight
 	for _, t := range held.Tensors {
-		weights = append(weights, weight{key: t.Name, tensor: t.Name})
+		if key, within := strings.CutPrefix(t.Name, module+"/"); within {
+			weights = append(weights, weight{key: key, tensor: t.Name})
+		}
+		all = append(all, weight{key: t.Name, tensor: t.Name})
 	}
-	return weights, nil
+	switch {
+	case len(weights) > 0:
+		return weights, nil
+	case held.IsSaved() && len(held.Extra) > 0: // Its tensors include the optimizer's.
+		return nil, fault.Invalid("the state records no modules, and no tensor's name begins with %.130q; "+
+			"`optstate show` lists the names", module+"/")
+	case module != wholeModel:
+		return nil, fault.Invalid("the state records no modules, so there is no %.130q; ask for %q to get all of its tensors",
+			module, wholeModel)
+	}
+	return all, nil
 }
 
 // describedModules reads the one part of harness state that the server knows. It is the entry "modules" of a
-// top-level map: {module: {key: tensor}}, where a tensor is a name, a name and a half-precision type, or nil.
+// top-level map: {module: {key: tensor}}, where a tensor is a name, a name and a half-precision type, or nil. Without
+// that entry, it returns nil.
 func describedModules(extra []byte) (map[string][]weight, error) {
 	packed, isPython := bytes.CutPrefix(extra, []byte(pythonMagic))
 	if !isPython {
