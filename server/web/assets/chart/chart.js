@@ -12,8 +12,8 @@ const extremes = ({ values, mean, min, max }) => (mean ? [...min, ...max] : valu
  * A card with lines over steps. The pointer or the arrow keys read values off it, and off the other charts too.
  * A series is {color, label, dash}, where color names a CSS variable.
  *
- * `steering` makes it a chart of a run, which can be zoomed and keeps a blow-up from flattening it. Its onZoom gets
- * [first, last] or nothing, onPoint the step under the pointer or nothing, onPick a chosen step, and onScale whether
+ * `steering` makes it a chart of a run, which can be zoomed. With `tamesPeaks`, a blow-up does not flatten it. Its onZoom
+ * gets [first, last] or nothing, onPoint the step under the pointer or nothing, onPick a chosen step, and onScale whether
  * the scale is now logarithmic.
  */
 export class Chart {
@@ -81,7 +81,7 @@ export class Chart {
   #draw() {
     const { lines, range } = this.#content;
     if (!this.#plot || !range) return;
-    const ceilings = lines.map((line) => (this.#steering ? ceiling(line.mean ?? line.values, extremes(line), this.#logarithmic) : Infinity));
+    const ceilings = lines.map((line) => (this.#steering?.tamesPeaks ? ceiling(line.mean ?? line.values, extremes(line), this.#logarithmic) : Infinity));
     const blowsUp = ceilings.some(Number.isFinite);
     const largest = largestOf(lines.map((line, i) => Math.min(largestOf(sizes(extremes(line))), this.#showsPeaks ? Infinity : ceilings[i])));
     this.#limit = blowsUp && !this.#showsPeaks ? largest : Infinity;

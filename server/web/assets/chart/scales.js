@@ -31,7 +31,7 @@ export const sizes = (values) => values.filter(Number.isFinite).map(Math.abs);
  * The measure is how the line begins, since most of a run that diverged may lie after the divergence.
  */
 export function ceiling(values, peaks, logarithmic) {
-  const [blownUp, headroom] = logarithmic ? [1e4, 100] : [100, 4];
+  const [blownUp, headroom] = logarithmic ? [1e4, 100] : [30, 4];
   const all = sizes(values).filter((size) => size > 0);
   const usual = Math.max(all[0] ?? 0, median(all.slice(0, Math.ceil(all.length / 10))));
   if (!usual || !sizes(peaks).some((size) => size > blownUp * usual)) return Infinity;

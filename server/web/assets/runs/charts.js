@@ -107,6 +107,7 @@ export class Charts {
     const { title, color } = BUILT_IN.get(key) ?? { title: key === LOSS ? "Loss" : key.replace("metric ", ""), color: "accent" };
     const series = names.length > 1 ? names.map((label, i) => ({ label, color: COLORS[i] })) : [{ color }];
     const steering = {
+      tamesPeaks: key !== "lr",
       onZoom: (range) => this.#range.zoom(range),
       onPick: (at) => this.#choices.change({ at }),
       onPoint: (step) => {

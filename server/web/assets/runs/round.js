@@ -35,7 +35,7 @@ function workerRow(worker, closed) {
   const state = stateOf(worker);
   const parts = closed.map(({ contributors, leftOut }) => [...contributors, ...leftOut].find((part) => part.worker === worker.name));
   // A step's record has the worker's own metrics, which the latest contribution's lacks.
-  const last = parts.findLast((part) => part && part.step === worker.last?.step && part.outcome === worker.last.outcome) ?? worker.last;
+  const last = [...parts, ...worker.unlisted].findLast((part) => part && part.step === worker.last?.step && part.outcome === worker.last.outcome) ?? worker.last;
   return h("li", { class: state },
     h("span", { class: "name", title: worker.name }, worker.name),
     h("span", { class: `pill ${state}` }, state, worker.since && ` for ${span(now() - Date.parse(worker.since))}`),
