@@ -27,15 +27,12 @@ class Pacer:
         self._began = self._resumed = 0.0
         self._disturbed: int | None = None  # The iterations since a save began, until its cost is known.
         self._next = -math.inf
-        self.longest_iteration = 0.0
 
     def end_iteration(self, now: float, written_at: float | None) -> bool:
         """Reports whether a save is due. `written_at` is when the last one ended, or None while it is in flight."""
         last, self._last_end = self._last_end, now
         if last is None:
             return now >= self._next
-        if now - last > self.longest_iteration:
-            self.longest_iteration = now - last
         if self._disturbed is None:
             self._quiet.append(now - last)
             return now >= self._next

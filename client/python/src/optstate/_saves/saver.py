@@ -1,7 +1,7 @@
 """What every framework's Run does at the end of an iteration: decide whether to save, save, and obey signals."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -32,7 +32,7 @@ class Together(Protocol):
     def lead(self, action: Callable[[], T]) -> T:
         """Runs an action on the first rank, and gives all ranks its result or its error."""
 
-    def highest(self, numbers: Sequence[int]) -> list[int]:
+    def highest(self, values: list[int]) -> list[int]:
         """Returns the largest that any rank has at each index."""
 
 
@@ -42,8 +42,8 @@ class Alone:
     def lead(self, action: Callable[[], T]) -> T:
         return action()
 
-    def highest(self, numbers: Sequence[int]) -> list[int]:
-        return list(numbers)
+    def highest(self, values: list[int]) -> list[int]:
+        return values
 
 
 @dataclass(frozen=True)
@@ -94,20 +94,24 @@ class Saver:
         self._meetings = Meetings()
         # Only the first rank knows of a new best, and the others must hear of it before the weights move.
         self._always_meet = bool(policy.keep_best)
-        self._signals = Signals(self._patience, self._wait)
+        self._signals = Signals(self._patience, self.wait)
         self._writer: BackgroundWriter | None = None
         self._durable_step = self._saved_step = 0
-        self._loops = 0
+        self._loops = self._ends = 0
+        self._longest_iteration = 0.0
         self._last_end = time.monotonic()
         self._is_wanted = self._is_signalled = False
         self._fatal_signal = 0
 
-        def connect() -> bool:
+        def connect() -> None:
             self._writer = BackgroundWriter(client, name, policy.resume, policy.settings())
-            return self._writer.existed
 
-        self.existed = ranks.lead(connect)
+        ranks.lead(connect)
         self._journal = Journal(policy.keep_best or {})
+
+    @property
+    def leads(self) -> bool:
+        return self._writer is not None
 
     @property
     def writer(self) -> BackgroundWriter:
@@ -129,12 +133,13 @@ class Saver:
     def start_from(self, step: int) -> None:
         """Takes note that the script now has the session's state."""
         self._durable_step = self._saved_step = step
+        self._is_wanted = False
         self._journal.clear()
 
     @contextmanager
     def looping(self) -> Iterator[None]:
         """Surrounds a loop, in which the end of an iteration is sure to come."""
-        self._check_open()
+        self.check_open()
         self._loops += 1
         self._signals.hold()
         ended = False
@@ -144,29 +149,42 @@ class Saver:
         finally:
             self._loops -= 1
             if not self._loops:
-                self._wait()
+                self.wait()
                 if ended or not self._signals.pending:
                     self._signals.release()
                 else:  # This may be a `break`, with a commit to follow.
                     self._last_end = time.monotonic()
                     self._signals.limit_wait()
 
+    def expect_loop(self) -> None:
+        """Takes note that a loop of the script's own may be about to begin."""
+        if not self._ends and not self.is_closed:
+            self._signals.hold()
+
     def log(self, step: int, numbers: Mapping[str, Any]) -> None:
-        if self._writer:
+        if self._writer and numbers:
             self._journal.add(step, numbers)
-            if self._always_meet and self._journal.has_new_best(numbers):
-                self._is_wanted = True
+
+    def is_new_best(self, numbers: Mapping[str, Any]) -> bool:
+        """Reports whether some numbers are the best so far under `keep_best`. If so, a save is due."""
+        is_best = self._always_meet and self.leads and self._journal.has_new_best(numbers)
+        self._is_wanted |= is_best
+        return is_best
 
     def due(self, step: int) -> bool:
         """Reports whether to save the iteration that has just ended. Raises the error of a save that failed."""
         if not self._signals.is_holding:  # A loop of the script's own.
-            self._check_open()
+            self.check_open()
             self._signals.hold()
-        now = self._last_end = time.monotonic()
+        now = time.monotonic()
+        self._ends += 1
+        if self._ends <= 2 or now - self._last_end > self._longest_iteration:  # The first includes the setting up.
+            self._longest_iteration = now - self._last_end
+        self._last_end = now
         writer, landed = self._writer, False
         if writer:
             paced = self._pacer.end_iteration(now, writer.written_at)
-            self._is_wanted |= paced and not self._every
+            self._is_wanted |= paced and not self._every and step > self._saved_step
             landed = writer.flight is not None and writer.flight.done()
         if self._ranks.size > 1:
             wanted = (self._meetings.is_now() or self._always_meet) and self._meet(now, landed)
@@ -187,7 +205,7 @@ class Saver:
 
         After a signal it waits until the save is durable, and then lets the signal act.
         """
-        self._check_open()
+        self.check_open()
 
         def start() -> None:
             self.writer.start(stage, Notes(step, extra, self._journal.take()))
@@ -203,7 +221,8 @@ class Saver:
         finally:
             self._obey_signals()
         self._saved_step, self._is_wanted = step, False
-        self._pacer.paused(began, time.monotonic())
+        self._last_end = time.monotonic()
+        self._pacer.paused(began, self._last_end)
 
     def durable(self) -> Callable[[], object]:
         """Returns a function with which any thread can wait for the save that was last started."""
@@ -231,7 +250,7 @@ class Saver:
         if flight and not has_failed:
             self._finish()
         signals, gap = self._signals, self._meetings.propose(now)
-        own = [self._is_wanted, has_failed, bool(signals.pending), signals.fatal(), -gap, self._led_step()]
+        own: list[int] = [self._is_wanted, has_failed, bool(signals.pending), signals.fatal(), -gap, self._led_step()]
         wanted, failed, signalled, self._fatal_signal, minus_gap, self._durable_step = self._ranks.highest(own)
         self._meetings.adjourn(time.monotonic(), -minus_gap)
         self._is_signalled = bool(signalled)
@@ -247,7 +266,8 @@ class Saver:
             self._is_wanted = True
         return self.writer.durable_step
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Waits on this rank for the save in flight, and leaves its error to the next commit."""
         if self._writer:
             self._writer.wait()
 
@@ -263,9 +283,9 @@ class Saver:
         """A loop of the script's own does not say when it has ended, so one that is long overdue counts as ended."""
         if self._loops:
             return None
-        usual = max(_PATIENCE_ITERATIONS * self._pacer.longest_iteration, _LEAST_PATIENCE_SECONDS)
+        usual = max(_PATIENCE_ITERATIONS * self._longest_iteration, _LEAST_PATIENCE_SECONDS)
         return max(self._last_end + usual - time.monotonic(), 0.0)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.is_closed:
             raise Error(f"the run {self.name!r} is closed; make a new Run to go on")

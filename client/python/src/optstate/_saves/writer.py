@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 from optstate._client import Client
 from optstate._connection import Writer
+from optstate._history import History
 from optstate._options import take_settings
+from optstate._records import Checkpoint
 from optstate._saves import NO_RULE
 from optstate._saves.staging import Spec, Staging
 from optstate._saves.streams import Notes, SaveStream, Series, Stored, load
@@ -33,7 +35,8 @@ class BackgroundWriter:
         self._name = name
         self._settings = settings
         self._connection, self._writer = client._connection, Writer()
-        self._stream = SaveStream(self._connection, name, Writer())
+        self._history = History(self._connection, name, self._writer)
+        self._stream = SaveStream(self._connection, name, self._writer)
         # The interpreter waits for this thread when it exits, so the save in flight is finished however a script ends.
         self._thread = ThreadPoolExecutor(1, "optstate-save")
         self._position = session_pb2.Position()
@@ -42,7 +45,7 @@ class BackgroundWriter:
         self.flight: Future[bool] | None = None
         """The last save, until `finish` has seen its outcome: True if it is durable, False if it was dropped."""
         self.written_at: float | None = 0.0
-        self.existed = self._create(resume)
+        self._create(resume)
 
     @property
     def durable_step(self) -> int:
@@ -64,6 +67,7 @@ class BackgroundWriter:
 
     def start(self, stage: Stage, notes: Notes) -> None:
         """Returns once the state may change again."""
+        self.wait()
         for name, series in notes.metrics.items():
             self._unsent.setdefault(name, {}).update(series)
         self.finish()
@@ -84,21 +88,28 @@ class BackgroundWriter:
     def wait(self) -> None:
         wait([flight] if (flight := self.flight) else [])
 
-    def checkpoint(self, name: str, replace: bool) -> None:
-        self._call("CreateCheckpoint", name=name, replace=replace)
+    def checkpoint(self, name: str, replace: bool) -> Checkpoint:
+        """Names the last save."""
+        self.finish()
+        return self._history.checkpoint(name, replace=replace)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return self._history.checkpoints()
 
     def rewind(self, step: int | None, checkpoint: str | None) -> None:
         self.wait()
         self.flight = None  # Its failure no longer matters.
         if step is not None or checkpoint is not None:
-            self._call("Rewind", to=write_point(step, checkpoint))
+            self._history._mutate("Rewind", to=write_point(step, checkpoint))
 
     def close(self) -> None:
         self._thread.shutdown()
+        if self.flight and (error := self.flight.exception()):
+            log.error("optstate: the last save of session %r failed", self._name, exc_info=error)
         self._stream.close()
         self.staging.release()
 
-    def _create(self, resume: bool) -> bool:
+    def _create(self, resume: bool) -> None:
         with blame("the session's name"):
             request = service_pb2.CreateSessionRequest(
                 session=self._name,
@@ -107,10 +118,7 @@ class BackgroundWriter:
                 id=self._writer.next_id(),
                 resume=resume,
             ).SerializeToString()
-        return bool(self._connection.upload("CreateSession", self._name, lambda: iter([request])).resumed)
-
-    def _call(self, method: str, **fields: Any) -> None:
-        self._connection.call(method, session=self._name, id=self._writer.next_id(), **fields)
+        self._connection.upload("CreateSession", self._name, lambda: iter([request]))
 
     def _write(self, copied: Callable[[], bool] | None, notes: Notes) -> bool:
         try:

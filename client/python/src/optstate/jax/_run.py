@@ -122,6 +122,7 @@ class Run:
     def log(self, **numbers: Any) -> None:
         """Records numbers with the next commit."""
         self._metrics |= numbers
+        self._saver.is_new_best(numbers)
 
     def checkpoint(self, name: str, *, replace: bool = False) -> None:
         """Keeps the state under a name. Inside an iteration, that is the state at its end."""
