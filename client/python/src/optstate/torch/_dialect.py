@@ -28,6 +28,8 @@ class Dialect:
     """The attribute of State that each key of a parameter's state stands for."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """The hyperparameter that a key of a group stands for, where the names differ."""
+    probes: bool = False
+    """Gradients are taken at a look-ahead point, which the model holds in place of the parameters."""
 
     @property
     def state_keys(self) -> frozenset[str]:
@@ -78,14 +80,14 @@ class Dialect:
             }
             if not arrays and not state.updates.get(name):
                 continue
-            if self.rule == "nesterov" or parameter.dtype != state_type(parameter):
+            if self.probes or parameter.dtype != state_type(parameter):
                 arrays["master"] = state.parameters[name]
             updates = state.updates[name]
             entry: dict[str, Any] = {
                 "step": torch.tensor(updates, dtype=torch.float32 if updates < 1 << 24 else torch.float64)
             }
             entry |= {key: as_tensor(array) for key, array in arrays.items()}
-            if self.rule == "nesterov" and name in state.probe_momentum:
+            if self.probes and name in state.probe_momentum:
                 entry["probe_momentum"] = state.probe_momentum[name]
             entries[parameter] = entry
         return entries

@@ -78,7 +78,8 @@ class Engine:
             state.groups, state.group_of = groups, self.names.group_of
             opening = open_session(client, name, state, resume, options, next(iter(parameters.values())))
             session = opening.session
-            self.link = Link(session, opening.earlier, self.names, adopt=not (resume == "harness" and session.resumed))
+            adopt = not (resume == "harness" and session.resumed)
+            self.link = Link(session, opening.earlier, self.names, adopt=adopt, probes=self.dialect.probes)
             if resume != "harness":
                 self._declaration, extra = {DECLARED: declaration(state)}, self.link.view.extra
                 is_ours = extra is None or (isinstance(extra, dict) and extra.keys() == {DECLARED})
@@ -194,7 +195,7 @@ class Engine:
 
     @contextmanager
     def true_parameters(self) -> Iterator[None]:
-        if self.dialect.rule != "nesterov" or self._holds_true_parameters:
+        if not self.dialect.probes or self._holds_true_parameters:
             yield
             return
         swapped = []

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Link:
-    def __init__(self, session: Session, earlier: Earlier | None, names: Names, *, adopt: bool) -> None:
+    def __init__(self, session: Session, earlier: Earlier | None, names: Names, *, adopt: bool, probes: bool) -> None:
         """With `adopt`, the session is the truth about the model. Otherwise nothing is until an upload."""
         self.session = session
         self.adopted = adopt
@@ -32,7 +32,7 @@ class Link:
         """The session's state is not just what this process has sent."""
         self.is_ahead = False
         """This process has changed the session since it took its state."""
-        self._earlier = earlier
+        self._earlier, self._probes = earlier, probes
         self._names, self._binding, self._buffers = names, Binding(names.parameters), Buffers()
         if not session.resumed:
             self._assume_written()
@@ -141,13 +141,13 @@ class Link:
         return self._rest_edits(earlier, unfinished=unfinished)
 
     def prepare(self, *, unfinished: bool) -> bool:
-        """Under nesterov, sends the caller's edits. Returns whether the model held a point that is not the probe."""
+        """Under a rule with a probe, sends the caller's edits. Returns whether the model held a point that is not the probe."""
         return self._rest_edits({}, unfinished=unfinished)
 
     def _rest_edits(self, earlier: Mapping[str, Array], *, unfinished: bool) -> bool:
         """An edited element of the probe becomes a parameter at rest, which is its own probe."""
         session, parameters = self.session, self._names.parameters
-        if session.rule != "nesterov":
+        if not self._probes:
             return False
         for name in self._names.retired:
             self._binding.written.pop(name, None)
@@ -219,7 +219,7 @@ class Link:
                 added.group_of[name] = names.group_of[name]
                 removed += [name] * (array is not None or name in kept)
                 written.pop(name, None)
-        edited = {} if session.rule == "nesterov" else self._binding.edited()
+        edited = {} if self._probes else self._binding.edited()
         changed = {}
         if buffers or are_all:
             added.buffers, changed = self._buffers.compare(buffers, kept)

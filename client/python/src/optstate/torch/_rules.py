@@ -166,9 +166,10 @@ class Adagrad(Optimizer):
 
 class _Displacement(Optimizer):
     _rule: ClassVar[str]
+    _probes: ClassVar[bool] = False
 
     def __init__(self, params: ParamsT, lr: float | Tensor, momentum: float = 0, **storage: Unpack[Storage]) -> None:
-        dialect = Dialect(self._rule, ("lr", "momentum"), {"velocity": "velocity"})
+        dialect = Dialect(self._rule, ("lr", "momentum"), {"velocity": "velocity"}, probes=self._probes)
         super().__init__(params, {"lr": lr, "momentum": momentum, "rule": self._rule}, dialect, **storage)
 
 
@@ -185,3 +186,4 @@ class Nesterov(_Displacement):
     """
 
     _rule = "nesterov"
+    _probes = True

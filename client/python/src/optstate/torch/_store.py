@@ -1,7 +1,7 @@
 """Where a loop's records go. The loop knows nothing else of who takes the step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,11 @@ class Store(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Returns once the last record is durable."""
+
+    def durable(self) -> Callable[[], object]:
+        """Returns a function that waits, on any thread, until the record that is the last now is durable."""
+        self.flush()
+        return lambda: None
 
     def leave(self) -> None:  # noqa: B027
         """Learns that the outermost loop was left: at its end, by `break` or by an exception."""

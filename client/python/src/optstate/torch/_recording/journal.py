@@ -1,8 +1,10 @@
 """Makes a script's records, and brings the script back to the last one. When to do either is the loop's business."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from optstate.errors import ResumeMismatch
 from optstate.torch._ranks import Ranks
@@ -18,6 +20,7 @@ from optstate.torch._recording.recorder import Recorder, Saved
 from optstate.torch._recording.schedules import KeptSchedule
 from optstate.torch._recording.script import Script, fresh_census, unrecorded_scheduler
 from optstate.torch._store import Store
+from optstate.torch._tensors import as_tensor
 
 
 @dataclass
@@ -55,6 +58,9 @@ class Journal:
         self.differs = False
         """Something takes effect that no record holds yet."""
         self.is_discovered = False
+        self.companion_state: Callable[[], Mapping[str, Any]] = dict
+        self.unclaimed: dict[str, Any] | None = None
+        """The companion's state in the last record, until it has resumed from that."""
         self._store, self._ranks, self._recorder = store, ranks, Recorder(store, ranks)
         self._record_terms = self.terms
         self._restored: set[str] = set()
@@ -70,6 +76,7 @@ class Journal:
         if saved is None:
             return None
         unpacker = self._unpacker(saved)
+        self.unclaimed = unpacker.unpack(saved.own.get("companion")) or None
         saved.own["data"] = unpacker.unpack(saved.own["data"])
         if self._ranks.rank >= saved.ranks:  # A new rank keeps its own random stream.
             saved.own["random"] = {}
@@ -98,6 +105,11 @@ class Journal:
             "random": earlier["random"] if earlier else self.data.random(),
             "iterators": self._recorded_iterators or self.iterators.capture(),
         }
+        if companion := self.unclaimed or (self.companion_state() if self._ranks.rank == 0 else None):
+            tensors = {
+                key: as_tensor(value) if type(value) is np.ndarray else value for key, value in companion.items()
+            }
+            own["companion"] = packer.pack(tensors, "companion/")
         self._recorder.write(own, packer, place.iterations, metrics)
         self.differs = False
 

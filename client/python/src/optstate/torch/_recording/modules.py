@@ -96,7 +96,7 @@ class KeptModule(Keeper):
                     stored["attributes"][path] = pair
 
     def compare(self, stored: Stored, terms: Terms) -> bool:
-        if "declared frozen" not in stored:
+        if "declared frozen" not in stored or "found" in stored or not self.attached:
             return False
         self._thawed_or_frozen = set(stored["declared frozen"]) ^ set(self._declared_frozen)
         self._thawed_or_frozen &= stored["names"].keys() & self._entries().keys()

@@ -49,7 +49,7 @@ class Script:
         self._replaced: set[str] = set()
 
     def of_kind(self, kind: type[K]) -> list[K]:
-        return [keeper for keeper in self.keepers.values() if isinstance(keeper, kind)]
+        return [keeper for keeper in self.keepers.values() if isinstance(keeper, kind) and keeper.target is not None]
 
     def begin(self) -> None:
         if not self.has_begun:
@@ -352,7 +352,9 @@ class Script:
             is_first = keeper.attached and "model" not in self.keepers
             name = "model" if is_first else f"found module {index} of {keeper.name.removeprefix('found ')}"
             self._add(KeptModule(name, module, self.exclude), attached=False)
-            self.keepers[name].required = keeper.attached
+            if not keeper.attached:
+                self.keepers[name].required = False
+                self.keepers[name].hold_weakly()
 
     def _find_companions(self, census: Census) -> None:
         """Adds the wrappers and schedulers of the known optimizers."""

@@ -31,6 +31,8 @@ class Steps:
         self._first_epochs: dict[str, int] = {}
         self._waiting: list[tuple[int, int]] = []
         self._hooks: list[Any] = []
+        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
+        _thread.current = None  # A loop that the script has left without closing it is over.
 
     @property
     def stepped(self) -> bool:
@@ -76,10 +78,21 @@ class Steps:
 
     def note(self, optimizer: Any) -> None:
         keeper = self._keepers.get(id(optimizer))
-        if keeper is None or keeper.target is not optimizer:
-            keeper = self._adopt(optimizer)
-            if keeper is None:
-                return
+        if keeper is not None and keeper.target is optimizer:
+            self._count(keeper, optimizer)
+        elif not self.is_exclusive:  # It belongs to the loop only if a commit follows.
+            self._strangers.add(optimizer)
+        elif keeper := self._adopt(optimizer):
+            self._count(keeper, optimizer)
+
+    def adopt_strangers(self) -> None:
+        """Takes in the optimizers that have stepped since the last commit in a loop of the script's own."""
+        for optimizer in list(self._strangers) if self._strangers else ():
+            self._strangers.discard(optimizer)
+            if keeper := self._adopt(optimizer):
+                self._count(keeper, optimizer)
+
+    def _count(self, keeper: KeptOptimizer, optimizer: Any) -> None:
         self.count += 1
         keeper.note_step()
         if not keeper.has_stepped:
