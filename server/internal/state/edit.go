@@ -42,7 +42,7 @@ func (s *State) edit(edit *Edit) error {
 	sameSlots := func(a, b optimizer.Hyperparameters) bool { return a == b || s.writes(a) == s.writes(b) }
 	mayGrow := len(edit.GetAddTensors()) > 0 || len(edit.GetWorkerExtra()) > 0 || len(edit.GetExtra()) > len(s.Extra) ||
 		!slices.EqualFunc(groups, s.Groups, sameSlots) || s.gainsHeld(edit)
-	s.Groups = groups
+	s.setGroups(groups)
 	if err := s.removeTensors(edit.GetRemoveTensors()); err != nil {
 		return err
 	}

@@ -43,6 +43,22 @@ func (s *State) DescribeGroups() []*pb.Hyperparameters {
 	return described
 }
 
+// SharedGroups is DescribeGroups for a caller that only reads the result, as the answer to every step does.
+func (s *State) SharedGroups() []*pb.Hyperparameters {
+	if s.described == nil {
+		return s.DescribeGroups()
+	}
+	return s.described
+}
+
+func (s *State) setGroups(groups []optimizer.Hyperparameters) {
+	changed := !slices.Equal(groups, s.Groups)
+	s.Groups = groups
+	if changed {
+		s.described = s.DescribeGroups()
+	}
+}
+
 // ChangedGroups returns the state's groups with changes to all of them, and then to each by index.
 func (s *State) ChangedGroups(
 	all *pb.Hyperparameters, each []*pb.Hyperparameters,

@@ -31,9 +31,11 @@ type State struct {
 
 	// changes stand in a saved state for its groups.
 	changes []*pb.Hyperparameters
-	index   map[string]int
-	pool    *Pool
-	refs    atomic.Int32
+	// described is the groups as messages, which successors share until a hyperparameter changes.
+	described []*pb.Hyperparameters
+	index     map[string]int
+	pool      *Pool
+	refs      atomic.Int32
 }
 
 // Spec is what never changes about a tensor.
@@ -105,7 +107,7 @@ func (s *State) counterpart(related *State, index int) *Tensor {
 func (s *State) successor() *State {
 	next := &State{
 		Rule: s.Rule, Step: s.Step, Groups: s.Groups, Tensors: slices.Clone(s.Tensors),
-		Extra: s.Extra, WorkerExtra: s.WorkerExtra, index: s.index, pool: s.pool,
+		Extra: s.Extra, WorkerExtra: s.WorkerExtra, described: s.described, index: s.index, pool: s.pool,
 	}
 	next.eachBlock((*block).retain)
 	return next.Retain()

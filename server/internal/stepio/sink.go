@@ -72,7 +72,7 @@ func (in *Stream) Answer(out *Reply, commit *pb.Commit) error {
 	if err := out.packQueued(); err != nil {
 		return unsent(err)
 	}
-	commit.Groups, commit.TensorCount = out.state.DescribeGroups(), uint32(len(out.state.Tensors))
+	commit.Groups, commit.TensorCount = out.state.SharedGroups(), uint32(len(out.state.Tensors))
 	return unsent(out.packer.Finish(func(chunks []*pb.Chunk) error {
 		return out.send(&pb.StepResponse{Chunks: chunks, Commit: commit})
 	}))

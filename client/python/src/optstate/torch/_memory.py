@@ -56,8 +56,9 @@ def _threads_for(size: int) -> int:
 
 def _spread(function: Callable[[int, int, int], object], spans: Sequence[Span]) -> bool:
     total = sum([span[2] for span in spans])
-    threads = _threads_for(total)
-    return _run_shares(function, _divide(spans, -(-total // threads)) if threads > 1 else [spans])
+    if total < 2 * _BYTES_PER_THREAD:
+        return any(list(starmap(function, spans)))
+    return _run_shares(function, _divide(spans, -(-total // _threads_for(total))))
 
 
 def _spread_pairs(function: Callable[[Array, Array], object], pairs: Sequence[Pair]) -> bool:
