@@ -84,7 +84,7 @@ func pointFlags(cmd *cobra.Command, point *client.Point) {
 
 // changeFlags adds the flags that change a state on its way into a new session.
 func changeFlags(cmd *cobra.Command, changes *client.Changes) {
-	flags, rules := cmd.Flags(), each(optimizer.Rules(), sprint)
+	flags, rules := cmd.Flags(), each(append(optimizer.Rules(), client.NoRule), sprint)
 	flags.StringVar(&changes.Rule, "rule", "", "the new session's `rule`: "+strings.Join(rules, ", "))
 	flags.BoolVar(&changes.ConvertVelocity, "convert-velocity", false, "convert the velocity between momentum and heavy-ball")
 	flags.BoolVar(&changes.ZeroVelocity, "zero-velocity", false, "keep only the parameters")

@@ -110,9 +110,29 @@ func formatHyperparameters(h *client.Hyperparameters) string {
 	return strings.Join(pairs, " ")
 }
 
-func (p *page) groups(groups []*client.Hyperparameters) {
+func (p *page) groups(rule string, groups []*client.Hyperparameters) {
+	if rule == string(client.NoRule) {
+		p.waitingChanges(groups)
+		return
+	}
 	p.section("GROUP", "HYPERPARAMETERS")
 	for i, group := range groups {
 		p.row(i, formatHyperparameters(group))
+	}
+}
+
+// waitingChanges shows what a fork has left for the script of a session without a rule.
+func (p *page) waitingChanges(changes []*client.Hyperparameters) {
+	if len(changes) > 0 {
+		p.section("GROUP", "CHANGES THAT WAIT FOR THE SCRIPT")
+	}
+	for i, change := range changes {
+		group := "all"
+		if i > 0 {
+			group = sprint(i - 1)
+		}
+		if text := formatHyperparameters(change); text != "" {
+			p.row(group, text)
+		}
 	}
 }

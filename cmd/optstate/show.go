@@ -48,17 +48,30 @@ func (p *page) session(info *client.Info) {
 	p.row("durability:", durabilityName(info.GetSettings().GetDurability()))
 	p.history(info)
 	p.rounds(info)
-	p.groups(info.GetGroups())
-	p.section("TENSOR", "TYPE", "SHAPE", "GROUP", "UPDATES")
-	for _, t := range info.GetTensors() {
-		group, updates := sprint(t.GetGroup()), sprint(t.GetUpdates())
-		if t.GetBuffer() {
-			group, updates = "buffer", "-"
-		}
-		p.row(t.GetName(), tensor.TypeName(t.GetDtype()), "["+join(t.GetShape(), ", ", sprint)+"]", group, updates)
-	}
+	p.groups(info.GetRule(), info.GetGroups())
+	p.tensors(info)
 	if len(info.GetCheckpoints()) > 0 {
 		p.row()
 		p.checkpoints(info.GetCheckpoints())
+	}
+}
+
+func (p *page) tensors(info *client.Info) {
+	isSaved := info.GetRule() == string(client.NoRule)
+	if isSaved {
+		p.section("TENSOR", "TYPE", "SHAPE")
+	} else {
+		p.section("TENSOR", "TYPE", "SHAPE", "GROUP", "UPDATES")
+	}
+	for _, t := range info.GetTensors() {
+		name, dtype, shape := t.GetName(), tensor.TypeName(t.GetDtype()), "["+join(t.GetShape(), ", ", sprint)+"]"
+		switch {
+		case isSaved:
+			p.row(name, dtype, shape)
+		case t.GetBuffer():
+			p.row(name, dtype, shape, "buffer", "-")
+		default:
+			p.row(name, dtype, shape, t.GetGroup(), t.GetUpdates())
+		}
 	}
 }

@@ -23,11 +23,11 @@ func stateCommand() *cobra.Command {
 		Long:  "Print the current state or a kept one. The table shows the first values of each array, and --json all of them.",
 		Args:  cobra.MinimumNArgs(1),
 	}, func(ctx context.Context, in *invocation) error {
-		state, err := in.session().State(ctx, at)
+		names := in.args[1:]
+		state, err := readState(ctx, in, at, names)
 		if err != nil {
 			return err
 		}
-		names := in.args[1:]
 		if len(names) == 0 {
 			names = slices.Sorted(maps.Keys(state.Parameters))
 		}
@@ -43,6 +43,34 @@ func stateCommand() *cobra.Command {
 	})
 	pointFlags(cmd, &at)
 	return cmd
+}
+
+// readState downloads no more of a saved state than is printed, since it may be larger than this machine.
+func readState(ctx context.Context, in *invocation, at client.Point, names []string) (*client.State, error) {
+	info, err := in.session().Info(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if info.GetRule() != string(client.NoRule) {
+		return in.session().State(ctx, at)
+	}
+	return in.session().Load(ctx, at, func(name string, t client.Tensor) (client.Block, bool) {
+		chosen := len(names) == 0 || slices.Contains(names, name)
+		if in.json || tensor.IsPacked(t.DType) {
+			return client.Block{}, chosen
+		}
+		return firstElements(t.Shape, previewLength+1), chosen
+	})
+}
+
+// firstElements returns a small block with which a tensor begins, of at least count elements if it has them.
+func firstElements(shape []int, count int) client.Block {
+	block := client.Block{Offsets: make([]int, len(shape)), Sizes: make([]int, len(shape))}
+	for d, extent := range slices.Backward(shape) {
+		block.Sizes[d] = min(extent, count)
+		count = (count + max(extent, 1) - 1) / max(extent, 1)
+	}
+	return block
 }
 
 // elements returns a tensor's values in types that print them exactly, or the bytes of a type that is only stored.
@@ -77,7 +105,7 @@ func (p *page) state(state *client.State, names []string) {
 	p.row("rule:", state.Rule)
 	p.row("step:", state.Step)
 	p.row("harness state:", formatBytes(uint64(len(state.Extra))))
-	p.groups(state.Groups)
+	p.groups(string(state.Rule), state.Groups)
 	p.section("TENSOR", "SLOT", "VALUES")
 	for _, name := range names {
 		for slot, t := range state.Slots(name) {

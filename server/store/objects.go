@@ -21,7 +21,7 @@ type Objects interface {
 	Open(name string) (ObjectReader, error)
 	// List returns the objects in the order of their names.
 	List() ([]Object, error)
-	// Remove ignores names that do not exist. Whatever Prune removed before the call stays removed through a crash.
+	// Remove ignores names that do not exist. A crash may bring an object back.
 	Remove(names ...string) error
 	// Recycle is Remove, but the store may keep the room for a few minutes, to write new objects over it.
 	Recycle(names ...string) error

@@ -1,6 +1,7 @@
 package crashtest
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -14,6 +15,7 @@ import (
 	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/vfs/simdisk"
+	"github.com/optstate/optstate/server/store"
 )
 
 // play runs actions with no faults, and leaves the process running.
@@ -29,14 +31,19 @@ func play(t *testing.T, disk *simdisk.Disk, actions ...action) (process, model) 
 }
 
 func TestAFlippedByteIsHarmlessOrReported(t *testing.T) {
+	flipEach(t, 25, slices.Concat(
+		[]action{create("a", 3, pb.Durability_DURABILITY_STEP), step("a"), checkpoint("a", "early")}, slices.Repeat([]action{step("a")}, 5),
+		[]action{rewind("a", 1), step("a"), step("a"), step("a"), checkpoint("a", "late"), step("a")},
+		[]action{create("b", 3, pb.Durability_DURABILITY_STEP), step("b")},
+	))
+}
+
+// flipEach flips a bit in each byte that actions have left, or in the quick run in one of so many.
+func flipEach(t *testing.T, oneIn int, actions []action) {
 	for _, stop := range []string{"clean", "killed"} {
 		t.Run(stop, func(t *testing.T) {
 			disk := simdisk.New(1)
-			p, known := play(t, disk, slices.Concat(
-				[]action{create("a", 3, pb.Durability_DURABILITY_STEP), step("a"), checkpoint("a", "early")}, slices.Repeat([]action{step("a")}, 5),
-				[]action{rewind("a", 1), step("a"), step("a"), step("a"), checkpoint("a", "late"), step("a")},
-				[]action{create("b", 3, pb.Durability_DURABILITY_STEP), step("b")},
-			)...)
+			p, known := play(t, disk, actions...)
 			if stop == "killed" {
 				disk.Halt()
 			}
@@ -48,7 +55,7 @@ func TestAFlippedByteIsHarmlessOrReported(t *testing.T) {
 			for _, path := range slices.Sorted(maps.Keys(files)) {
 				for offset, value := range files[path] {
 					// Most of a log is padding, so the quick run favours the rest.
-					if odds := map[bool]int{true: 4000, false: 25}[value == 0]; !long && random.IntN(odds) > 0 {
+					if odds := map[bool]int{true: 4000, false: oneIn}[value == 0]; !long && random.IntN(odds) > 0 {
 						continue
 					}
 					damaged := disk.Clone()
@@ -61,7 +68,7 @@ func TestAFlippedByteIsHarmlessOrReported(t *testing.T) {
 				}
 			}
 			t.Logf("%d flips, %d reported", flips, reported)
-			require.Greater(t, reported, 100)
+			require.Greater(t, reported, 2500/oneIn)
 		})
 	}
 }
@@ -109,8 +116,10 @@ func readAll(p process, name string, r run) (refusals int, err error) {
 		wanted[atStep(at.Step)] = at
 	}
 	for at, want := range wanted {
-		switch got, err := p.read(name, at); {
-		case fault.Has(err, pb.Reason_REASON_DAMAGED):
+		got, err := p.read(name, at)
+		_, inValues := errors.AsType[*store.DamageError](err)
+		switch {
+		case inValues || fault.Has(err, pb.Reason_REASON_DAMAGED):
 			refusals++
 		case fault.Has(err, pb.Reason_REASON_STEP_NOT_KEPT) && want.Step != r.now().Step:
 		case err != nil:
@@ -131,7 +140,9 @@ func checkRecovery(p process, disk *simdisk.Disk, name string, r run, report *pb
 	}); err != nil {
 		return err
 	}
-	if !slices.Equal(disk.Files()[keptIn+path[strings.LastIndex(path, "/"):]], damagedBytes) {
+	// A part stays where it is while other blocks of it are needed.
+	stayed := r.saves && slices.Equal(disk.Files()[path], damagedBytes)
+	if !stayed && !slices.Equal(disk.Files()[keptIn+path[strings.LastIndex(path, "/"):]], damagedBytes) {
 		return fmt.Errorf("the damaged file is not in %s", keptIn)
 	}
 	now, err := p.read(name, nil)
@@ -144,6 +155,9 @@ func checkRecovery(p process, disk *simdisk.Disk, name string, r run, report *pb
 	}
 	if report, err = p.verify(name); err != nil || len(report.GetProblems()) > 0 {
 		return fmt.Errorf("after recovery: %q, %w", report.GetProblems(), err)
+	}
+	if r.saves {
+		return save(name, false).do(p, model{name: {past: []point{now}}}, request(1000))
 	}
 	return p.step(name, now.Step, request(1000), numbers(1, len(now.X)))
 }

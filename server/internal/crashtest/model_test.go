@@ -47,6 +47,8 @@ type run struct {
 	saved int
 	// iterates says that not every step ends an iteration.
 	iterates bool
+	// saves says that the session has no rule.
+	saves bool
 }
 
 func (r run) now() point { return r.past[len(r.past)-1] }

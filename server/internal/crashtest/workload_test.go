@@ -60,7 +60,12 @@ func (p process) seedWith(name string, seed *committer.Seed, build func(*state.P
 	if !fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
 		return err
 	}
-	memory := p.NewMemory()
+	memory := p.NewMemoryFor(name)
+	defer func() {
+		if err != nil {
+			memory.Close()
+		}
+	}()
 	seed.State, err = build(memory.Pool)
 	if err != nil {
 		return err

@@ -14,6 +14,8 @@ const (
 	// bufferBytes holds a block wherever it begins.
 	bufferBytes = blockBytes + 2*alignment
 	keptBuffers = 4
+	// smallExtent is the most that is read into ordinary memory, which costs less than a huge page.
+	smallExtent = 512 << 10
 
 	// cachedExtents is shared by all sessions, and bounds what readers hold beyond one extent each.
 	cachedExtents = 16
@@ -41,8 +43,9 @@ func takeBuffer() ([]byte, error) {
 	return buffer[:bufferBytes], nil
 }
 
+// returnBuffer ignores what is not from takeBuffer.
 func returnBuffer(buffer []byte) {
-	if buffer == nil {
+	if cap(buffer) < bufferBytes {
 		return
 	}
 	select {
@@ -133,7 +136,11 @@ func (c *extentCache) start(v *Values, e *extent) *cached {
 	c.trim(cachedExtents - 1)
 	entry := &cached{extent: e, ready: make(chan struct{}), users: 1}
 	c.entries = append(c.entries, entry)
-	entry.buffer, entry.err = takeBuffer()
+	if size := e.bytes.length() + 2*alignment; size <= smallExtent {
+		entry.buffer = make([]byte, size)
+	} else {
+		entry.buffer, entry.err = takeBuffer()
+	}
 	v.Retain()
 	go func() {
 		if entry.err == nil {

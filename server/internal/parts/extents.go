@@ -101,7 +101,7 @@ type fetched struct {
 	damage map[blockID]error
 }
 
-// fetch reads an extent into a buffer of bufferBytes.
+// fetch reads an extent into a buffer that has room for it and for two alignments.
 func (v *Values) fetch(e *extent, buffer []byte) (fetched, error) {
 	part := v.Manifest.GetParts()[e.part]
 	start, end := alignDown(e.bytes.start), min(alignUp(e.bytes.end), int64(part.GetBytes()))

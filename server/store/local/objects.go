@@ -133,27 +133,31 @@ func (o objects) List() ([]store.Object, error) {
 	return list, nil
 }
 
-func (o objects) Remove(names ...string) error { return o.discard(names, o.log.store.fs.RemoveAll) }
-
-func (o objects) Recycle(names ...string) error { return o.discard(names, o.log.keepSpareObject) }
-
-func (o objects) discard(names []string, discard func(path string) error) error {
-	if len(names) == 0 {
-		return nil
-	}
-	// Or a crash could bring back a pruned snapshot or segment without the objects that it names.
-	if err := o.log.syncRemovals(); err != nil {
-		return classify(err)
-	}
+func (o objects) Remove(names ...string) error {
 	var errs []error
 	for _, name := range names {
 		err := store.CheckObjectName(name)
 		if err == nil {
-			err = discard(o.Locate(name))
+			err = o.log.store.fs.RemoveAll(o.Locate(name))
 		}
-		if !errors.Is(err, fs.ErrNotExist) {
-			errs = append(errs, err)
-		}
+		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
+}
+
+func (o objects) Recycle(names ...string) error {
+	files := o.log.store.fs
+	var renamed []spare
+	var needless []string
+	for _, name := range names {
+		size, err := files.Size(o.Locate(name))
+		temp := tempPath(o.log.dir)
+		if err == nil && store.CheckObjectName(name) == nil && size >= leastSpareObject &&
+			files.Rename(o.Locate(name), temp) == nil {
+			renamed = append(renamed, spare{temp, size})
+		} else {
+			needless = append(needless, name)
+		}
+	}
+	return errors.Join(o.Remove(needless...), o.log.keepSpareObjects(renamed))
 }

@@ -1,6 +1,7 @@
 package local
 
 import (
+	"errors"
 	"path/filepath"
 	"sync"
 	"time"
@@ -63,29 +64,27 @@ func (l *sessionLog) prolongSpares() {
 	l.spares.expiry.Reset(spareLife)
 }
 
-// keepSpareObject needs no sync: if a crash brings the old name back, nothing refers to it.
-func (l *sessionLog) keepSpareObject(path string) error {
-	size, err := l.store.fs.Size(path)
-	if err != nil {
-		return err
-	}
+// keepSpareObjects takes objects that have been given temporary names.
+func (l *sessionLog) keepSpareObjects(renamed []spare) error {
+	// An old name must not come back after a crash, for a file that has become another object.
+	usable := len(renamed) > 0 && l.syncRemovals() == nil
 	s := &l.spares
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	kept := size
-	for _, other := range s.objects {
-		kept += other.size
+	var kept int64
+	for _, object := range s.objects {
+		kept += object.size
 	}
-	if size < leastSpareObject || kept > maxSpareObjectBytes {
-		return l.store.fs.RemoveAll(path)
+	for usable && len(renamed) > 0 && kept+renamed[0].size <= maxSpareObjectBytes {
+		kept += renamed[0].size
+		s.objects, renamed = append(s.objects, renamed[0]), renamed[1:]
+		l.prolongSpares()
 	}
-	temp := tempPath(l.dir)
-	if err := l.store.fs.Rename(path, temp); err != nil {
-		return err
+	s.mu.Unlock()
+	var errs []error
+	for _, object := range renamed {
+		errs = append(errs, l.store.fs.RemoveAll(object.path))
 	}
-	s.objects = append(s.objects, spare{temp, size})
-	l.prolongSpares()
-	return nil
+	return errors.Join(errs...)
 }
 
 // takeSpareObject returns the oldest spare for an object that is large enough to gain by one, if there is any.
