@@ -110,3 +110,20 @@ func TestAQuotaCountsSessionsExactly(t *testing.T) {
 	require.NoError(t, second(h.DeleteSession(h.ctx, &pb.DeleteSessionRequest{Session: listing.GetSessions()[1].GetName()})))
 	require.NoError(t, second(team.Fork(team.ctx, fork)))
 }
+
+func TestSavesCountAgainstAQuota(t *testing.T) {
+	h := startWithTokens(t, server.Config{})
+	team := h.granted(access.Grant{Name: "team", Role: access.Worker, Prefix: "a.", MaxBytes: 4 << 20})
+	team.createSaved("a.run", nil)
+	save := func(step uint64, size int) error {
+		requests := blobs{"w": blob(step, size)}.requests(saveHeader("a.run", step-1, step))
+		return second(team.trySave(append(requests, commitRequest())...))
+	}
+	refused(t, save(1, 5<<20), "LIMIT", "the save has at least 5.0 MiB")
+	step := uint64(1)
+	for ; save(step, 3<<20) == nil; step++ {
+		require.Less(t, step, uint64(4))
+	}
+	refused(t, save(step, 3<<20), "LIMIT", "quota of 4.0 MiB")
+	team.requireSaved("a.run", nil, blobs{"w": blob(step-1, 3<<20)})
+}

@@ -163,6 +163,17 @@ func TestIdleSessionsAreUnloadedWithoutLoss(t *testing.T) {
 	refused(t, second(h.tryState("c", nil)), "BUSY", "sessions in use")
 }
 
+func TestSaveStoresUnsavedStepsWithoutStopping(t *testing.T) {
+	h := start(t, server.Config{})
+	h.createWith("run", vector("momentum", 1, 0, 0), &pb.Settings{Durability: pb.Durability_DURABILITY_CHECKPOINT})
+	h.step("run", 0, -3)
+	h.server.Save()
+	crashed := t.TempDir()
+	require.NoError(t, os.CopyFS(crashed, os.DirFS(h.config.Data)))
+	require.Equal(t, []float64{3}, start(t, server.Config{Data: crashed}).w("run", nil))
+	require.Equal(t, []float64{4}, h.step("run", 1, -1))
+}
+
 func TestADataDirectoryServesOneServerOfItsFormat(t *testing.T) {
 	h := start(t, server.Config{})
 	require.ErrorContains(t, second(server.New(h.config)), "in use")

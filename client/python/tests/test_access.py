@@ -148,3 +148,47 @@ def test_a_token_file_is_rotated_in_mid_run(serve, tmp_path, tokens, token):
             wait_until(lambda: not with_old.sessions())
         s.step({"w": np.zeros(1)})
         assert (s.step_count, s.parameters["w"][0]) == (3, -1)
+
+
+def test_a_site_trains_with_a_contributors_token_through_a_rotation(serve, token, tokens, tmp_path):
+    import torch
+
+    from optstate.torch import DiLoCo
+
+    def site(client, name):
+        model = torch.nn.Linear(1, 1, bias=False)
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        return model, DiLoCo(model, inner, client=client, session="team.fed", worker=name, workers=1, every=1)
+
+    def issue(name):
+        made = command("token", "create", name, "--role", "contributor", "--worker", "north", "--tokens", tokens)
+        (tmp_path / "site.token").write_text(made, "utf-16")
+        return made
+
+    first = issue("first")
+    address = serve("--tokens", tokens)
+    with optstate.connect(address, token_file=tmp_path / "site.token") as client:
+        with pytest.raises(optstate.Forbidden, match="start it first"):
+            site(client, "north")
+        with optstate.connect(address, token=token) as owner:
+            site(owner, "north")[1].close()
+        with pytest.raises(optstate.Forbidden, match="worker north"):
+            site(client, "south")
+        model, optimizer = site(client, "north")
+        for count in range(4):
+            model.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            if count == 1:
+                issue("second")
+                command("token", "revoke", "first", "--tokens", tokens)
+                wait_until(lambda: is_refused(address, first))
+        assert optimizer.round == 4
+        optimizer.close()
+
+
+def is_refused(address, token):
+    try:
+        optstate.connect(address, token=token).close()
+    except optstate.Unauthenticated:
+        return True
+    return False
