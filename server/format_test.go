@@ -43,6 +43,16 @@ func (h *harness) digests() map[string]string {
 
 var lastContribution = from("b", 0, 1)
 
+func (h *harness) tellStory() {
+	h.create("Story", everything())
+	h.stepEverything("Story", 0, 2)
+	h.checkpoint("Story", "best")
+	h.stepEverything("Story", 2, 5)
+	h.rewind("Story", atStep(4))
+	h.stepWith(&pb.StepHeader{Session: "Story", Step: 4, Restart: true, Extra: []byte("later"), AddTensors: []*pb.Tensor{{Name: "new"}}},
+		slotValues("new", parameters, 1), values("new", 1), slotValues("w", parameters, 5, 6), values("seen", 4, 5, 6))
+}
+
 func writeFixture(t *testing.T, dir string) {
 	require.NoDirExists(t, dir)
 	h := start(t, server.Config{Data: filepath.Join(dir, "data"), SnapshotRecords: 4})
@@ -55,13 +65,7 @@ func writeFixture(t *testing.T, dir string) {
 		h.create(rule, state)
 		h.stepEverything(rule, 0, 3)
 	}
-	h.create("Story", everything())
-	h.stepEverything("Story", 0, 2)
-	h.checkpoint("Story", "best")
-	h.stepEverything("Story", 2, 5)
-	h.rewind("Story", atStep(4))
-	h.stepWith(&pb.StepHeader{Session: "Story", Step: 4, Restart: true, Extra: []byte("later"), AddTensors: []*pb.Tensor{{Name: "new"}}},
-		slotValues("new", parameters, 1), values("new", 1), slotValues("w", parameters, 5, 6), values("seen", 4, 5, 6))
+	h.tellStory()
 	h.createWith("rare", counter(), &pb.Settings{Durability: pb.Durability_DURABILITY_CHECKPOINT})
 	h.count("rare", 0, 3)
 	h.federate(&pb.Rounds{Workers: 2})

@@ -14,7 +14,6 @@ import (
 	"github.com/optstate/optstate/internal/clustertest"
 	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/server"
-	"github.com/optstate/optstate/server/store/s3"
 )
 
 // grid is a tensor of uint16 with three dimensions.
@@ -155,12 +154,7 @@ func TestAShardedSaveIsWholeOrRefused(t *testing.T) {
 func TestAnyNodeWritesAndReadsShardsOnS3(t *testing.T) {
 	endpoint, location := clustertest.StartFakeS3(t), clustertest.NewLocation()
 	endpoint.SetEnv(t)
-	node := func() *harness {
-		shared, err := s3.Open(t.Context(), location)
-		require.NoError(t, err)
-		return start(t, server.Config{Store: shared})
-	}
-	owner, other := node(), node()
+	owner, other := startAt(t, location, server.Config{}), startAt(t, location, server.Config{})
 	owner.createSaved("run", &pb.Retention{Bytes: new(uint64(0)), Snapshots: new(uint32(1))})
 	values := func() (keys []string) {
 		return slices.DeleteFunc(endpoint.Keys(t, location), func(key string) bool {

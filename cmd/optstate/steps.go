@@ -56,8 +56,24 @@ func stepsCommand() *cobra.Command {
 			}
 			steps = append(steps, step)
 		}
-		return in.print(object{"steps": each(steps, plain)}, func(p *page) { p.steps(steps) })
+		info, err := in.session().Info(ctx)
+		if err != nil {
+			return err
+		}
+		table := (*page).steps
+		if info.GetRule() == string(client.NoRule) {
+			table = (*page).savedSteps
+		}
+		return in.print(object{"steps": each(steps, plain)}, func(p *page) { table(p, steps) })
 	})
+}
+
+// savedSteps leaves out what the server knows only of steps that it computes.
+func (p *page) savedSteps(steps []*client.StepSummary) {
+	p.row("STEP", "TIME", "METRICS")
+	for _, step := range steps {
+		p.row(step.GetPosition().GetStep(), formatTime(step.GetTime()), cmp.Or(formatPairs(step.GetMetrics()), "-"))
+	}
 }
 
 // startOfLatest returns the step at which so many of the latest begin. A session of saves need not list every number.
