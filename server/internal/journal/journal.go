@@ -10,7 +10,6 @@ package journal
 import (
 	"cmp"
 	"encoding/hex"
-	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -98,9 +97,10 @@ func (j Journal) After(note *storagev1.Note) Journal {
 	j.addSeries(row, note.GetSeries())
 	row.Step = summary.GetPosition().GetStep()
 	row.Metrics = make([]Metric, 0, len(summary.GetMetrics()))
-	for _, name := range slices.Sorted(maps.Keys(summary.GetMetrics())) {
-		row.Metrics = append(row.Metrics, Metric{name, summary.GetMetrics()[name]})
+	for name, value := range summary.GetMetrics() {
+		row.Metrics = append(row.Metrics, Metric{name, value})
 	}
+	slices.SortFunc(row.Metrics, func(a, b Metric) int { return cmp.Compare(a.Name, b.Name) })
 	if note.GetStepped() {
 		row.LR = summary.GetLr()
 		row.Norms = [3]float64{summary.GetGradientNorm(), summary.GetVelocityNorm(), summary.GetDisplacementNorm()}
@@ -147,6 +147,9 @@ func (j *Journal) add(row *Row) {
 	if t.used == nil || !t.used.CompareAndSwap(length, length+int64(len(encoded))) {
 		t.rows, t.used = slices.Clip(t.rows), &atomic.Int64{}
 		t.used.Store(length + int64(len(encoded)))
+	}
+	if len(t.rows)+len(encoded) > cap(t.rows) {
+		t.rows = slices.Grow(t.rows, max(len(t.rows), len(encoded))) // Doubling copies less than append would.
 	}
 	t.rows = append(t.rows, encoded...)
 	if len(t.rows) < blockBytes {

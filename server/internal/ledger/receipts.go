@@ -15,7 +15,7 @@ const (
 	// refused, as stale.
 	maxWriters     = 10_000
 	maxWriterBytes = 128
-	// maxNewer is how many receipts a note may have to copy.
+	// maxNewer is how many receipts a note may have to copy, unless there are very many.
 	maxNewer = 8
 )
 
@@ -25,12 +25,28 @@ type Request = storagev1.Request
 // Receipt is a writer's last applied request.
 type Receipt = storagev1.Receipt
 
-// receipts holds a receipt for each writer. A note copies only the few in newer, which outrank those in older.
-type receipts struct{ newer, older map[string]*Receipt }
+// receipts holds a receipt for each writer, in layers of which the first outranks the rest. While one writer goes on,
+// a note copies nothing. When another comes, it copies only the few in newer.
+type receipts struct {
+	lastWriter   string
+	last         *Receipt
+	newer, older map[string]*Receipt
+}
 
-func (r receipts) of(writer string) *Receipt { return cmp.Or(r.newer[writer], r.older[writer]) }
+func (r receipts) of(writer string) *Receipt {
+	if writer == r.lastWriter {
+		return r.last
+	}
+	return cmp.Or(r.newer[writer], r.older[writer])
+}
 
-func (r receipts) all() map[string]*Receipt { return merged(r.older, r.newer) }
+func (r receipts) all() map[string]*Receipt {
+	all := merged(r.older, r.newer)
+	if r.last != nil {
+		all[r.lastWriter] = r.last
+	}
+	return all
+}
 
 func (r receipts) after(note *Note) receipts {
 	if len(note.GetRequests()) == 0 {
@@ -41,18 +57,25 @@ func (r receipts) after(note *Note) receipts {
 		Position: full.GetPosition(), Time: full.GetTime(), Lr: full.GetLr(), GradientNorm: full.GetGradientNorm(),
 		VelocityNorm: full.GetVelocityNorm(), DisplacementNorm: full.GetDisplacementNorm(),
 	}
-	next := receipts{newer: merged(r.newer, nil), older: r.older}
+	copied := false
 	for _, request := range note.GetRequests() {
 		writer, number := request.GetId().GetWriter(), request.GetId().GetNumber()
-		if writer != "" && number >= next.of(writer).GetNumber() {
-			next.newer[writer] = &Receipt{Number: number, Fingerprint: request.GetFingerprint(), Summary: brief}
+		if writer == "" || number < r.of(writer).GetNumber() {
+			continue
 		}
+		if r.last != nil && writer != r.lastWriter {
+			if !copied {
+				r.newer, copied = merged(r.newer, nil), true
+			}
+			r.newer[r.lastWriter] = r.last
+		}
+		r.lastWriter, r.last = writer, &Receipt{Number: number, Fingerprint: request.GetFingerprint(), Summary: brief}
 	}
-	// With few older receipts, copying them now and then costs less than copying a round's with every note.
-	if len(next.newer) <= max(maxNewer, len(next.older)/32) {
-		return next
+	// This balances the copies of newer against the rarer ones of older.
+	if len(r.newer) > max(maxNewer, len(r.older)/64) {
+		return receipts{older: withoutOldest(r.all())}
 	}
-	return receipts{older: withoutOldest(next.all())}
+	return r
 }
 
 // withoutOldest lets the receipts grow an eighth past their limit, so that they are seldom sorted.
