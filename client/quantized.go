@@ -86,9 +86,9 @@ func (q *quantized) encode(run *wire.Run, encoding DType, squares *[kernel.Squar
 	var memory [encodedElements]float32
 	for start := 0; start < len(gradient); start += encodedElements {
 		end := min(start+encodedElements, len(gradient))
-		wanted, sent := q.nextResidual[start:end], memory[:end-start]
-		residual := q.residual[start:end]
-		for i, value := range gradient[start:end] {
+		part := gradient[start:end]
+		wanted, residual, sent := q.nextResidual[start:][:len(part)], q.residual[start:][:len(part)], memory[:len(part)]
+		for i, value := range part {
 			wanted[i] = value + residual[i]
 		}
 		blocks := q.blocks[tensor.BlockBytes(encoding, int64(start)):tensor.BlockBytes(encoding, int64(end))]

@@ -228,11 +228,17 @@ func (a *attempt) counted() (counted []*Contribution, weights, scales []float64)
 	return counted, weights, scales
 }
 
-// ForWorkers returns a summary without the metrics of each contribution, which every worker would be sent.
+// ForWorkers returns a summary as each of the round's workers is sent it. Its records have no metrics. Those of a large
+// round say only who counted, since the bytes that are sent grow with the square of the workers.
 func ForWorkers(summary *pb.StepSummary) *pb.StepSummary {
+	const mostFullRecords = 32
 	summary = proto.CloneOf(summary)
-	for _, record := range slices.Concat(summary.GetContributors(), summary.GetLeftOut()) {
+	records := slices.Concat(summary.GetContributors(), summary.GetLeftOut())
+	for _, record := range records {
 		record.Metrics = nil
+		if len(records) > mostFullRecords {
+			record.Reason, record.InnerSteps, record.Norm, record.UsualNorm, record.Lateness = "", 0, 0, 0, nil
+		}
 	}
 	return summary
 }

@@ -92,6 +92,14 @@ func aligned(bytes int64) int64 { return (bytes + 7) &^ 7 }
 
 func (l *layout) takes(index int) bool { return l.starts[index] >= 0 }
 
+// scope ends a sentence about the tensors that a contribution must have.
+func (l *layout) scope() string {
+	if !slices.Contains(l.starts, -1) {
+		return ""
+	}
+	return " of the step's fragment, and join again if tensors have been added or removed"
+}
+
 // check refuses a layout that was made for other tensors than a state has.
 func (l *layout) check(current *state.State) error {
 	for i, t := range current.Tensors {

@@ -47,8 +47,8 @@ func (v *values) add(chunk *pb.Chunk) error {
 		case p.Slot != slotOf(t):
 			return fault.Invalid("tensor %q: a contribution holds only its gradient", t.Name)
 		case !v.takes(p.Tensor):
-			return fault.Invalid("tensor %q is not in fragment %d, which is the one that this step takes",
-				t.Name, v.fragment)
+			return fault.Invalid("tensor %q is not in fragment %d; send only the tensors%s",
+				t.Name, v.fragment, v.scope())
 		case len(p.Data) == 0:
 			return nil
 		}
@@ -128,7 +128,8 @@ func (v *values) checkComplete() error {
 	}
 	for i, t := range v.tensors {
 		if v.takes(i) && t.Count > 0 && !v.intake.Begun(i, slotOf(t.Spec)) {
-			return fault.Invalid("the contribution lacks tensor %q; send every gradient and every buffer", t.Name)
+			return fault.Invalid("the contribution lacks tensor %q; send every gradient and every buffer%s",
+				t.Name, v.scope())
 		}
 	}
 	return nil

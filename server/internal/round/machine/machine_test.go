@@ -42,7 +42,9 @@ func TestAnElasticRoundWaitsForABusyWorkerAndNotForAFrozenOne(t *testing.T) {
 	s.expect("a b", "nothing")
 	s.pass(time.Second)
 	s.expect("a b", "counted")
-	s.send("a b")
+	s.send("a")
+	require.Equal(t, []string{"b"}, s.m.Round(s.now).GetMissing())
+	s.send("b")
 	s.expect("a b", "counted")
 
 	s.thaw("c")

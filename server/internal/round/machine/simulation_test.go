@@ -1,6 +1,7 @@
 package machine_test
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -187,7 +188,7 @@ func (s *simulation) deliver(verdict machine.Verdict) {
 	if verdict.Err == nil {
 		s.check(counts == s.counted[header.GetInnerSteps()], "a worker is told truly whether it counted")
 	}
-	refusal, _ := verdict.Err.(*fault.Error)
+	refusal, _ := errors.AsType[*fault.Error](verdict.Err)
 	switch {
 	case refusal != nil:
 		s.seen[refusal.Reason.String()[len("REASON_"):]]++

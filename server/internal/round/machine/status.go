@@ -72,6 +72,9 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 	round := &pb.Round{
 		Step: m.session.Position.GetStep(), Quorum: uint32(settings.Quorum(rounds)), Unnamed: uint32(c.unnamed),
 	}
+	// A silent worker is missed only if the round would wait for it, and one that left only if the quorum needs it.
+	needsMore := c.alive+c.unnamed < settings.Quorum(rounds)
+	missesSilent := needsMore || settings.WorkerTimeout(rounds) == settings.Never
 	var left []string
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
 		switch {
@@ -79,7 +82,7 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 			round.Contributed = append(round.Contributed, name)
 		case m.session.Members[name].GetLeft():
 			left = append(left, name)
-		default:
+		case missesSilent || now.Before(m.silentAt(name)):
 			round.Missing = append(round.Missing, name)
 		}
 	}
@@ -87,7 +90,7 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 		round.Unnamed = uint32(max(0, settings.Quorum(rounds)-c.present-len(left)))
 	}
 	absent := round.GetMissing()
-	if c.alive+c.unnamed < settings.Quorum(rounds) {
+	if needsMore {
 		slices.SortStableFunc(left, func(a, b string) int {
 			return m.session.Members[b].GetSince().AsTime().Compare(m.session.Members[a].GetSince().AsTime())
 		})
