@@ -128,6 +128,7 @@ func TestTheCommandsShowAndSteerARound(t *testing.T) {
 	<-waits
 
 	assert.Contains(t, cli.table("workers", "fed"), `"b" has been working for`)
+	assert.Contains(t, cli.table(words("rounds fed --deadline 1m")...), "warning: the deadline has no effect")
 	assert.Contains(t, cli.table("evict", "fed", "b"), "go on with fewer: `optstate rounds fed --quorum 1`")
 	assert.Contains(t, cli.table("show", "fed"), "waiting for: b (left)")
 	assert.Contains(t, cli.table(words("rounds fed --quorum 1 --aggregate Trimmed --clip 2 --deadline 90")...),

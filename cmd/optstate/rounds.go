@@ -47,8 +47,18 @@ func roundsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		result := object{"rounds": plain(info.GetSettings().GetRounds()), "round": plain(info.GetRound())}
-		return in.print(result, func(p *page) { p.rounds(info) })
+		roster, err := in.session().Workers(ctx)
+		if err != nil {
+			return err
+		}
+		warnings := append([]string{}, roster.GetWarnings()...)
+		result := object{"rounds": plain(roster.GetRounds()), "round": plain(roster.GetRound()), "warnings": warnings}
+		return in.print(result, func(p *page) {
+			p.rounds(info)
+			for _, warning := range warnings {
+				p.row("warning:", warning)
+			}
+		})
 	})
 }
 

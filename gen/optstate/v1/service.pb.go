@@ -3031,9 +3031,11 @@ func (x *ListWorkersRequest) GetSession() string {
 type ListWorkersResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In name order.
-	Workers       []*Worker `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
-	Round         *Round    `protobuf:"bytes,2,opt,name=round,proto3" json:"round,omitempty"`
-	Rounds        *Rounds   `protobuf:"bytes,3,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	Workers []*Worker `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
+	Round   *Round    `protobuf:"bytes,2,opt,name=round,proto3" json:"round,omitempty"`
+	Rounds  *Rounds   `protobuf:"bytes,3,opt,name=rounds,proto3" json:"rounds,omitempty"`
+	// As in JoinResponse.
+	Warnings      []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3085,6 +3087,13 @@ func (x *ListWorkersResponse) GetRound() *Round {
 func (x *ListWorkersResponse) GetRounds() *Rounds {
 	if x != nil {
 		return x.Rounds
+	}
+	return nil
+}
+
+func (x *ListWorkersResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
 	}
 	return nil
 }
@@ -3415,11 +3424,12 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x11HeartbeatResponse\x125\n" +
 	"\binterval\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\binterval\".\n" +
 	"\x12ListWorkersRequest\x12\x18\n" +
-	"\asession\x18\x01 \x01(\tR\asession\"\x9b\x01\n" +
+	"\asession\x18\x01 \x01(\tR\asession\"\xb7\x01\n" +
 	"\x13ListWorkersResponse\x12-\n" +
 	"\aworkers\x18\x01 \x03(\v2\x13.optstate.v1.WorkerR\aworkers\x12(\n" +
 	"\x05round\x18\x02 \x01(\v2\x12.optstate.v1.RoundR\x05round\x12+\n" +
-	"\x06rounds\x18\x03 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\"~\n" +
+	"\x06rounds\x18\x03 \x01(\v2\x13.optstate.v1.RoundsR\x06rounds\x12\x1a\n" +
+	"\bwarnings\x18\x04 \x03(\tR\bwarnings\"~\n" +
 	"\fLeaveRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x16\n" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +

@@ -1021,7 +1021,7 @@ type Round struct {
 	Step uint64 `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
 	// The workers whose contributions are in.
 	Contributed []string `protobuf:"bytes,2,rep,name=contributed,proto3" json:"contributed,omitempty"`
-	// The workers that have joined and not yet contributed.
+	// The workers that have joined and not yet contributed, without the silent ones that the round can do without.
 	Missing []string `protobuf:"bytes,3,rep,name=missing,proto3" json:"missing,omitempty"`
 	// How many more are expected that have not joined.
 	Unnamed uint32 `protobuf:"varint,4,opt,name=unnamed,proto3" json:"unnamed,omitempty"`
@@ -1643,7 +1643,8 @@ type Contributor struct {
 	InnerSteps uint64 `protobuf:"varint,6,opt,name=inner_steps,json=innerSteps,proto3" json:"inner_steps,omitempty"`
 	// The Euclidean norm of its gradients, before `clip`.
 	Norm float64 `protobuf:"fixed64,7,opt,name=norm,proto3" json:"norm,omitempty"`
-	// How long after the first contribution to its round it was complete.
+	// How long after the first contribution to its round it was complete. If the server no longer knows when that was,
+	// it counts from the oldest round that it does know.
 	Lateness *durationpb.Duration `protobuf:"bytes,8,opt,name=lateness,proto3" json:"lateness,omitempty"`
 	// Its own metrics. A Commit leaves them out.
 	Metrics map[string]float64 `protobuf:"bytes,9,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`

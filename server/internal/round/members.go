@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/server/internal/committer"
 	"github.com/optstate/optstate/server/internal/fault"
 	"github.com/optstate/optstate/server/internal/ledger"
 	"github.com/optstate/optstate/server/internal/round/machine"
@@ -140,11 +141,16 @@ func (t *Table) Join(ctx context.Context, request *ledger.Request, join *pb.Join
 	rounds := view.Ledger.GetSettings().GetRounds()
 	response.Position, response.Extra, response.Rounds = view.Position(), view.State.WorkerExtra[worker], rounds
 	response.Fragments = describeFragments(view.State, rounds)
-	response.Warnings = append(settings.Warnings(rounds), warnAboutTensors(view.State, rounds)...)
+	response.Warnings = warnings(view)
 	if counted := view.Ledger.GetMembers()[worker].GetCountedStep(); counted > 0 {
 		response.CountedStep = &counted
 	}
 	return response, nil
+}
+
+func warnings(view *committer.View) []string {
+	rounds := view.Ledger.GetSettings().GetRounds()
+	return append(settings.Warnings(rounds), warnAboutTensors(view.State, rounds)...)
 }
 
 // Leave gives up a worker's name, and withdraws its contribution to the open round.
@@ -224,5 +230,6 @@ func (t *Table) Workers(ctx context.Context) (*pb.ListWorkersResponse, error) {
 	now := time.Now()
 	return &pb.ListWorkersResponse{
 		Workers: t.machine.Workers(now), Round: t.machine.Round(now), Rounds: t.machine.Session().Rounds,
+		Warnings: warnings(t.observed),
 	}, nil
 }

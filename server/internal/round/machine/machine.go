@@ -80,7 +80,9 @@ type Machine struct {
 	moved  bool
 	born   time.Time
 	pulses map[string]*pulse
-	past   []closedRound
+	// past holds the recent rounds. openings goes further back, with only when each had its first contribution.
+	past     []closedRound
+	openings []time.Time
 
 	// sending holds each worker's newest entry while it arrives, and in holds the admitted entries.
 	sending, in map[string]*Entry

@@ -262,6 +262,16 @@ func TestWhatDidNotCountIsListedOnceWithTheNextStep(t *testing.T) {
 	require.EqualValues(t, 1, workers[1].GetLeftOut())
 }
 
+func TestLatenessCountsFromTheRoundThatWasMissed(t *testing.T) {
+	s := tell(t, &pb.Rounds{Workers: 2, Quorum: quorum(1)}, "a", "slow")
+	for range 20 {
+		s.send("a")
+		s.pass(time.Second)
+	}
+	s.send("slow")
+	require.Equal(t, 20*time.Second, s.actors["slow"].told.Record.GetLateness().AsDuration())
+}
+
 func TestARewindEndsTheRound(t *testing.T) {
 	s := tell(t, &pb.Rounds{Workers: 3}, "a", "b", "c")
 	s.send("a b c")

@@ -13,14 +13,16 @@ const (
 	recentRounds = 5
 	// enoughToShift is a number of workers that can make larger norms the usual ones, however many others there are.
 	enoughToShift = 3
+	// mostOpenings is for how many rounds the machine knows when they opened.
+	mostOpenings = 4096
 )
 
 // closedRound is what the machine keeps of a step. All of it comes from the stored summary, so a restart changes no
 // decision.
 type closedRound struct {
 	// step is the one that it started from.
-	step           uint64
-	opened, closed time.Time
+	step   uint64
+	closed time.Time
 	// counted holds the norms that went into it.
 	counted  []float64
 	outliers []*pb.Contributor
@@ -31,7 +33,7 @@ func Memory(rounds *pb.Rounds) int { return recentRounds * int(settings.Fragment
 
 // Recall replaces what the machine knows of past rounds with the last steps of the observed session, in order.
 func (m *Machine) Recall(summaries []*pb.StepSummary) {
-	m.past = nil
+	m.past, m.openings = nil, nil
 	for _, summary := range summaries {
 		m.remember(summary)
 	}
@@ -52,7 +54,7 @@ func (m *Machine) remember(summary *pb.StepSummary) {
 			round.outliers = append(round.outliers, c)
 		}
 	}
-	round.opened = round.closed.Add(-longest)
+	m.openings = append(m.openings[max(0, len(m.openings)+1-mostOpenings):], round.closed.Add(-longest))
 	m.past = append(m.past[max(0, len(m.past)+1-Memory(m.session.Rounds)):], round)
 }
 
@@ -122,9 +124,9 @@ func (m *Machine) lateness(e *Entry) time.Duration {
 	if len(m.in) > 0 {
 		opened = m.opened
 	}
-	if e.phase != admitted && m.isStale(e) && len(m.past) > 0 {
-		i := slices.IndexFunc(m.past, func(r closedRound) bool { return r.step == e.Header.GetStep() })
-		opened = m.past[max(i, 0)].opened
+	if e.phase != admitted && m.isStale(e) && len(m.openings) > 0 {
+		behind := min(m.session.Position.GetStep()-e.Header.GetStep(), uint64(len(m.openings)))
+		opened = m.openings[len(m.openings)-int(behind)]
 	}
 	return max(0, e.completed.Sub(opened))
 }

@@ -502,14 +502,16 @@ class ListWorkersRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("workers", "round", "rounds")
+    __slots__ = ("workers", "round", "rounds", "warnings")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[_session_pb2.Worker]
     round: _session_pb2.Round
     rounds: _session_pb2.Rounds
-    def __init__(self, workers: _Optional[_Iterable[_Union[_session_pb2.Worker, _Mapping]]] = ..., round: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, workers: _Optional[_Iterable[_Union[_session_pb2.Worker, _Mapping]]] = ..., round: _Optional[_Union[_session_pb2.Round, _Mapping]] = ..., rounds: _Optional[_Union[_session_pb2.Rounds, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("session", "worker", "id", "force")
