@@ -85,6 +85,9 @@ type Config struct {
 	SnapshotRecords int
 }
 
+// Options is another name for [Config].
+type Options = Config
+
 func (c Config) withDefaults() (Config, error) {
 	if min(c.MemoryBudget, c.MaxSessionBytes, c.RoundMemory, int64(c.StallTimeout), c.SnapshotBytes,
 		int64(c.SnapshotRecords),

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -167,7 +166,7 @@ func (a actor) copyByFile(name string, at *pb.Position) error {
 	if !errors.Is(err, io.EOF) {
 		return err
 	}
-	if strings.HasPrefix(name, "rounds") { // The file carries its workers, and "copy" is stepped by one writer.
+	if hasRounds(name) { // The file carries its workers, and "copy" is stepped by one writer.
 		return nil
 	}
 	requests[0].Session, requests[0].Settings = "copy", stressSettings("copy")

@@ -151,7 +151,7 @@ func (g *Registry) makeRoom(r *request, now time.Time) bool {
 			continue
 		}
 		switch due := m.due(); {
-		case m.stored && m.entry == nil: // It is being loaded.
+		case m.stored && (m.entry == nil || m.entry.reserved != nil): // It is being loaded, deleted or handed over.
 			expected += m.charged
 		case now.Before(due):
 			expected += m.charged

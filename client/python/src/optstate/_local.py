@@ -44,7 +44,7 @@ class LocalServer:
         self._data = data
         self._lock = threading.RLock()
         self._hold: socket.socket | None = None
-        self._let_go = weakref.finalize(self, lambda: None)
+        self._let_go: weakref.finalize[..., LocalServer] = weakref.finalize(self, lambda: None)
 
     @classmethod
     def acquire(cls, data: Path) -> "LocalServer":
