@@ -24,7 +24,7 @@ class Cluster:
     def __init__(self, directory: Path) -> None:
         self.directory, self.address = directory, "127.0.0.1:0"
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["optstate.torch"])  # PyTorch then loads once for all workers.
+        self.processes.set_forkserver_preload(["optstate.torch", "torch._dynamo"])  # Loaded once for all workers.
         self.start_server()
 
     def start_server(self) -> None:
@@ -39,7 +39,7 @@ class Cluster:
         self.server.wait()
 
     def start_worker(self, session: str, index: int, die_in_round: int | None = None) -> BaseProcess:
-        arguments = (self.address, session, index, self.directory, die_in_round)
+        arguments = (self.address, session, index, die_in_round)
         process = self.processes.Process(target=worker.train, args=arguments, daemon=True)
         process.start()
         return process

@@ -3,10 +3,12 @@
 import os
 import signal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import optstate
 import optstate.torch
@@ -26,32 +28,30 @@ def network() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def train(address: str, session: str, index: int, directory: Path, die_in_round: int | None = None) -> None:
+def train(address: str, session: str, index: int, die_in_round: int | None = None) -> None:
     torch.set_num_threads(1)
     shard = load_digits()[0][index::WORKERS]
     model = network()
     inner = torch.optim.AdamW(model.parameters(), lr=0.002)
-
-    def checkpoint(round: int) -> Path:
-        return directory / f"{session}-{index}-{round}.pt"
-
-    with optstate.connect(address) as client:
-        opt = optstate.torch.DiLoCo(
-            model, inner, client=client, session=session, worker=index, workers=WORKERS, every=None, weight=len(shard)
-        )
-        if opt.round:  # The weights and the outer momentum came from the server. AdamW's moments are ours to keep.
-            opt.load_state_dict(torch.load(checkpoint(opt.round)))
-        while opt.round < ROUNDS:
-            order = torch.Generator().manual_seed(opt.round * WORKERS + index)
-            for batch in shard[torch.randint(len(shard), (STEPS, BATCH), generator=order)]:
-                opt.zero_grad()
-                loss = nn.functional.cross_entropy(model(batch[:, :-1] / 16), batch[:, -1])
-                loss.backward()
-                opt.step()
-            if opt.round + 1 == die_in_round:
-                os.kill(os.getpid(), signal.SIGKILL)
+    loader = DataLoader(TensorDataset(shard[:, :-1] / 16, shard[:, -1]), BATCH, shuffle=True, drop_last=True)
+    rounds: dict[str, Any] = {
+        "session": session,
+        "worker": index,
+        "workers": WORKERS,
+        "every": STEPS,
+        "weight": len(shard),
+    }
+    with (
+        optstate.connect(address) as client,
+        # At a site of its own, a worker would keep its run nearby, with optstate.local("runs").
+        optstate.torch.Run(client, f"{session}-worker-{index}", model=model, optimizer=inner) as run,
+        optstate.torch.DiLoCo(model, inner, client=client, run=run, **rounds) as opt,
+    ):
+        for images, labels in run.cycle(loader, steps=ROUNDS * STEPS):
+            opt.zero_grad()
+            loss = nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
             opt.log(loss=loss)
-            # Saved before contributing, so that the file exists for whichever round a replacement finds.
-            torch.save(opt.state_dict(), checkpoint(opt.round + 1))
-            opt.sync()
-            checkpoint(opt.round - 1).unlink(missing_ok=True)
+            opt.step()
+            if opt.round + 1 == die_in_round and opt.local_steps == STEPS // 2:
+                os.kill(os.getpid(), signal.SIGKILL)

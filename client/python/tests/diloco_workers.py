@@ -37,7 +37,7 @@ def push(model, opt, gradient):
 
 def start(target, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["optstate.torch"])
+    context.set_forkserver_preload(["optstate.torch", "torch._dynamo"])  # The first optimizer would import it.
     process = context.Process(target=target, args=arguments, daemon=True)
     process.start()
     return process
@@ -91,3 +91,31 @@ def work_as_rank(address, session, rank, directory):
         (directory / f"{rank}.txt").write_text(str(error))
     opt.close()
     torch.distributed.destroy_process_group()
+
+
+def work_in_run(address, session, worker, plan, directory, die_at=None):
+    """Three epochs of four shuffled batches. It dies in the iteration numbered `die_at`."""
+    torch.manual_seed(0)  # Either worker may be the one whose model the session begins with.
+    model = nn.Sequential(nn.Linear(4, 40), nn.BatchNorm1d(40), nn.Dropout(), nn.Linear(40, 1))
+    torch.manual_seed(ord(worker))
+    loader = torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=8, shuffle=True)
+    inner = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(inner, 0.9)
+    with (
+        optstate.connect(address) as client,
+        optstate.torch.Run(
+            client, f"{session}-{worker}", model=model, inner=inner, scheduler=scheduler, every=5
+        ) as run,
+        optstate.torch.DiLoCo(
+            model, inner, run=run, client=client, session=session, worker=worker, workers=2, **plan
+        ) as opt,
+    ):
+        for _ in run.epochs(3):
+            for inputs in run.batches(loader):
+                opt.zero_grad()
+                (model(inputs) - inputs[:, :1]).square().mean().backward()
+                opt.step()
+                scheduler.step()
+                if run.step_count == die_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+    torch.save(model.state_dict(), directory / f"{session}-{worker}.pt")

@@ -41,6 +41,8 @@ class Replica:
         self.takeover: Takeover | None = None
         self.start: Mapping[str, Array] = {}
         """The session's weights at `place`."""
+        self.is_untouched = False
+        """The model has just taken the session's weights whole, and must still hold them at its next step."""
         self._session: Worker | None = None
         self._residuals: dict[str, Any] = {}
         self._parcel: Parcel | None = None
@@ -62,17 +64,17 @@ class Replica:
     def join(self, open_session: Callable[[], Worker], run: Accompanied | None) -> None:
         """Gives the model the session's weights, or lets a Run go on with the worker that it has kept."""
 
-        def lead() -> Takeover | None:
+        def lead() -> tuple[Takeover | None, int]:
             self._session = session = open_session()
             if len(session.fragments) != self.plan.fragments:
                 raise errors.ResumeMismatch(
                     f"session {session.name!r} has fragments={len(session.fragments)}, not {self.plan.fragments}"
                 )
-            return session.takeover
+            return session.takeover, session.step_count
 
         self.run = run
         try:
-            self.takeover = self.model.lead(lead)
+            self.takeover, self.place.step = self.model.lead(lead)
             if run:
                 run._accompany(self)
             else:
@@ -85,15 +87,18 @@ class Replica:
         """Starts afresh from the weights that the session's handle has."""
         self.place = Place()
         self._move(lambda: None)
-        self.place.counted = None
+        self.place.counted, self.is_untouched = None, True
 
     def reload(self) -> None:
+        was_untouched = self.is_untouched
         self.model.lead(self._catch_up)
         self._launched, self.place.packed_at = False, None
         self.begin()
+        self.is_untouched = was_untouched  # Later on, a script may mean to edit what it has reloaded.
 
     def count_step(self) -> None:
         """Follows an inner step."""
+        self._check_begun()
         place = self.place
         if self.run and self._in_iteration and place.due:
             raise errors.Unsupported(
@@ -111,6 +116,7 @@ class Replica:
             self.end_iteration()
 
     def sync(self) -> None:
+        self._check_begun()
         self.place.finishing = True
         if not (self.run and self._in_iteration):
             self.end_iteration()
@@ -160,10 +166,15 @@ class Replica:
             self.begin()
             return
         self.place, has_moved = found
+        self.is_untouched = False
         self._launched, self._clock = False, time.monotonic()
         if has_moved and self.place.packed_at is None:
             self._move(lambda: None)
         self.end_iteration()
+
+    def _check_begun(self) -> None:
+        if not self.place.timeline:
+            raise errors.Error("the Run has yet to resume this worker; train and sync only once its loop has begun")
 
     def _catch_up(self) -> None:
         if self._flight:

@@ -1,5 +1,6 @@
 """DiLoCo (Douillard et al., 2023, arXiv:2311.08105) around any PyTorch optimizer."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,9 +14,13 @@ from optstate._diloco.joining import join
 from optstate._diloco.plan import NOT_GIVEN, Plan
 from optstate._diloco.replica import Replica
 from optstate._round_records import Round
+from optstate._worker import Worker
 from optstate.errors import InvalidArgument, Unsupported
 from optstate.torch._ranks import Ranks
 from optstate.torch._replica import TorchModel
+from optstate.torch._run import Run
+
+_log = logging.getLogger("optstate")
 
 
 class DiLoCo(Front, torch.optim.Optimizer):
@@ -38,6 +43,8 @@ class DiLoCo(Front, torch.optim.Optimizer):
         overlap: The inner steps that are taken while a part travels.
         mix: The share of its own weights that the model keeps when a result arrives: 0.5 with `overlap`, else 0.
         weight: This worker's weight in the mean, such as the size of its data.
+        run: Keeps this worker's weights, inner optimizer and place in the rounds with the rest of the script, so that
+            it goes on after a kill. Contributions then leave at the ends of its iterations.
         on_wait: Called with the round while this worker waits, in place of the log. With `overlap`, on another thread.
         resume: False insists on creating the session.
         distributed: The ranks that together are this worker. By default those of the model, if it is wrapped in
@@ -67,6 +74,7 @@ class DiLoCo(Front, torch.optim.Optimizer):
         overlap: int = 0,
         mix: float | None = None,
         weight: float = 1.0,
+        run: Run | None = None,
         on_wait: Callable[[Round], object] | None = None,
         resume: bool = True,
         distributed: "bool | torch.distributed.ProcessGroup | None" = None,
@@ -75,6 +83,8 @@ class DiLoCo(Front, torch.optim.Optimizer):
         if not isinstance(model, torch.nn.Module) or not isinstance(inner, torch.optim.Optimizer):
             given = f"a {type(model).__name__} and a {type(inner).__name__}"
             raise InvalidArgument(f"DiLoCo takes a module and its optimizer, not {given}")
+        if not isinstance(run, Run | None):
+            raise InvalidArgument(f"run is a {type(run).__name__}; give an optstate.torch.Run")
         plan = Plan.read(every, seconds, fragments, overlap, mix, weight)
         if distributed is None:
             wrappers = (module for module in model.modules() if isinstance(module, DistributedDataParallel))
@@ -82,9 +92,18 @@ class DiLoCo(Front, torch.optim.Optimizer):
         self.inner = inner
         self._model = TorchModel(model, inner, Ranks(distributed))
         self._replica = Replica(self._model, plan, on_wait)
-        self._untouched = True
+        self._may_lack_moments = run is None
         options |= {"workers": workers, "resume": resume}
-        self._replica.join(lambda: join(client, session, worker, self._model.declare(), plan, options), None)
+        if run:
+            run._keep(diloco_model=model, diloco_inner=inner)
+
+        def open_session() -> Worker:
+            declared = self._model.declare()
+            if run and run.resumed:  # The Run has put back what training had frozen or unfrozen.
+                declared.paused = None
+            return join(client, session, worker, declared, plan, options)
+
+        self._replica.join(open_session, run)
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner":
@@ -97,10 +116,13 @@ class DiLoCo(Front, torch.optim.Optimizer):
         scaling = vars(self)
         try:
             self._check_start()
+            had_moments = bool(self.inner.state)
             if "found_inf" in scaling:
                 loss = _step_scaled(self.inner, scaling["found_inf"], scaling["grad_scale"])
             else:
                 loss = self.inner.step() if closure is None else self.inner.step(closure)
+            if self._may_lack_moments and self.inner.state:
+                self._check_moments(had_moments)
             self._replica.count_step()
         except BaseException:
             # GradScaler removes these only after a step that returns, and would multiply the old scale into the next.
@@ -122,9 +144,18 @@ class DiLoCo(Front, torch.optim.Optimizer):
         self._replica.reload()
 
     def _check_start(self) -> None:
-        if self._untouched:
+        if self._replica.is_untouched:
             self._model.lead(lambda: self._model.check_untouched(self._replica.start, self.session.name))
-            self._untouched = False
+            self._replica.is_untouched = False
+
+    def _check_moments(self, had_moments: bool) -> None:
+        self._may_lack_moments = False
+        if not had_moments and self.takeover and self.takeover.counted_step:
+            _log.warning(
+                "this worker has trained before, but its inner optimizer starts afresh in round %d; "
+                "give DiLoCo run=optstate.torch.Run(...) to keep it",
+                self.round + 1,
+            )
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.inner.zero_grad(*args, **kwargs)

@@ -11,7 +11,17 @@ from optstate import errors
 from optstate._arrays import Array
 from optstate._diloco.model import Declaration
 from optstate.torch._ranks import Ranks
-from optstate.torch._tensors import as_tensor, check_parameter, edits, plain_name, state_type, to_array, to_state, write
+from optstate.torch._tensors import (
+    as_tensor,
+    borrow,
+    check_parameter,
+    edits,
+    plain_name,
+    state_type,
+    to_array,
+    to_state,
+    write,
+)
 
 T = TypeVar("T")
 
@@ -31,7 +41,7 @@ class TorchModel:
         shared = {id(parameter) for parameter in self._parameters.values()}
         return Declaration(
             {name: to_state(parameter, parameter) for name, parameter in self._parameters.items()},
-            {name: to_array(buffer) for name, buffer in self._buffers().items()},
+            {name: borrow(buffer) for name, buffer in self._buffers().items()},
             {plain_name(key): _checksum(p) for key, p in self._module.named_parameters() if id(p) not in shared},
             [name for name, parameter in self._parameters.items() if not parameter.requires_grad],
         )
@@ -65,7 +75,7 @@ class TorchModel:
             yield name, as_tensor(array).to(own.device, own.dtype).to(state_type(own)) - own
 
     def buffer_values(self, names: Collection[str]) -> dict[str, Array]:
-        return {name: to_array(buffer).copy() for name, buffer in self._buffers().items() if name in names}
+        return {name: borrow(buffer).copy() for name, buffer in self._buffers().items() if name in names}
 
     def mixed(self, values: Mapping[str, Array], mix: float) -> dict[str, Tensor]:
         mixed = {}

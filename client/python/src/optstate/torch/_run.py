@@ -1,6 +1,6 @@
 """A training loop with any optimizer, whose state is saved as it goes and resumed to the bit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self, TypeVar
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from optstate._client import Client
 from optstate._records import Checkpoint
+from optstate._saves.companion import Companion
 from optstate._saves.saver import Policy, Saver, announce
 from optstate._session import Session
 from optstate.torch._loop import Loop
@@ -175,6 +176,17 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<optstate.torch.Run {self._saver.name!r}: step {self._loop.iterations}, {self.durable_step} durable>"
+
+    def _accompany(self, companion: Companion) -> None:
+        self._loop.accompany(companion)
+
+    def _save_now(self) -> Callable[[], object]:
+        return self._loop.record_now()
+
+    def _keep(self, **objects: Any) -> None:
+        """Attaches those that the script has not attached itself."""
+        if missing := {name: target for name, target in objects.items() if not self._loop.is_attached(target)}:
+            self.attach(**missing)
 
     def _asked(self) -> None:
         self._loop.asked()

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -102,6 +102,9 @@ class SavedStore(Store):
 
     def flush(self) -> None:
         self._saver.flush()
+
+    def durable(self) -> Callable[[], object]:
+        return self._saver.durable()
 
     def checkpoint(self, name: str, replace: bool) -> Checkpoint:
         return self._saver.writer.checkpoint(name, replace)

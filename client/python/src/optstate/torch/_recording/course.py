@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from optstate._saves.companion import Companion
 from optstate.errors import InvalidArgument, ResumeMismatch, blame
@@ -20,7 +21,7 @@ from optstate.torch._recording.breaks import Decisions
 from optstate.torch._recording.checkpoints import Checkpoints
 from optstate.torch._recording.iterators import Lookahead
 from optstate.torch._recording.journal import Journal, Place
-from optstate.torch._recording.modules import KeptModule
+from optstate.torch._recording.modules import KeptModule, unwrapped
 from optstate.torch._recording.optimizers import OWN
 from optstate.torch._recording.randomness import States
 from optstate.torch._recording.schedules import KeptSchedule
@@ -117,6 +118,13 @@ class Course:
         if not self._journal.pending:
             self._resume_companion()
         return self.record_now
+
+    def is_attached(self, target: Any) -> bool:
+        if isinstance(target, Module):
+            modules = self._script.of_kind(KeptModule)
+            return any(keeper.attached and unwrapped(keeper.target) is unwrapped(target) for keeper in modules)
+        keeper = self._script.keeper_of(target)
+        return keeper is not None and keeper.attached
 
     def record_now(self) -> Callable[[], object]:
         self._record()
