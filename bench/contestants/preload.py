@@ -6,7 +6,8 @@ import gc
 import torch._dynamo  # noqa: F401
 
 import bench.contestants.python
-import bench.contestants.rpc  # noqa: F401
+import bench.contestants.rpc
+import bench.contestants.runs  # noqa: F401
 
 # Or a full collection would walk all of these modules, and add 0.2 s to one contestant's step or another's.
 gc.freeze()

@@ -4,9 +4,15 @@ from collections.abc import Callable, Iterator
 
 from bench.arena import Arena
 from bench.rows import Row
-from bench.suites import federation, operations, rounds, scale, steps
+from bench.suites import federation, operations, rounds, saves, scale, steps
 
 SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
+    "saves": saves.saves,
+    "saves-large": saves.large_saves,
+    "saves-ranks": saves.rank_saves,
+    "saves-jax": saves.jax_saves,
+    "pacing": saves.pacing,
+    "resume": saves.resume,
     "steps": steps.steps,
     "baselines": steps.baselines,
     "unsaved": steps.unsaved,
