@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -104,8 +105,27 @@ func (h *Hold) Dial(ctx context.Context) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer again.conn.Close()
-	return net.Dial("unix", again.path)
+	conn, err := net.Dial("unix", again.path)
+	if err != nil {
+		return nil, errors.Join(err, again.conn.Close())
+	}
+	return &heldConn{Conn: conn, letGo: sync.OnceFunc(func() { _ = again.conn.Close() })}, nil
+}
+
+// heldConn keeps a hold until the server has answered, since a connection counts only once it has been accepted.
+type heldConn struct {
+	net.Conn
+	letGo func()
+}
+
+func (c *heldConn) Read(p []byte) (int, error) {
+	defer c.letGo()
+	return c.Conn.Read(p)
+}
+
+func (c *heldConn) Close() error {
+	c.letGo()
+	return c.Conn.Close()
 }
 
 // Take returns a hold on a directory's local server, which it starts if need be by running this program as

@@ -61,7 +61,15 @@ func readRecord(dir string) *record {
 // write ignores failure, since a directory that is full or read-only must still be served.
 func (r *record) write() {
 	line, _ := json.Marshal(r)
-	_ = os.WriteFile(filepath.Join(r.Data, recordFile), append(line, '\n'), 0o600)
+	file, err := os.OpenFile(filepath.Join(r.Data, recordFile), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return
+	}
+	defer file.Close()
+	// The file is cut only afterwards, because another host that found it empty would take the directory to be free.
+	if written, err := file.Write(append(line, '\n')); err == nil {
+		_ = file.Truncate(int64(written))
+	}
 }
 
 func markWanted(dir string) {
@@ -96,12 +104,13 @@ func InUse(dir string) error { return inUse(dir, readRecord(dir)) }
 // CheckOtherHosts fails if a server on another host is alive in a directory whose lock is free. Some network file
 // systems are mounted so that each host has locks of its own.
 func CheckOtherHosts(dir string) error {
-	const clockSkew, watch = 5 * time.Minute, 4 * touchInterval
+	const clockSkew, looks = 5 * time.Minute, 40
 	first := readRecord(dir)
 	if first == nil || first.Host == hostname() || time.Since(first.touched) > clockSkew {
 		return nil
 	}
-	for began := time.Now(); time.Since(began) < watch; time.Sleep(touchInterval / 10) {
+	for range looks { // Counted and not timed, so that a pause of this process cannot end the watch.
+		time.Sleep(touchInterval / 10)
 		if now := readRecord(dir); now == nil {
 			return nil
 		} else if !now.touched.Equal(first.touched) {

@@ -44,7 +44,7 @@ class LocalServer:
         self._data = data
         self._lock = threading.RLock()
         self._hold: socket.socket | None = None
-        self._let_go: weakref.finalize[..., LocalServer] = weakref.finalize(self, lambda: None)
+        self._let_go = weakref.finalize(self, _let_go, None, self.closers)
 
     @classmethod
     def acquire(cls, data: Path) -> "LocalServer":
@@ -113,8 +113,8 @@ def _is_open(hold: socket.socket) -> bool:
         return isinstance(error, BlockingIOError)
 
 
-def _let_go(hold: socket.socket, closers: list[Callable[[], None]]) -> None:
-    if hold.fileno() < 0:  # This is a forked child.
+def _let_go(hold: socket.socket | None, closers: list[Callable[[], None]]) -> None:
+    if hold is None or hold.fileno() < 0:  # A forked child has closed it.
         return
     for close in closers:
         close()
