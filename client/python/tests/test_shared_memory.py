@@ -22,6 +22,7 @@ RNG = np.random.default_rng(0)
 TENSORS = {
     "large": RNG.standard_normal(3_000_001, np.float32),
     "double": RNG.standard_normal((301, 7)).T,
+    "reordered": RNG.standard_normal((150, 3, 3, 128), np.float32).transpose(0, 3, 1, 2),
     "empty": np.zeros(0, np.float32),
     **{f"small.{i}": RNG.standard_normal(i, np.float32) for i in range(1, 300)},
 }
