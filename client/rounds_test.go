@@ -1,6 +1,7 @@
 package client_test
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -263,4 +264,23 @@ func TestAForkOrCheckpointNamesAWholePassOfFragments(t *testing.T) {
 	assert.Equal(t, []string{"large"}, fork.Fragment())
 	assert.Equal(t, []float64{-1, -1, -1}, fork.Parameters()["large"].Float64s())
 	assert.Equal(t, []float64{-3}, fork.Parameters()["tiny"].Float64s())
+}
+
+func TestEveryWorkerEndsWhenTrainingDoes(t *testing.T) {
+	c := connect(t)
+	for range 5 {
+		run := create(t, c, "fed", plainMean(), withRounds(client.Rounds{Workers: 3, Quorum: 2, MaxStaleness: 1}))
+		var group errgroup.Group
+		for _, s := range joinAll(t, c, 3) {
+			group.Go(func() (err error) {
+				for s.StepCount() < 20 && err == nil {
+					_, err = s.Step(t.Context(), w(1))
+				}
+				return errors.Join(err, s.Leave(t.Context()))
+			})
+		}
+		require.NoError(t, group.Wait())
+		require.EqualValues(t, 20, must(run.Info(t.Context())).GetPosition().GetStep())
+		require.NoError(t, run.Delete(t.Context()))
+	}
 }
