@@ -1,68 +1,32 @@
-"""A handle on one run: its current parameters, and the calls that move them."""
+"""A handle on one run: the calls that move its parameters."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from optstate import _extra, errors
-from optstate._arrays import HALF, Array, code_of, dtype_named, fit, frozen
-from optstate._connection import Connection, Writer
+from optstate._arrays import Array, fit, frozen
+from optstate._connection import Writer
 from optstate._half import as_received
-from optstate._history import History
-from optstate._options import Wire, read_wire, take_settings, write_changes, write_wait
+from optstate._mirror import NOT_LOADED, Mirror, View
+from optstate._options import take_settings, write_changes, write_wait
 from optstate._records import StepResult, Takeover
 from optstate._round_records import Round
 from optstate._saves import NO_RULE
-from optstate._saves.arrays import ArraySaves
 from optstate._state import (
-    Download,
     Hyperparameters,
     State,
     Tensors,
     named,
-    read_group,
     write_group,
     write_point,
     write_state,
     write_tensors,
 )
-from optstate._stream import StepStream
 from optstate._wire import Run, state_messages
-from optstate.v1 import service_pb2, state_pb2, step_pb2
+from optstate.v1 import service_pb2, step_pb2
 from optstate.v1.state_pb2 import SLOT_GRADIENT, SLOT_PARAMETERS, SLOT_PROBE
 
 _UNCHANGED: Any = object()
-_NOT_LOADED: dict[str, Array] = {}
-
-
-class View(NamedTuple):
-    """The session as this handle knows it. Replaced whole, so that Ctrl-C cannot leave half of a step."""
-
-    rule: str
-    step: int
-    timeline: str
-    groups: Sequence[state_pb2.Hyperparameters]
-    parameters: dict[str, Array]
-    probe: dict[str, Array]
-    buffers: dict[str, Array]
-    extra: bytes
-    in_doubt: step_pb2.StepHeader | None = None
-    """A request that was broken off, and may have been applied."""
-
-    @classmethod
-    def of(cls, download: Download, extra: bytes) -> "View":
-        head, values = download.head, download.values.slot(SLOT_PARAMETERS)
-        return cls(
-            head.rule,
-            download.position.step,
-            download.position.timeline,
-            head.groups,
-            {tensor.name: values[tensor.name] for tensor in head.tensors if not tensor.buffer},
-            download.values.slot(SLOT_PROBE),
-            {tensor.name: values[tensor.name] for tensor in head.tensors if tensor.buffer},
-            extra,
-        )
 
 
 def _write_removals(header: step_pb2.StepHeader, names: Iterable[str]) -> None:
@@ -70,7 +34,7 @@ def _write_removals(header: step_pb2.StepHeader, names: Iterable[str]) -> None:
         header.remove_tensors.extend([names] if isinstance(names, str) else names)
 
 
-class Session(History):
+class Session(Mirror):
     """One run on the server. Get one from `Client.create` or `Client.open`.
 
     Arrays that it returns are read-only, and stay as they are however many steps follow.
@@ -82,60 +46,6 @@ class Session(History):
     """The name under which this handle contributes to rounds."""
     takeover: Takeover | None = None
     """For a worker, what became of the work of its name's previous holder."""
-
-    def __init__(
-        self,
-        connection: Connection,
-        name: str,
-        writer: Writer,
-        wire: Wire = None,
-        *,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(connection, name, writer)
-        self._send_as, self._receive_as = (dtype_named(kind) if kind in HALF else None for kind in read_wire(wire))
-        self._format = None if self._receive_as is None else state_pb2.Format(encoding=code_of(self._receive_as))
-        self._stream = StepStream(connection)
-        self._saves = ArraySaves(connection, name, writer)
-        self._lazy = lazy  # A saved state may be large, and is then downloaded only if it is looked at.
-        self._closed = False
-        self._begin()
-
-    @property
-    def parameters(self) -> Mapping[str, Array]:
-        return MappingProxyType(self._loaded().parameters)
-
-    @property
-    def probe(self) -> Mapping[str, Array]:
-        """Where to take the next gradient: the look-ahead point under `nesterov`, else the parameters."""
-        view = self._loaded()
-        return MappingProxyType(view.probe or view.parameters)
-
-    @property
-    def buffers(self) -> Mapping[str, Array]:
-        return MappingProxyType(self._current().buffers)
-
-    @property
-    def step_count(self) -> int:
-        return self._current().step
-
-    @property
-    def timeline(self) -> str:
-        return self._current().timeline
-
-    @property
-    def rule(self) -> str:
-        return self._current().rule
-
-    @property
-    def groups(self) -> list[Hyperparameters]:
-        """The hyperparameters of each group."""
-        return [read_group(group) for group in self._current().groups]
-
-    @property
-    def extra(self) -> Any:
-        """A copy of the harness state, which for a worker is its own. None if there is none."""
-        return _extra.decode(self._current().extra)
 
     @property
     def fragments(self) -> list[list[str]]:
@@ -259,15 +169,7 @@ class Session(History):
             send = self._saves.stage(arrays, before.step + 1 if step is None else step, encoded, metrics or {})
             with self._doubting():
                 position = send(before.step, before.timeline)
-            self._view = View(NO_RULE, position.step, position.timeline, [], _NOT_LOADED, {}, {}, encoded)
-
-    def refresh(self) -> None:
-        """Catches up with what other writers have done, as is needed after StaleStep or TimelineChanged."""
-        with self._lock:
-            if self._view.in_doubt:
-                self._settle()
-            else:
-                self._load()
+            self._view = View(NO_RULE, position.step, position.timeline, [], NOT_LOADED, {}, {}, encoded)
 
     def rewind(self, *, step: int | None = None, checkpoint: str | None = None, whole: bool = False) -> None:
         """Returns to a kept step, a checkpoint, or with `whole` the last state that ended an iteration.
@@ -338,80 +240,12 @@ class Session(History):
     def __repr__(self) -> str:
         return f"<optstate.Session {self.name!r}: {self._view.rule}, step {self._view.step}>"
 
-    def _current(self) -> View:
-        if self._view.in_doubt:
-            self._settle()
-        return self._view
-
-    def _loaded(self) -> View:
-        if self._current().parameters is _NOT_LOADED:
-            with self._lock:
-                view = self._current()
-                self._view = view._replace(parameters=self._saves.read(view.step, view.timeline))
-        return self._view
-
     def _check_open(self) -> None:
         if self._closed:
             raise errors.Error(f"this handle on session {self.name!r} is closed; open the session again")
 
-    @contextmanager
-    def _doubting(self) -> Iterator[None]:
-        """Surrounds a call that gives the session another state. If it is broken off, the next reading finds out."""
-        before = self._view
-        self._view = before._replace(in_doubt=step_pb2.StepHeader(amend=True))
-        try:
-            yield
-        except errors.Error as error:
-            if not isinstance(error, errors.OutcomeUnknown):
-                self._view = before
-            raise
-
-    @contextmanager
-    def _replacing(self, done: str) -> Iterator[None]:
-        with self._lock:
-            self._settle()
-            with self._doubting():
-                yield
-            with errors.after_change(f"session {self.name!r} was {done}"):
-                self._load()
-
     def _no_worker(self) -> errors.Error:
         return errors.InvalidArgument(f"this handle on session {self.name!r} is no worker; open it with worker=NAME")
-
-    def _begin(self) -> None:
-        self._load()
-
-    def _load(self) -> None:
-        if self._lazy:
-            stored = self._saves.describe()
-            at, head = stored.position, stored.head
-            self._view = View(head.rule, at.step, at.timeline, head.groups, _NOT_LOADED, {}, {}, head.extra)
-            return
-        download = self._download_view(omit_worker_extra=True)
-        self._view = View.of(download, download.head.extra)
-
-    def _download_view(self, *, omit_worker_extra: bool) -> Download:
-        return self._download([SLOT_PARAMETERS, SLOT_PROBE], format=self._format, omit_worker_extra=omit_worker_extra)
-
-    def _settle(self) -> None:
-        with self._lock:
-            if self._view.in_doubt:
-                self._resolve(self._view)
-
-    def _resolve(self, view: View) -> None:
-        """Makes sure that the request in doubt can no longer be applied, and loads whichever state resulted."""
-        if view.rule != NO_RULE:
-            # A newer request of this writer, applied or refused, comes after the broken one for good.
-            fence = step_pb2.StepHeader(amend=True, id=self._writer.next_id())
-            with suppress(errors.StaleStep, errors.TimelineChanged):
-                self._stream.exchange(self._place(fence, view), [], {}, None)
-        self._load()
-
-    def _place(self, header: step_pb2.StepHeader, view: View) -> step_pb2.StepRequest:
-        header.session, header.step, header.timeline = self.name, view.step, view.timeline
-        if self._format:
-            header.reply_format.CopyFrom(self._format)
-        return step_pb2.StepRequest(header=header)
 
     def _send(
         self,

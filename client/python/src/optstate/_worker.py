@@ -15,10 +15,11 @@ from optstate._arrays import Array, fit, frozen
 from optstate._blocks import BLOCK, ENCODINGS, Blocks, decode, quantize
 from optstate._connection import Connection, Writer
 from optstate._heartbeat import Heartbeat
+from optstate._mirror import View
 from optstate._options import Wire, read_wire, write_wait
 from optstate._records import StepResult, Takeover
 from optstate._round_records import Round
-from optstate._session import Session, View
+from optstate._session import Session
 from optstate._state import Download
 from optstate._waits import WaitLog
 from optstate._wire import Run
