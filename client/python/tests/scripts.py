@@ -7,9 +7,10 @@ import gc
 import itertools
 import random
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -86,7 +87,7 @@ class Server(Stock):
         return optstate.torch.SGD(parameters, **options, **storage)
 
     def keep(self, optimizer, **objects):
-        self.loop = getattr(optimizer, "optimizer", optimizer) if not hasattr(optimizer, "attach") else optimizer
+        self.loop = optimizer if hasattr(optimizer, "attach") else optimizer.optimizer
         if objects:
             self.loop.attach(**objects)
         return self.loop
@@ -121,7 +122,7 @@ class SavedRarely(Saved):
     every = 2
 
 
-WAYS = [Server, Saved] if hasattr(optstate.torch, "Run") else [Server]
+WAYS = [Server, Saved]
 
 
 def run(script, way, **arguments):
@@ -147,6 +148,14 @@ def survive(script, kind, client, name, kills, **arguments):
             return run(script, kind(client, name, kills), **arguments)
 
 
+def check(script, kind, client, name, kills=None, **arguments):
+    """Asserts that a script ends as with stock PyTorch, killed once at each of some places or by default at all."""
+    stock = Stock()
+    expected = run(script, stock, **arguments)
+    assert set(kills or stock.places) <= set(stock.places) != set()
+    assert_same(survive(script, kind, client, name, kills or set(stock.places), **arguments), expected)
+
+
 def network(*middle):
     return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Dropout(0.2), nn.Linear(6, 1))
 
@@ -170,12 +179,10 @@ def assert_same(ours, expected):
     torch.testing.assert_close(plain(ours), plain(expected), rtol=0, atol=0, equal_nan=True)
 
 
-@contextmanager
+@pytest.fixture(scope="module", autouse=True)
 def quick_searches():
     """Hides all that has been imported from the garbage collector, whose objects each run of a script searches."""
     torch.optim.SGD([torch.zeros(1)]).step()  # The first optimizer imports much.
     gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    yield
+    gc.unfreeze()

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 from recipes import cook, draw
-from scripts import WAYS, SavedRarely, Stock, assert_same, quick_searches, run, survive
+from scripts import WAYS, SavedRarely, Stock, assert_same, quick_searches, run, survive  # noqa: F401
 
 import optstate
 
@@ -28,26 +28,25 @@ def plans(places, seed):
 
 
 @pytest.mark.timeout(0 if LONG else 300)
-@pytest.mark.parametrize("kind", WAYS + [SavedRarely] * (len(WAYS) > 1))
+@pytest.mark.parametrize("kind", [*WAYS, SavedRarely])
 def test_a_killed_script_ends_the_same_or_is_refused(client, name, kind):
     outcomes, wrong = Counter(), []
-    with quick_searches():
-        for seed in SEEDS:
-            recipe, stock = draw(seed), Stock()
-            expected = run(cook, stock, recipe=recipe)
-            for number, kills in enumerate(plans(stock.places, seed)):
-                session = f"{name}-{seed}-{number}"
-                try:
-                    assert_same(survive(cook, kind, client, session, kills, recipe=recipe), expected)
-                    outcomes["same"] += 1
-                except Exception as error:
-                    is_named = isinstance(error, optstate.Unsupported) and "attach any generator" in str(error)
-                    if is_named and recipe["loader"] == "hidden noise":
-                        outcomes["refused"] += 1
-                    else:
-                        wrong.append(f"seed {seed}, {recipe}, killed at {kills}: {error!r:.300}")
-                outcomes["kills"] += sum(kills.values())
-                client.delete(session)
+    for seed in SEEDS:
+        recipe, stock = draw(seed), Stock()
+        expected = run(cook, stock, recipe=recipe)
+        for number, kills in enumerate(plans(stock.places, seed)):
+            session = f"{name}-{seed}-{number}"
+            try:
+                assert_same(survive(cook, kind, client, session, kills, recipe=recipe), expected)
+                outcomes["same"] += 1
+            except Exception as error:
+                is_named = isinstance(error, optstate.Unsupported) and "attach any generator" in str(error)
+                if is_named and recipe["loader"] == "hidden noise":
+                    outcomes["refused"] += 1
+                else:
+                    wrong.append(f"seed {seed}, {recipe}, killed at {kills}: {error!r:.300}")
+            outcomes["kills"] += sum(kills.values())
+            client.delete(session)
     print(f"{kind.__name__}: {dict(outcomes)}, wrong: {len(wrong)}")
     assert not wrong, "\n\n".join(wrong[:8])
     assert outcomes["same"] > 4 * outcomes["refused"]

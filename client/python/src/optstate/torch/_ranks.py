@@ -25,6 +25,7 @@ class Ranks:
         together = distributed is not False and dist.is_available() and dist.is_initialized()
         self.size = dist.get_world_size(self._group) if together else 1
         self.rank = dist.get_rank(self._group) if together else 0
+        self._is_alone = self.size == 1
         self._leader = dist.get_global_rank(self._group, 0) if self._group else 0
         config = dist.get_backend_config(self._group) if together else "cpu:"
         self._device_types = [pair.partition(":")[0] for pair in config.split(",")]
@@ -37,7 +38,7 @@ class Ranks:
 
     def lead(self, action: Callable[[], T]) -> T:
         """Runs an action on the first rank, and gives all ranks its result or its error."""
-        if self.size == 1:
+        if self._is_alone:
             return action()
         outcome: list[Any] = [None, None]
         if self.rank == 0:
@@ -55,7 +56,7 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value on the first, and nothing on the others."""
-        if self.size == 1:
+        if self._is_alone:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         with self._on_device():
@@ -64,7 +65,7 @@ class Ranks:
 
     def highest(self, values: list[int]) -> list[int]:
         """Returns the greatest of all ranks' values, place by place."""
-        if self.size == 1:
+        if self._is_alone:
             return values
         tensor = torch.tensor(values, dtype=torch.int64, device=self._carrier(torch.device("cpu")))
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
@@ -72,7 +73,7 @@ class Ranks:
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Gives all ranks the first one's values."""
-        if self.size == 1:
+        if self._is_alone:
             return
         works: list[Any] = []
         for tensor in (tensor.detach() for tensor in tensors if tensor.numel()):
@@ -90,7 +91,7 @@ class Ranks:
 
     def hand_out(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Gives all ranks the first one's tensors, on the CPU."""
-        if self.size == 1:
+        if self._is_alone:
             return tensors
         described = self.lead(lambda: {name: t if t.is_sparse else (t.shape, t.dtype) for name, t in tensors.items()})
         if self.rank:

@@ -215,6 +215,8 @@ class KeptOptimizer(KeptWrapper):
                 parameter.grad = gradients.get(parameter)
             self._applied = None
         self.settings.restore(groups)
+        if self.iterations:  # Or a scheduler warns that it steps before its optimizer.
+            optimizer._opt_called = True
         self.restored_groups = len(optimizer.param_groups)
 
     def restore_new_groups(self, stored: Stored, unpacker: Unpacker) -> None:
