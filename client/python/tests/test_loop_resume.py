@@ -192,8 +192,9 @@ def test_a_generator_out_of_reach_is_named_even_in_an_epochs_first_batch(client,
         model = network()
         return fit(way, model, way.sgd(model), shuffled(Noisy(hidden_noise())))
 
-    with pytest.raises(optstate.Unsupported, match=r"batch 1 of epoch 1 .* attach any generator"):
-        survive(script, kind, client, name, [(1, 1)])
+    check(script, kind, client, name, [(0, 1), (0, 2)])  # The replay of the first epoch draws the same.
+    with pytest.raises(optstate.Unsupported, match=r"batch 1 of epoch [12] .* attach any generator"):
+        survive(script, kind, client, name + "-later", [(2, 1)])
 
 
 @both
@@ -300,7 +301,7 @@ def test_a_pruning_mask_is_restored_if_the_script_adds_it_again_and_else_named(c
 
     check(script, kind, client, name, [(0, 2), (1, 1), (1, 2)])
     with pytest.raises(optstate.ResumeMismatch, match=r"'0\.weight_(mask|orig)'"):
-        survive(script, kind, client, name + "-later", [(2, 1)])
+        survive(script, kind, client, name + "-later", [(2, 2)])
 
 
 @both
@@ -488,5 +489,5 @@ def test_a_parameter_that_is_grown_trains_on_and_must_be_built_grown(client, nam
     for kind in (Server, Saved):
         session = f"{name}-{kind.__name__}"
         with pytest.raises(optstate.ResumeMismatch, match="grown"):
-            survive(script, kind, client, session, [(2, 1)])
+            survive(script, kind, client, session, [(2, 2)])
         assert_same(run(script, kind(client, session), width=8), run(script, Stock()))

@@ -86,7 +86,7 @@ class Link:
         """Undoes the steps of an iteration that has not ended."""
         if earlier := self._earlier:
             session = self.session
-            if session.step_count > earlier.step_count + 1:
+            if session.step_count > earlier.step_count + 1 and not committed(earlier).get("in a loop"):
                 warnings.warn(
                     f"session {session.name!r} is at step {session.step_count}, and returns to step "
                     f"{earlier.step_count}, where its last iteration ended; call commit() at the end of each",

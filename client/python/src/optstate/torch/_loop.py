@@ -63,9 +63,6 @@ class Loop(Commits):
             return place.epoch - ("opening" in again)
         if journal.pending:
             self._arrive_and_record()
-            if "tally" in again:  # The script broke out of the opening lines.
-                self._script.turn_back(again["tally"])
-                self._data.set_random(again["random"])
         self._decisions.begin()
         groups = {keeper.name: len(keeper.target.param_groups) for keeper in self._script.optimizers if keeper.target}
         place.opening = {"random": self._data.random(), "tally": self._decisions.before, "groups": groups}

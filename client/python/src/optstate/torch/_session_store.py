@@ -30,6 +30,10 @@ class SessionStore(Store):
         engine = self._engine
         return engine.step_count if engine.just_resumed and not engine.has_record else 0
 
+    @property
+    def is_outdated(self) -> bool:  # type: ignore[override]
+        return self._engine.is_reshaped and self._engine.has_record
+
     def read(self) -> Record | None:
         engine = self._engine
         link = engine.leader()

@@ -34,6 +34,8 @@ class Store(ABC):
     """The session's."""
     takes_any_tensor = False
     """It stores sparse tensors as they are, and a tensor of a few elements costs it no more than a number does."""
+    is_outdated = False
+    """It has a change of its own that waits for the next record."""
     unrecorded_steps = 0
     """Those of a resumed session that no loop has recorded."""
 

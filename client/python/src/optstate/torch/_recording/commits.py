@@ -123,7 +123,7 @@ class Commits(Course):
         again = None
         if stage is Stage.ITERATION and not (self._loop_kind == "epochs" and place.batch == place.cut_at):
             if not self._steps.worked():
-                return replace(place, batch=max(place.batch - 1, 0))
+                return replace(place, batch=max(place.batch - 1, 0), again={"tally": decisions.before})
             return replace(place, iterations=place.iterations + 1, again=self._redo())
         if stage is Stage.OPENING and not self._steps.stepped:
             assert place.opening
@@ -190,7 +190,7 @@ class Commits(Course):
         steps.adopt_strangers()
         if not self._script.has_begun:
             self._is_used = True
-            journal.discover()
+            journal.discover(in_iteration=True)
             self._script.begin()
             steps.watch()
             steps.assume_stepped()

@@ -159,7 +159,7 @@ class Course:
     def loose_buffers(self) -> Mapping[str, Tensor]:
         """Returns the model's buffers, for a script that steps with no loop to record them."""
         if not self._journal.is_discovered:
-            self._journal.discover()
+            self._journal.discover(in_iteration=True)
         if self._loose is None:
             self._loose = [module for module in self._script.of_kind(KeptModule) if module.buffers()]
         return {module.tensor_name(key): value for module in self._loose for key, value in module.buffers().items()}
@@ -213,7 +213,7 @@ class Course:
                 journal.collect_edits(self.iterations, always=True)
             journal.stop_showing()
             if self._is_used and not self._script.has_begun:
-                journal.discover()
+                journal.discover(in_iteration=True)
                 self._steps.watch(hooks=False)
             if journal.pending and (self._place.loop is None or self._is_reloaded):
                 self._arrive(only_new=True)
@@ -304,7 +304,10 @@ class Course:
         self._steps.watch(hooks=not only_new)
         self._steps.end_iteration()
         place = self._place
-        names, place.names, place.again = place.names, {}, None
+        names, again, place.names, place.again = place.names, place.again or {}, {}, None
+        if "tally" in again and "opening" not in again:  # The lines that the script broke out of run again.
+            self._script.turn_back(again["tally"])
+            self._data.set_random(again.get("random", {}))
         if self._ranks.rank == 0:
             self._checkpoints.make_lost(names)
         self._resume_companion()

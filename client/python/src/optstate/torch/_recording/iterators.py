@@ -66,7 +66,8 @@ class OwnIterators:
     def check(self, recorded: list[int]) -> None:
         """Refuses a resume, just before its first step, unless the script has found its place by itself."""
         started = {it: n for it, n in self._started(Census.take()).items() if self._counts.get(it) != n}
-        for count in recorded:
+        resting = [n for iterator, n in self._counts.items() if iterator._num_yielded == n and not started]
+        for count in [count for count in recorded if count not in resting]:
             if count == 0 and not any(iterator in self._before_loop and _shuffles(iterator) for iterator in started):
                 continue
             if count <= 0 or not any(n > count and not _shuffles(iterator) for iterator, n in started.items()):

@@ -113,7 +113,7 @@ class Journal:
         self._recorder.write(own, packer, place.iterations, metrics)
         self.differs = False
 
-    def discover(self) -> None:
+    def discover(self, *, in_iteration: bool = False) -> None:
         """Looks for what the script has not attached."""
         wanted = self.pending.own["objects"] if self.pending else {}
         census = Census.take()
@@ -124,7 +124,8 @@ class Journal:
             self.script.discover(census, wanted)
         if not self.script.has_begun:
             self.data.notice(census.loaders)
-            self.iterators.notice(census)
+            if not in_iteration:
+                self.iterators.notice(census)
         self.data.refresh()
         self._ranks.locate(self.data.device)
         self.is_discovered = True
@@ -169,11 +170,12 @@ class Journal:
         assert saved
         objects = saved.own["objects"]
         if any("found" in objects[name] for name in self.script.missing(objects)):
-            self.discover()
+            self.discover(in_iteration=True)
         self.compare(arrived=True)
         self.script.check(objects, self._unpacker(saved), self._record_terms, saved.own["place"]["iterations"])
         if "model" in objects and "names" not in objects["model"]:
             self._check_unlisted(saved)
+        self.differs |= self._record_terms.has_overridden or self._store.is_outdated
 
     def check_modules(self) -> None:
         saved = self.pending

@@ -12,12 +12,13 @@ Stored = dict[str, Any]
 """What one keeper captured. In a record of release 0.1.0 it has only the key `state`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Terms:
     """How a script that differs from the recorded one is to be treated."""
 
     session: str
     override: bool
+    has_overridden: bool = False
 
     def differs(self, difference: str) -> None:
         if not self.override:
@@ -25,6 +26,7 @@ class Terms:
                 f"this script differs from the last one that ran session {self.session!r}: {difference}; restore "
                 "that, pass override=True to go on with the new value, or choose another session name"
             )
+        self.has_overridden = True
 
 
 class Keeper(ABC):

@@ -45,6 +45,12 @@ class KeptModule(Keeper):
         for path, part in self._parts():
             self._attributes_of(path, part, at_first=True)
         self._declared_frozen = self._frozen(self._entries())
+        self._unset = [
+            f"{path}.{key}".lstrip(".")
+            for path, part in self._parts()
+            for key, buffer in part._buffers.items()
+            if buffer is None
+        ]
         self._thawed_or_frozen: set[str] = set()
         self.generators = self._find_generators()
 
@@ -83,7 +89,7 @@ class KeptModule(Keeper):
     def capture_rest(self, stored: Stored, packer: Packer) -> None:
         """Adds what may refer to the tensors of any module."""
         stored["others"] = packer.pack(stored["others"], f"{self.name}/state")
-        stored["declared frozen"] = self._declared_frozen
+        stored["declared frozen"], stored["unset"] = self._declared_frozen, self._unset
         stored["evaluating"], stored["attributes"] = [], {}
         for path, part in self._parts():
             if not part.training:
@@ -107,8 +113,9 @@ class KeptModule(Keeper):
 
     def check(self, stored: Stored, unpacker: Unpacker, terms: Terms) -> None:
         entries, names = self.tensors(), self._names(stored, unpacker)
+        unset = set(stored.get("unset", ())).intersection(self._unset)
         subject = f"session {terms.session!r}"
-        for key in [key for key in names if key not in entries and not self.is_excluded(key)][:1]:
+        for key in [key for key in names if key not in entries and key not in unset and not self.is_excluded(key)][:1]:
             raise ResumeMismatch(
                 f"{subject} recorded {key!r} of {self.name}, which this script's module lacks. Build the module with "
                 f"it before the loop, as it was when the run stopped, or drop it with exclude=[{key!r}]"
@@ -131,7 +138,7 @@ class KeptModule(Keeper):
     def restore(self, stored: Stored, unpacker: Unpacker) -> None:
         module = unwrapped(self.target)
         names = self._names(stored, unpacker)
-        self._make_room(names, unpacker)
+        self._make_room({key: names[key] for key in stored.get("unset", ()) if key in names}, unpacker)
         entries = self._entries()
         own = {
             id(tensor) for part in module.modules() for tensor in (*part._parameters.values(), *part._buffers.values())

@@ -89,8 +89,9 @@ class KeptOptimizer(KeptWrapper):
         reference = weakref.ref(optimizer)
         # One that is found may have trained for a while, and only its defaults still show how it was made.
         declared = declare(optimizer.param_groups if attached else [optimizer.defaults])
-        label = "" if name == OWN else f" of {name}"
-        self.settings = Settings(label, lambda: getattr(reference(), "param_groups", []), declared)
+        label = "" if name == OWN else f"{name}'s "
+        defaults = declare([optimizer.defaults])[0] if attached and name != OWN else {}
+        self.settings = Settings(label, lambda: getattr(reference(), "param_groups", []), declared, defaults)
         self._sizes = [len(group["params"]) for group in optimizer.param_groups] if attached else []
         self._applied: tuple[weakref.ref[Tensor], int] | None = None
         self.forked: Sequence[Any] = ()

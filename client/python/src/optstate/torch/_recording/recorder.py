@@ -4,6 +4,7 @@ Its harness state has these keys:
 
     format    2. Records of release 0.1.0 have none
     ranks     each rank's plain state, compressed. If that is too large, the lengths of its parts in a tensor
+    in a loop whether one of the loops made it, and not the script's own
     modules   the tensor of each key of each module's state_dict, for `optstate export --weights`
 
 The tensors are the first rank's. Another rank has those in which it differs in its plain state.
@@ -28,7 +29,7 @@ from optstate.torch._store import Record, Store
 
 FORMAT = 2
 
-_OVERFLOW = "optstate/record"
+_OVERFLOW = "record/overflow"
 _ROOM = 900 << 10
 """Of the 1 MiB that harness state may have."""
 
@@ -95,6 +96,7 @@ class Recorder:
                 tensors[_OVERFLOW] = torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint8)
                 parts = list(map(len, parts))
             plain = {"format": FORMAT, "ranks": parts, "modules": modules if room > 0 else {}}
+            plain["in a loop"] = own["place"]["loop"] is not None
         self._store.write(Record(tensors, plain, iterations, metrics))
 
     def _differing(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

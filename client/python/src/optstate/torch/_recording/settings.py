@@ -66,8 +66,9 @@ def assign(group: Group, key: str, value: Any) -> None:
 
 
 class Settings:
-    def __init__(self, name: str, groups: Callable[[], list[Group]], declared: list[Group]) -> None:
-        self._name, self._groups, self._declared = name, groups, declared
+    def __init__(self, name: str, groups: Callable[[], list[Group]], declared: list[Group], defaults: Group) -> None:
+        """`defaults` are given for an optimizer whose groups the script may have edited before they were first seen."""
+        self._name, self._groups, self._declared, self._defaults = name, groups, declared, defaults
         self.schedules: list[KeptSchedule] = []
         self._fresh: list[Group] = []
         """The groups as the schedulers' constructors left them."""
@@ -94,8 +95,10 @@ class Settings:
     def add_schedule(self, schedule: KeptSchedule) -> None:
         self.schedules = [*self._live_schedules(), schedule]
         self._fresh = declare(self._groups())
-        for group, rate in zip(self._fresh, getattr(schedule.target, "_last_lr", ()), strict=False):
-            group["lr"] = plain_value(rate)
+        for index, rate in enumerate(map(plain_value, getattr(schedule.target, "_last_lr", ())[: len(self._fresh)])):
+            if self._defaults and not schedule.late and not self._is_restored and rate != self._fresh[index]["lr"]:
+                self._take_as_edit(index, "lr", rate)
+            self._fresh[index]["lr"] = rate
         self._scheduled = []
         if not self._is_restored and not schedule.late:  # Otherwise they show how far the run had got.
             self._scheduled = [
@@ -115,9 +118,15 @@ class Settings:
         self._rescheduled, self._resumed_at = False, iterations
         every = [*forked, *forked[-1:] * (len(stored["groups"]) - len(forked))] if "groups" in stored else []
         self._new = {(index, key): value for index, changes in enumerate(every) for key, value in changes.items()}
-        declared = differences(stored.get("declared", ()), self._declared)
         scheduled = differences(stored.get("scheduled", ()), self._scheduled)
-        for (index, key), (old, new) in (declared | scheduled).items():
+        for (index, key), (old, _) in differences(stored.get("declared", ()), self._declared).items():
+            is_scheduled = index < len(self._fresh) and key in _scheduled_keys(self._fresh[index])
+            if not is_scheduled and self._defaults.get(key, ...) == old:
+                self._take_as_edit(index, key, old)
+        declared = differences(stored.get("declared", ()), self._declared)
+        for (index, key), (old, new) in (scheduled | declared).items():
+            if key == "lr" and (index, "base rate") in scheduled:
+                continue
             is_rate = key in ("lr", "base rate") or (key == "initial_lr" and (index, "base rate") in scheduled)
             forked_value = (
                 self._new.get((index, "lr"), self._bases.get(index)) if is_rate else self._new.get((index, key))
@@ -202,6 +211,12 @@ class Settings:
         for schedule in self.schedules:
             schedule.changed = []
 
+    def _take_as_edit(self, index: int, key: str, declared: Any) -> None:
+        """Has the next `collect_edits` find an assignment that came before the groups were first seen."""
+        if index < len(self._declared):
+            self._shown[index, key] = _Shown(None, declared, declared)
+            self._declared[index][key] = declared
+
     def _was_scheduled(self, index: int, key: str) -> bool:
         """Reports whether a scheduler made an assignment, and not the script."""
         group = self._groups()[index]
@@ -222,7 +237,8 @@ class Settings:
         return [schedule for schedule in self.schedules if schedule.target is not None]
 
     def _label(self, index: int, key: str) -> str:
-        return key + (f" of group {index}" if len(self._declared) > 1 else "") + self._name
+        owner = self._name + (f"group {index}'s " if len(self._declared) > 1 else "")
+        return owner + ("lr" if key == "base rate" else key)
 
     def _declared_base(self, index: int) -> float:
         groups = self._fresh or self._declared
