@@ -72,4 +72,4 @@ if __name__ == "__main__":
                     script(client, name, stop, epochs=2 if stop else 1)
         with tarfile.open(sys.argv[1], "w:xz") as archive:
             anonymous = {"uid": 0, "gid": 0, "uname": "", "gname": "", "mtime": 0}
-            archive.add(f"{directory}/v1", "v1", filter=lambda entry: entry.replace(**anonymous))
+            archive.add(f"{directory}/v1", "v1", filter=lambda entry: entry.replace(**anonymous, deep=False))
