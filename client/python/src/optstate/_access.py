@@ -25,7 +25,13 @@ class Access:
         self._token = token
         self._tls = tls
         self._token_file = token_file
+        self._tls_files: tuple[File, File, File] = (None, None, None)
         self.was_accepted = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """gRPC's credentials cannot be pickled, so another process reads their files again."""
+        token = "" if self._token_file else self._token
+        return Access.read, (token, self._tls is not None, *self._tls_files, self._token_file)
 
     @property
     def may_be_rotating(self) -> bool:
@@ -59,7 +65,9 @@ class Access:
             return cls(token, None, path)
         ca, cert, key = ca or _variable("CA"), cert or _variable("CERT"), key or _variable("KEY")
         if tls or ca or cert or key or _switch("TLS"):
-            return cls(token, _credentials(ca, cert, key), path)
+            access = cls(token, _credentials(ca, cert, key), path)
+            access._tls_files = ca, cert, key
+            return access
         return cls(token, None, path)
 
     def channel(self, address: str, options: Sequence[tuple[str, int]]) -> Any:

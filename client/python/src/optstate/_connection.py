@@ -146,6 +146,16 @@ class Connection:
         )
         return _parse(method, reply)
 
+    def ask(self, method: str, session: str, request: bytes) -> bytes:
+        """Makes a unary call that changes nothing, with messages that are encoded."""
+        return self.retry(
+            lambda: self._fleet.channel(session).unary_unary(_SERVICE + method)(request), session, mutates=False
+        )
+
+    def recipe(self) -> tuple[str, float, Access]:
+        """Returns the arguments with which another process connects in the same way."""
+        return self.address, self._retry_for, self._access
+
     def upload(self, method: str, session: str, messages: Callable[[], Iterator[bytes]]) -> Any:
         """Makes a client-streaming call. Each try takes its messages anew."""
 

@@ -22,6 +22,12 @@ _REFRESH_SECONDS = 5.0  # How soon an idle client hears of new nodes.
 _LOCATE_SECONDS = 2.0
 _MAX_ROUTES = 1 << 14
 _NO_ANSWER = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED}
+_ANY_NODE = "\0"
+
+
+def any_node(rank: int) -> str:
+    """Stands in for a session's name where any node will do. It spreads the ranks of a job over the fleet."""
+    return f"{_ANY_NODE}{rank}"
 
 
 class NodeLeft(Exception):
@@ -40,7 +46,7 @@ class Fleet:
         self._nodes: Sequence[str] = ()
         self._routes: dict[str, str] = {}
         self._tries: dict[object, float] = {}
-        self._departures = 0
+        self._departures = self._detours = 0
         self._looked = time.monotonic()
         self._closed = threading.Event()
         self.single = self._channels[self._given[0]] if single else None
@@ -50,6 +56,8 @@ class Fleet:
         """Returns the channel to a session's node, or to any node if the name is empty."""
         if self.single:
             return self.single
+        if session.startswith(_ANY_NODE):
+            return self._any_channel(session, timeout)
         owner = self._routes.get(session)
         if not owner and (session or not self._nodes):
             owner = self._locate(session, timeout)
@@ -62,7 +70,9 @@ class Fleet:
     def failed(self, session: str, owner: str | None) -> None:
         """Notes a try that is to be repeated, and where, if its answer said so."""
         with self._lock:
-            if owner:
+            if session.startswith(_ANY_NODE):
+                self._detours += 1
+            elif owner:
                 self.single, self._routes[session] = None, owner
             else:
                 self._demote(self._routes.pop(session, "") or self._contacts[0])
@@ -88,6 +98,13 @@ class Fleet:
             channels = list(self._channels.values())
         for channel in channels:
             channel.close()
+
+    def _any_channel(self, route: str, timeout: float | None) -> Any:
+        if not self._nodes:
+            self._locate("", timeout)
+        if not (nodes := sorted(self._nodes)):
+            return self.contact()
+        return self._open(nodes[(int(route.removeprefix(_ANY_NODE)) + self._detours) % len(nodes)])
 
     def _open(self, address: str) -> Any:
         with self._lock:

@@ -206,14 +206,8 @@ class Saver:
         After a signal it waits until the save is durable, and then lets the signal act.
         """
         self.check_open()
-
-        def start() -> None:
-            self.writer.start(stage, Notes(step, extra, self._journal.take()))
-            if self._is_signalled:
-                self._finish()
-
         try:
-            self._ranks.lead(start)
+            self._start(stage, lambda: Notes(step, extra, self._journal.take()))
         except Exception:
             if self._is_signalled:
                 log.exception("optstate: session %r could not be saved before the signal acted", self.name)
@@ -243,6 +237,14 @@ class Saver:
         if self._writer:
             self._writer.close()
         self._signals.release()
+
+    def _start(self, stage: Stage, notes: Callable[[], Notes]) -> None:
+        def start() -> None:
+            self.writer.start(stage, notes())
+            if self._is_signalled:
+                self._finish()
+
+        self._ranks.lead(start)
 
     def _meet(self, now: float, landed: bool) -> bool:
         flight = self._writer.flight if self._writer and landed else None

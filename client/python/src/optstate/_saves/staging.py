@@ -59,14 +59,23 @@ def spread(work: Callable[[T], object], items: Sequence[T], size: int) -> None:
             helper.join()
 
 
+class Place(NamedTuple):
+    """Where a shard lies in its tensor."""
+
+    whole: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
 class Spec(NamedTuple):
-    """A tensor without its values."""
+    """A tensor, or a shard of one, without its values."""
 
     name: str
     dtype: state_pb2.DType
     shape: tuple[int, ...]
     size: int
     """In bytes."""
+    place: Place | None = None
 
     @classmethod
     def of(cls, name: str, dtype: state_pb2.DType, shape: Iterable[int]) -> Self:

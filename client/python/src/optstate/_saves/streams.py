@@ -11,7 +11,7 @@ import xxhash
 from optstate._connection import Connection, Writer
 from optstate._duplex import Duplex
 from optstate._saves.region import Region
-from optstate._saves.staging import Spec, Staging
+from optstate._saves.staging import Place, Spec, Staging
 from optstate._wire import MESSAGE_BYTES, bytes_field, split
 from optstate.errors import Error, OutcomeUnknown, blame
 from optstate.v1 import save_pb2, session_pb2, state_pb2
@@ -42,14 +42,21 @@ def _listing(spec: Spec, offset: int, unchanged: bool, checksums: bytes = b"") -
     tensor = save_pb2.SavedTensor(
         name=spec.name, dtype=spec.dtype, shape=spec.shape, offset=offset, unchanged=unchanged, checksums=checksums
     )
+    if spec.place:
+        tensor.shape[:] = spec.place.whole
+        tensor.shard.CopyFrom(_box(spec.place))
     return save_pb2.SaveRequest(tensors=[tensor]).SerializeToString()
+
+
+def _box(place: Place) -> save_pb2.Box:
+    return save_pb2.Box(offsets=place.offsets, sizes=place.sizes)
 
 
 def _batches(count: int) -> list[range]:
     return [range(at, min(at + _TENSORS_PER_MESSAGE, count)) for at in range(0, count, _TENSORS_PER_MESSAGE)]
 
 
-def _ending(notes: Notes) -> Iterator[bytes]:
+def _ending(notes: Notes, contributions: Sequence[str]) -> Iterator[bytes]:
     for name, series in notes.metrics.items():
         steps, values = list(series), list(series.values())
         for at in range(0, len(steps), _VALUES_PER_MESSAGE):
@@ -57,7 +64,7 @@ def _ending(notes: Notes) -> Iterator[bytes]:
             metric = save_pb2.MetricSeries(name=name, steps=steps[part], values=values[part])
             yield save_pb2.SaveRequest(metrics=[metric]).SerializeToString()
     checkpoints = [save_pb2.NewCheckpoint(name=name, replace=replace) for name, replace in notes.checkpoints.items()]
-    commit = save_pb2.SaveCommit(extra=notes.extra, checkpoints=checkpoints)
+    commit = save_pb2.SaveCommit(extra=notes.extra, checkpoints=checkpoints, contributions=contributions)
     yield save_pb2.SaveRequest(commit=commit).SerializeToString()
 
 
@@ -78,9 +85,11 @@ def _merged(messages: Iterable[Any]) -> Iterator[bytes]:
 class SaveStream:
     """Stays open between saves, and so does the server's view of the staging."""
 
-    def __init__(self, connection: Connection, session: str, writer: Writer) -> None:
+    def __init__(self, connection: Connection, session: str, writer: Writer, route: str | None = None) -> None:
+        """`route` says which node to go to, if not the session's."""
         self._connection = connection
         self._session = session
+        self._route = route or session
         self._writer = writer
         self._call: Duplex | None = None
         self._offered: weakref.ref[Region] | None = None
@@ -91,13 +100,20 @@ class SaveStream:
         header = save_pb2.SaveHeader(
             session=self._session, after=after, step=notes.step, id=self._writer.next_id(), previous=staging.previous
         )
+        saved = self.exchange(header, staging, notes).saved
+        staging.settle(saved.content)
+        return saved.position
+
+    def exchange(
+        self, header: save_pb2.SaveHeader, staging: Staging, notes: Notes, contributions: Sequence[str] = ()
+    ) -> save_pb2.SaveResponse:
         with blame("the name of a tensor, metric or checkpoint"):
-            ending = list(_ending(notes))
+            ending = list(_ending(notes, contributions))
             listings = list(map(_listing, staging.specs, staging.offsets, staging.unchanged))
 
-        def attempt() -> save_pb2.Saved:
+        def attempt() -> save_pb2.SaveResponse:
             try:
-                call = self._call = self._call or Duplex(self._connection, "Save", header.session)
+                call = self._call = self._call or Duplex(self._connection, "Save", self._route)
                 header.shared = self._share(call, staging)
                 first = save_pb2.SaveRequest(header=header).SerializeToString()
                 if header.shared:
@@ -107,19 +123,17 @@ class SaveStream:
                     for batch in _batches(len(staging.specs)):
                         _send_wanted(call, staging, batch)
                     call.send(_merged(ending))
-                return save_pb2.SaveResponse.FromString(call.receive()).saved
+                return save_pb2.SaveResponse.FromString(call.receive())
             except BaseException:
                 self.close()
                 raise
 
         try:
-            saved = self._connection.retry(attempt, self._session, mutates=True)
+            return self._connection.retry(attempt, self._route, mutates=not header.contribute)
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
                 staging.abandon()  # The save may yet commit, and must not take in the values of the next.
             raise
-        staging.settle(saved.content)
-        return saved.position
 
     def close(self) -> None:
         call, self._call, self._offered = self._call, None, None
@@ -169,13 +183,16 @@ def load(
     staging: Staging,
     choose: Callable[[Stored], Sequence[Spec]] = lambda stored: stored.specs,
     on_arrival: Callable[[range], object] = lambda indexes: None,
+    *,
+    ticket: str = "",
+    route: str | None = None,
 ) -> Stored:
     """Reads the tensors that `choose` returns into the staging. After a failure both callbacks are called anew."""
 
     def attempt() -> Stored:
-        call = Duplex(connection, "Load", session)
+        call = Duplex(connection, "Load", route or session)
         try:
-            call.send([save_pb2.LoadRequest(session=session, at=at).SerializeToString()])
+            call.send([save_pb2.LoadRequest(session=session, at=at, ticket=ticket).SerializeToString()])
             stored = _read_description(call)
             if specs := choose(stored):
                 _read_values(call, staging, specs, on_arrival)
@@ -187,7 +204,7 @@ def load(
         finally:
             call.close()
 
-    return connection.retry(attempt, session, mutates=False)
+    return connection.retry(attempt, route or session, mutates=False)
 
 
 def _read_description(call: Duplex) -> Stored:
@@ -198,6 +215,10 @@ def _read_description(call: Duplex) -> Stored:
     return Stored(whole.position, whole.content, whole.state, specs)
 
 
+def _read(spec: Spec, offset: int) -> save_pb2.Read:
+    return save_pb2.Read(tensor=spec.name, offset=offset, box=_box(spec.place) if spec.place else None)
+
+
 def _read_values(call: Duplex, staging: Staging, specs: Sequence[Spec], on_arrival: Callable[[range], object]) -> None:
     region, shared = staging.arrange(specs), False
     if call.same_host:
@@ -205,7 +226,7 @@ def _read_values(call: Duplex, staging: Staging, specs: Sequence[Spec], on_arriv
         shared = region.hand_over(save_pb2.LoadResponse.FromString(call.receive()).socket.name)
     batches = _batches(len(specs))
     for batch in batches:
-        reads = [save_pb2.Read(tensor=specs[index].name, offset=staging.offsets[index]) for index in batch]
+        reads = [_read(specs[index], staging.offsets[index]) for index in batch]
         call.send([save_pb2.LoadRequest(reads=reads, shared=shared).SerializeToString()])
     unfilled = (staging.bytes_of(index).data for index in range(len(specs)))
     room = memoryview(b"")

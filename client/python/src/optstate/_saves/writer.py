@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import main_thread
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from optstate._client import Client
-from optstate._connection import Writer
+from optstate._connection import Connection, Writer
 from optstate._history import History
 from optstate._options import take_settings
 from optstate._records import Checkpoint
@@ -27,16 +27,34 @@ and reports whether the copy is good."""
 log = logging.getLogger("optstate")
 
 
+class Stream(Protocol):
+    def send(self, after: session_pb2.Position, staging: Staging, notes: Notes) -> session_pb2.Position: ...
+
+    def close(self) -> None: ...
+
+
+def create(connection: Connection, name: str, writer: Writer, resume: bool, settings: Mapping[str, Any]) -> None:
+    with blame("the session's name"):
+        request = service_pb2.CreateSessionRequest(
+            session=name,
+            state=state_pb2.State(rule=NO_RULE),
+            settings=take_settings(dict(settings)),
+            id=writer.next_id(),
+            resume=resume,
+        ).SerializeToString()
+    connection.upload("CreateSession", name, lambda: iter([request]))
+
+
 class BackgroundWriter:
-    def __init__(self, client: Client, name: str, resume: bool, settings: Mapping[str, Any]) -> None:
+    def __init__(self, client: Client, name: str, resume: bool | None, settings: Mapping[str, Any]) -> None:
+        """With `resume` None, another rank has made or opened the session."""
         if not isinstance(client, Client):
             raise InvalidArgument(f"client is {client!r}; give what optstate.local() or optstate.connect() returns")
         self._client = client
         self._name = name
-        self._settings = settings
         self._connection, self._writer = client._connection, Writer()
         self._history = History(self._connection, name, self._writer)
-        self._stream = SaveStream(self._connection, name, self._writer)
+        self.stream: Stream = SaveStream(self._connection, name, self._writer)
         # The interpreter waits for this thread when it exits, so the save in flight is finished however a script ends.
         self._thread = ThreadPoolExecutor(1, "optstate-save")
         self._position = session_pb2.Position()
@@ -45,7 +63,8 @@ class BackgroundWriter:
         self.flight: Future[bool] | None = None
         """The last save, until `finish` has seen its outcome: True if it is durable, False if it was dropped."""
         self.written_at: float | None = 0.0
-        self._create(resume)
+        if resume is not None:
+            create(self._connection, name, self._writer, resume, settings)
 
     @property
     def durable_step(self) -> int:
@@ -96,9 +115,13 @@ class BackgroundWriter:
     def checkpoints(self) -> list[Checkpoint]:
         return self._history.checkpoints()
 
-    def rewind(self, step: int | None, checkpoint: str | None) -> None:
+    def forget(self) -> None:
+        """Waits for the save in flight, whose failure no longer matters or has been raised on another rank."""
         self.wait()
-        self.flight = None  # Its failure no longer matters.
+        self.flight = None
+
+    def rewind(self, step: int | None, checkpoint: str | None) -> None:
+        self.forget()
         if step is not None or checkpoint is not None:
             self._history._mutate("Rewind", to=write_point(step, checkpoint))
 
@@ -106,25 +129,14 @@ class BackgroundWriter:
         self._thread.shutdown()
         if self.flight and (error := self.flight.exception()):
             log.error("optstate: the last save of session %r failed", self._name, exc_info=error)
-        self._stream.close()
+        self.stream.close()
         self.staging.release()
-
-    def _create(self, resume: bool) -> None:
-        with blame("the session's name"):
-            request = service_pb2.CreateSessionRequest(
-                session=self._name,
-                state=state_pb2.State(rule=NO_RULE),
-                settings=take_settings(dict(self._settings)),
-                id=self._writer.next_id(),
-                resume=resume,
-            ).SerializeToString()
-        self._connection.upload("CreateSession", self._name, lambda: iter([request]))
 
     def _write(self, copied: Callable[[], bool] | None, notes: Notes) -> bool:
         try:
             if copied and not copied():
                 return False
-            self._position = self._stream.send(self._position, self.staging, notes)
+            self._position = self.stream.send(self._position, self.staging, notes)
             self._unsent = {}
             return True
         except Exception as error:

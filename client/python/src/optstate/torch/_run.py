@@ -1,11 +1,13 @@
 """A training loop with any optimizer, whose state is saved as it goes and resumed to the bit."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from optstate._client import Client
 from optstate._records import Checkpoint
@@ -14,20 +16,40 @@ from optstate._saves.saver import Policy, Saver, announce
 from optstate._session import Session
 from optstate.torch._loop import Loop
 from optstate.torch._ranks import Ranks
+from optstate.torch._recording.optimizers import innermost, parameters_of
 from optstate.torch._saved_store import SavedStore
 from optstate.torch._workers import shield_workers
 
 T = TypeVar("T")
 
 
+def _open(
+    client: Client | None, session: str, policy: Policy, ranks: Ranks, objects: Mapping[str, Any]
+) -> tuple[Saver, SavedStore]:
+    tensors = (
+        tensor
+        for each in objects.values()
+        if isinstance(each, nn.Module | Optimizer)
+        for tensor in (each.parameters() if isinstance(each, nn.Module) else parameters_of(innermost(each)))
+    )
+    sharding = sys.modules.get("torch.distributed.tensor")  # A script without DTensors need not import it.
+    if sharding and any(isinstance(tensor, sharding.DTensor) for tensor in tensors):
+        from optstate.torch._sharded_store import open_sharded
+
+        return open_sharded(client, session, policy, ranks, objects)
+    saver = Saver(client, session, policy, ranks)
+    return saver, SavedStore(saver)
+
+
 class Run:
     """Keeps a script's models, optimizers, schedules, generators and place in the data in a session.
 
     Make it last before the loop. If the session exists, the script's objects are given its state, and the loops
-    yield only what is not done. Under DistributedDataParallel every rank makes the same calls, except `log`.
+    yield only what is not done. Under DistributedDataParallel or FSDP2 every rank makes the same calls, except `log`.
 
     Args:
-        client: From `optstate.local` or `optstate.connect`. Ranks other than the first may pass None.
+        client: From `optstate.local` or `optstate.connect`. Ranks other than the first may pass None, unless the
+            model is sharded.
         session: The session's name.
         resume: Go on from the session if it exists. With False, that is an error.
         override: Let a script that differs from the last one go on, with its new values.
@@ -65,8 +87,7 @@ class Run:
         self._ranks = Ranks(distributed)
         modules = [each for each in objects.values() if isinstance(each, nn.Module)]
         self._ranks.locate(*(parameter.device for module in modules for parameter in module.parameters()))
-        self._saver = Saver(client, session, policy, self._ranks)
-        self._store = SavedStore(self._saver)
+        self._saver, self._store = _open(client, session, policy, self._ranks, objects)
         try:
             self._loop = Loop(self._store, self._ranks, override=override)
             self._store.follow(self._loop)
@@ -111,7 +132,7 @@ class Run:
 
     def attach(self, *, exclude: Iterable[str] = (), **objects: Any) -> None:
         """Keeps more objects, as the constructor's keywords do."""
-        with self._store.attaching(objects.values()):
+        with self._store.attaching(objects):
             self._loop.attach(objects, exclude)
 
     def epochs(self, total: int) -> Iterator[int]:
@@ -138,8 +159,7 @@ class Run:
     def log(self, **numbers: float | Tensor) -> None:
         """Records numbers with the next commit."""
         self._loop.log(**numbers)
-        if self._saver.is_new_best({name: self._loop.metrics[name] for name in numbers}):
-            self._store.hold_evaluated()
+        self._store.hold_for(numbers, self._saver.is_new_best({name: self._loop.metrics[name] for name in numbers}))
 
     def checkpoint(self, name: str, *, replace: bool = False) -> Checkpoint:
         """Saves, and keeps that state under a name. Inside an iteration, it is the state at the iteration's end."""

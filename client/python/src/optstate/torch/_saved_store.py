@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch.optim import Optimizer
 from optstate import _extra
 from optstate._records import Checkpoint
 from optstate._saves.saver import Saver
+from optstate._saves.staging import Spec
+from optstate._saves.streams import Stored
+from optstate._saves.writer import Stage
 from optstate._state import Hyperparameters, read_group
 from optstate.errors import ResumeMismatch
 from optstate.torch._loop import Loop
@@ -22,7 +25,9 @@ from optstate.torch._staging import Stager
 from optstate.torch._store import Record, Store
 from optstate.v1 import state_pb2
 
-_MOVED = "after the best/"
+Choose = Callable[[Stored], Sequence[Spec]]
+
+MOVED = "after the best/"
 """Where a save keeps the weights that moved between a new best and the end of its iteration. Their own names then hold
 the weights that were evaluated, which is what an export of the best must give."""
 
@@ -45,15 +50,20 @@ class SavedStore(Store):
         self._saver.start_from(loop.iterations)
 
     @contextmanager
-    def attaching(self, objects: Iterable[Any]) -> Iterator[None]:
+    def attaching(self, objects: Mapping[str, Any]) -> Iterator[None]:
         """Surrounds the loop's `attach`, which is the end of no iteration."""
-        self._modules += [each for each in objects if isinstance(each, nn.Module)]
-        self._optimizers += [innermost(each) for each in objects if isinstance(each, Optimizer)]
+        self._modules += [each for each in objects.values() if isinstance(each, nn.Module)]
+        self._optimizers += [innermost(each) for each in objects.values() if isinstance(each, Optimizer)]
         self._is_attaching = True
         try:
             yield
         finally:
             self._is_attaching = False
+
+    def hold_for(self, numbers: Mapping[str, Any], is_best: bool) -> None:
+        """Follows the logging of some numbers."""
+        if is_best:
+            self.hold_evaluated()
 
     def hold_evaluated(self) -> None:
         """Copies the weights that may move before the iteration ends. A frozen base under trained ones will not."""
@@ -64,16 +74,13 @@ class SavedStore(Store):
                 self._evaluated.append((tensor, tensor.detach().to("cpu", copy=True)))
 
     def read(self) -> Record | None:
-        writer = self._saver.writer
-        self._stager.take_back(writer.staging)
-        stored = writer.read()
+        stored, tensors = self._load()
         if not stored.specs and not stored.head.extra:
             return None
         plain = _extra.decode(stored.head.extra)
         if plain is not None and (not isinstance(plain, dict) or "leaves" in plain):
             raise ResumeMismatch(f"session {self.name!r} was not saved by optstate.torch.Run; choose another name")
-        tensors = self._stager.lend(writer.staging) if stored.specs else {}
-        moved = {name.removeprefix(_MOVED): tensors.pop(name) for name in list(tensors) if name.startswith(_MOVED)}
+        moved = {name.removeprefix(MOVED): tensors.pop(name) for name in list(tensors) if name.startswith(MOVED)}
         if not self._reads_best:
             tensors |= moved
         return Record(tensors, plain, stored.position.step, changes=_changes(stored.head.groups))
@@ -98,7 +105,7 @@ class SavedStore(Store):
         optimizers = self._optimizers if may_hide else ()
         extra = _extra.encode(record.plain, "the script's state")
         began = time.monotonic() if due_at is None else due_at
-        saver.write(record.iterations, lambda staging: self._stager.stage(staging, tensors, optimizers), extra, began)
+        saver.write(record.iterations, self._stage(tensors, optimizers), extra, began)
 
     def flush(self) -> None:
         self._saver.flush()
@@ -123,12 +130,21 @@ class SavedStore(Store):
             self._stager.take_back(self._saver.writer.staging)
         self._saver.close()
 
+    def _load(self, choose: Choose | None = None) -> tuple[Stored, dict[str, Tensor]]:
+        writer = self._saver.writer
+        self._stager.take_back(writer.staging)
+        stored = writer.read(choose or (lambda stored: stored.specs))
+        return stored, self._stager.lend(writer.staging) if stored.specs else {}
+
+    def _stage(self, tensors: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> Stage:
+        return lambda staging: self._stager.stage(staging, tensors, optimizers)
+
     def _with_evaluated(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         held, self._evaluated = self._evaluated, []
         if not held:
             return tensors
         moved = {id(live): copy for live, copy in held if not torch.equal(live.detach().cpu(), copy)}
-        aside = {_MOVED + name: tensor for name, tensor in tensors.items() if id(tensor) in moved}
+        aside = {MOVED + name: tensor for name, tensor in tensors.items() if id(tensor) in moved}
         return {name: moved.get(id(tensor), tensor) for name, tensor in tensors.items()} | aside
 
 

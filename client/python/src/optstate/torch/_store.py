@@ -43,6 +43,10 @@ class Store(ABC):
     def read(self) -> Record | None:
         """Returns the last record, and changes nothing. On the first rank only."""
 
+    def read_shards(self) -> Mapping[str, Tensor]:
+        """Follows a read that found a record, on every rank. Returns the tensors of which each rank reads its part."""
+        return {}
+
     @abstractmethod
     def due(self) -> bool:
         """Decides whether to record the iteration that has just ended. All ranks must agree."""

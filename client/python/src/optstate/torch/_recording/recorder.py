@@ -64,7 +64,7 @@ class Recorder:
         record = ranks.lead(read)
         if record is None:
             return None
-        shared = ranks.hand_out(tensors.get("all", {}))
+        shared = {**ranks.hand_out(tensors.get("all", {})), **self._store.read_shards()}
         plain = record.plain or {}
         parts = plain.get("ranks")
         if not parts:  # Its tensors are those of a model, such as one that was imported.
