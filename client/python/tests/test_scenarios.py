@@ -1,6 +1,7 @@
 """Runs client/scenarios/scenarios.toml, which explains its own form, against both clients."""
 
 import json
+import os
 import subprocess
 import tomllib
 from pathlib import Path
@@ -30,7 +31,9 @@ CAUSES = {
 
 class GoDriver:
     def __init__(self, directory):
-        subprocess.run(["go", "build", "-o", directory / "driver", "./driver"], cwd=SCENARIOS, check=True)
+        command = ["go", "build", "-ldflags=-s", "-o", directory / "driver", "./driver"]
+        like_the_server = {**os.environ, "CGO_ENABLED": "0"}  # The two then share their compiled packages.
+        subprocess.run(command, cwd=SCENARIOS, env=like_the_server, check=True)
         self.process = subprocess.Popen(directory / "driver", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __call__(self, call):

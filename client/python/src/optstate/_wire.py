@@ -13,7 +13,7 @@ from optstate._half import narrow, widen
 from optstate.v1 import state_pb2, step_pb2
 
 MESSAGE_BYTES = (512 << 10) - (1 << 10)  # With its framing, a message fits one of the server's 512 KiB buffers.
-_BLOCK_MESSAGE_BYTES = 64 << 10  # Blocks are for slow links, where the answer follows a message behind.
+BLOCK_MESSAGE_BYTES = 64 << 10  # Blocks are for slow links, where the answer follows a message behind.
 _CHUNK_OVERHEAD = 160  # Framing and padding. It also keeps a message within the server's limit on chunks.
 _SMALLEST_SPARE = 16 << 10
 _PARSED_BYTES = 64 << 10
@@ -73,10 +73,10 @@ def cut(runs: Iterable[Run], capacity: int, used: int) -> Iterator[tuple[list[_P
     pieces: list[_Piece] = []
     for tensor, slot, values, narrow_to, encoding in runs:
         if encoding:
-            rows = _BLOCK_MESSAGE_BYTES // BLOCK_BYTES[encoding]
+            rows = BLOCK_MESSAGE_BYTES // BLOCK_BYTES[encoding]
             for first in range(0, len(values), rows):
                 data = values[first : first + rows].ravel()
-                if used + data.size > _BLOCK_MESSAGE_BYTES and (pieces or used > capacity // 2):
+                if used + data.size > BLOCK_MESSAGE_BYTES and (pieces or used > capacity // 2):
                     yield pieces, True
                     pieces, used = [], 0
                 pieces.append(((tensor, slot, first * BLOCK, encoding), data))

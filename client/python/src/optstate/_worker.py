@@ -22,7 +22,7 @@ from optstate._round_records import Round
 from optstate._session import Session
 from optstate._state import Download
 from optstate._waits import WaitLog
-from optstate._wire import Run
+from optstate._wire import BLOCK_MESSAGE_BYTES, Run
 from optstate.v1 import service_pb2, session_pb2, state_pb2, step_pb2
 from optstate.v1.state_pb2 import SLOT_GRADIENT
 
@@ -144,7 +144,8 @@ class Worker(Session):
         self.quantized_as = ENCODINGS.get(gradients or "") if self._wire else sessions or None
         """The encoding of the gradients, if they travel as blocks."""
         if sessions:
-            self._format, self._receive_as = state_pb2.Format(encoding=sessions), None
+            self._format = state_pb2.Format(encoding=sessions, chunk_bytes=BLOCK_MESSAGE_BYTES)
+            self._receive_as = None
 
     def _resolve(self, view: View) -> None:
         if self._closed:  # It must not join again, and leaving has withdrawn its contribution.
