@@ -45,7 +45,7 @@ def test_digits_has_the_bits_of_pytorch_at_every_step_though_trainer_and_server_
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("example", "steps"), [("jax", 500), ("lightning", 160), ("trainer", 60)])
+@pytest.mark.parametrize(("example", "steps"), [("run", 460), ("jax", 500), ("lightning", 160), ("trainer", 60)])
 def test_an_example_runs_twice(tmp_path, monkeypatch, example, steps):
     monkeypatch.chdir(tmp_path)
     with optstate.local("optstate-data") as client:
