@@ -115,6 +115,8 @@ func TestEveryCallChecksItsToken(t *testing.T) {
 		ours + "UpdateSession":    {access.Admin, &pb.UpdateSessionRequest{Session: run, Retention: &pb.Retention{Bytes: new(uint64(1))}}},
 		ours + "DeleteSession":    {access.Admin, &pb.DeleteSessionRequest{Session: run}},
 		ours + "DeleteCheckpoint": {access.Admin, &pb.DeleteCheckpointRequest{Session: run, Name: "kept"}},
+		ours + "Backup":           {access.Read, &pb.BackupRequest{Session: run}},
+		ours + "Restore":          {access.Admin, &pb.RestoreRequest{Session: "team.new", Data: smallBackup(t)}},
 		ours + "RecoverSession":   {access.Admin, &pb.RecoverSessionRequest{Session: run, Step: 1}},
 
 		probe:                          {access.Read, &healthpb.HealthCheckRequest{}},

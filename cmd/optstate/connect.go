@@ -129,7 +129,7 @@ func dialThrough(hold *folder.Hold) grpc.DialOption {
 // checkDataDirectory keeps a command from making a data directory out of a mistyped path.
 func checkDataDirectory(path string, mayBeNew bool) error {
 	if isURL(path) { // Opening a session there would take it from the server that has it.
-		return failf(errUsage, "only 'optstate serve' works on %s; name such a server with --server", path)
+		return failf(errUsage, "only serve and verify work on %s; name such a server with --server", path)
 	}
 	entries, err := os.ReadDir(path)
 	entries = slices.DeleteFunc(entries, func(entry os.DirEntry) bool {

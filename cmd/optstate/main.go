@@ -103,6 +103,7 @@ func rootCommand() *cobra.Command {
 		serveCommand(), localCommand(), layoutCommand(), pageCommand(), tokenCommand(), traceCommand(), versionCommand(),
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
+		backupCommand(), restoreCommand(),
 		stepsCommand(), inspectCommand(), verifyCommand(), recoverCommand(), retentionCommand(),
 		workersCommand(), roundsCommand(), evictCommand(),
 	)

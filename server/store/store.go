@@ -6,6 +6,7 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -120,11 +121,16 @@ type Tail struct {
 type Snapshot struct {
 	Seq, Step uint64
 	Bytes     int64
+	// Checksum is the XXH3-64 of its bytes, or 0 if the store does not know it.
+	Checksum uint64
 	// Through is the last of the unbroken run of records after Seq, or Seq if there are none.
 	Through uint64
 	// LogBytes is the size of the records between this snapshot and the next.
 	LogBytes int64
 }
+
+// CompareSeq orders a snapshot against an entry, for a binary search.
+func (s Snapshot) CompareSeq(seq uint64) int { return cmp.Compare(s.Seq, seq) }
 
 // RecordWriter writes one record. It must end with Commit or Abort.
 type RecordWriter interface {

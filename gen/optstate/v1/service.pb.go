@@ -2076,6 +2076,209 @@ func (x *ImportResponse) GetSession() *Session {
 	return nil
 }
 
+type BackupRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// What an earlier backup holds, which is not sent again.
+	Inventory     []byte `protobuf:"bytes,2,opt,name=inventory,proto3" json:"inventory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackupRequest) Reset() {
+	*x = BackupRequest{}
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackupRequest) ProtoMessage() {}
+
+func (x *BackupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
+func (*BackupRequest) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *BackupRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *BackupRequest) GetInventory() []byte {
+	if x != nil {
+		return x.Inventory
+	}
+	return nil
+}
+
+type BackupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackupResponse) Reset() {
+	*x = BackupResponse{}
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackupResponse) ProtoMessage() {}
+
+func (x *BackupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackupResponse.ProtoReflect.Descriptor instead.
+func (*BackupResponse) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *BackupResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+// Only the first message of the stream has more than `data`.
+type RestoreRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// At most 1 MiB.
+	Data          []byte     `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	Id            *RequestId `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreRequest) Reset() {
+	*x = RestoreRequest{}
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreRequest) ProtoMessage() {}
+
+func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
+func (*RestoreRequest) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *RestoreRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *RestoreRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *RestoreRequest) GetId() *RequestId {
+	if x != nil {
+		return x.Id
+	}
+	return nil
+}
+
+type RestoreResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       *Session               `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreResponse) Reset() {
+	*x = RestoreResponse{}
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreResponse) ProtoMessage() {}
+
+func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreResponse.ProtoReflect.Descriptor instead.
+func (*RestoreResponse) Descriptor() ([]byte, []int) {
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *RestoreResponse) GetSession() *Session {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
 type ListStepsRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -2091,7 +2294,7 @@ type ListStepsRequest struct {
 
 func (x *ListStepsRequest) Reset() {
 	*x = ListStepsRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2103,7 +2306,7 @@ func (x *ListStepsRequest) String() string {
 func (*ListStepsRequest) ProtoMessage() {}
 
 func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[34]
+	mi := &file_optstate_v1_service_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2116,7 +2319,7 @@ func (x *ListStepsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsRequest.ProtoReflect.Descriptor instead.
 func (*ListStepsRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{34}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ListStepsRequest) GetSession() string {
@@ -2156,7 +2359,7 @@ type ListStepsResponse struct {
 
 func (x *ListStepsResponse) Reset() {
 	*x = ListStepsResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2168,7 +2371,7 @@ func (x *ListStepsResponse) String() string {
 func (*ListStepsResponse) ProtoMessage() {}
 
 func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[35]
+	mi := &file_optstate_v1_service_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2181,7 +2384,7 @@ func (x *ListStepsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListStepsResponse.ProtoReflect.Descriptor instead.
 func (*ListStepsResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{35}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ListStepsResponse) GetSteps() []*StepSummary {
@@ -2208,7 +2411,7 @@ type InspectStepRequest struct {
 
 func (x *InspectStepRequest) Reset() {
 	*x = InspectStepRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2220,7 +2423,7 @@ func (x *InspectStepRequest) String() string {
 func (*InspectStepRequest) ProtoMessage() {}
 
 func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[36]
+	mi := &file_optstate_v1_service_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2233,7 +2436,7 @@ func (x *InspectStepRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepRequest.ProtoReflect.Descriptor instead.
 func (*InspectStepRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{36}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *InspectStepRequest) GetSession() string {
@@ -2297,7 +2500,7 @@ type InspectStepResponse struct {
 
 func (x *InspectStepResponse) Reset() {
 	*x = InspectStepResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2309,7 +2512,7 @@ func (x *InspectStepResponse) String() string {
 func (*InspectStepResponse) ProtoMessage() {}
 
 func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[37]
+	mi := &file_optstate_v1_service_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2322,7 +2525,7 @@ func (x *InspectStepResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectStepResponse.ProtoReflect.Descriptor instead.
 func (*InspectStepResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{37}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *InspectStepResponse) GetRule() string {
@@ -2425,7 +2628,7 @@ type VerifySessionRequest struct {
 
 func (x *VerifySessionRequest) Reset() {
 	*x = VerifySessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2437,7 +2640,7 @@ func (x *VerifySessionRequest) String() string {
 func (*VerifySessionRequest) ProtoMessage() {}
 
 func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[38]
+	mi := &file_optstate_v1_service_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2450,7 +2653,7 @@ func (x *VerifySessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionRequest.ProtoReflect.Descriptor instead.
 func (*VerifySessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{38}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *VerifySessionRequest) GetSession() string {
@@ -2477,7 +2680,7 @@ type VerifySessionResponse struct {
 
 func (x *VerifySessionResponse) Reset() {
 	*x = VerifySessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2489,7 +2692,7 @@ func (x *VerifySessionResponse) String() string {
 func (*VerifySessionResponse) ProtoMessage() {}
 
 func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[39]
+	mi := &file_optstate_v1_service_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2502,7 +2705,7 @@ func (x *VerifySessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifySessionResponse.ProtoReflect.Descriptor instead.
 func (*VerifySessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{39}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *VerifySessionResponse) GetProblems() []string {
@@ -2558,7 +2761,7 @@ type RecoverSessionRequest struct {
 
 func (x *RecoverSessionRequest) Reset() {
 	*x = RecoverSessionRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2570,7 +2773,7 @@ func (x *RecoverSessionRequest) String() string {
 func (*RecoverSessionRequest) ProtoMessage() {}
 
 func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[40]
+	mi := &file_optstate_v1_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2583,7 +2786,7 @@ func (x *RecoverSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionRequest.ProtoReflect.Descriptor instead.
 func (*RecoverSessionRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{40}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *RecoverSessionRequest) GetSession() string {
@@ -2611,7 +2814,7 @@ type RecoverSessionResponse struct {
 
 func (x *RecoverSessionResponse) Reset() {
 	*x = RecoverSessionResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2623,7 +2826,7 @@ func (x *RecoverSessionResponse) String() string {
 func (*RecoverSessionResponse) ProtoMessage() {}
 
 func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[41]
+	mi := &file_optstate_v1_service_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2636,7 +2839,7 @@ func (x *RecoverSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverSessionResponse.ProtoReflect.Descriptor instead.
 func (*RecoverSessionResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{41}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *RecoverSessionResponse) GetSession() *Session {
@@ -2669,7 +2872,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2681,7 +2884,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[42]
+	mi := &file_optstate_v1_service_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2694,7 +2897,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{42}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *JoinRequest) GetSession() string {
@@ -2748,7 +2951,7 @@ type JoinResponse struct {
 
 func (x *JoinResponse) Reset() {
 	*x = JoinResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2760,7 +2963,7 @@ func (x *JoinResponse) String() string {
 func (*JoinResponse) ProtoMessage() {}
 
 func (x *JoinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[43]
+	mi := &file_optstate_v1_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2773,7 +2976,7 @@ func (x *JoinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinResponse.ProtoReflect.Descriptor instead.
 func (*JoinResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{43}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *JoinResponse) GetCountedStep() uint64 {
@@ -2843,7 +3046,7 @@ type Fragment struct {
 
 func (x *Fragment) Reset() {
 	*x = Fragment{}
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2855,7 +3058,7 @@ func (x *Fragment) String() string {
 func (*Fragment) ProtoMessage() {}
 
 func (x *Fragment) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[44]
+	mi := &file_optstate_v1_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2868,7 +3071,7 @@ func (x *Fragment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fragment.ProtoReflect.Descriptor instead.
 func (*Fragment) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{44}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Fragment) GetTensors() []string {
@@ -2890,7 +3093,7 @@ type HeartbeatRequest struct {
 
 func (x *HeartbeatRequest) Reset() {
 	*x = HeartbeatRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2902,7 +3105,7 @@ func (x *HeartbeatRequest) String() string {
 func (*HeartbeatRequest) ProtoMessage() {}
 
 func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[45]
+	mi := &file_optstate_v1_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2915,7 +3118,7 @@ func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
 func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{45}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *HeartbeatRequest) GetSession() string {
@@ -2949,7 +3152,7 @@ type HeartbeatResponse struct {
 
 func (x *HeartbeatResponse) Reset() {
 	*x = HeartbeatResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	mi := &file_optstate_v1_service_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2961,7 +3164,7 @@ func (x *HeartbeatResponse) String() string {
 func (*HeartbeatResponse) ProtoMessage() {}
 
 func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[46]
+	mi := &file_optstate_v1_service_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2974,7 +3177,7 @@ func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
 func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{46}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *HeartbeatResponse) GetInterval() *durationpb.Duration {
@@ -2993,7 +3196,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	mi := &file_optstate_v1_service_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3005,7 +3208,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[47]
+	mi := &file_optstate_v1_service_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3018,7 +3221,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{47}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *ListWorkersRequest) GetSession() string {
@@ -3042,7 +3245,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[48]
+	mi := &file_optstate_v1_service_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3054,7 +3257,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[48]
+	mi := &file_optstate_v1_service_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3067,7 +3270,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{48}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -3111,7 +3314,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_optstate_v1_service_proto_msgTypes[49]
+	mi := &file_optstate_v1_service_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3123,7 +3326,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[49]
+	mi := &file_optstate_v1_service_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3136,7 +3339,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{49}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *LeaveRequest) GetSession() string {
@@ -3175,7 +3378,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_optstate_v1_service_proto_msgTypes[50]
+	mi := &file_optstate_v1_service_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3187,7 +3390,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_optstate_v1_service_proto_msgTypes[50]
+	mi := &file_optstate_v1_service_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3200,7 +3403,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_optstate_v1_service_proto_rawDescGZIP(), []int{50}
+	return file_optstate_v1_service_proto_rawDescGZIP(), []int{54}
 }
 
 var File_optstate_v1_service_proto protoreflect.FileDescriptor
@@ -3351,6 +3554,17 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\bsettings\x18\x05 \x01(\v2\x15.optstate.v1.SettingsR\bsettings\x12\x18\n" +
 	"\abuffers\x18\x06 \x03(\tR\abuffers\"@\n" +
 	"\x0eImportResponse\x12.\n" +
+	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"G\n" +
+	"\rBackupRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x1c\n" +
+	"\tinventory\x18\x02 \x01(\fR\tinventory\"$\n" +
+	"\x0eBackupResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"f\n" +
+	"\x0eRestoreRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\x12&\n" +
+	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\"A\n" +
+	"\x0fRestoreResponse\x12.\n" +
 	"\asession\x18\x01 \x01(\v2\x14.optstate.v1.SessionR\asession\"\x86\x01\n" +
 	"\x10ListStepsRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x19\n" +
@@ -3435,7 +3649,7 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12&\n" +
 	"\x02id\x18\x03 \x01(\v2\x16.optstate.v1.RequestIdR\x02id\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\"\x0f\n" +
-	"\rLeaveResponse2\x80\x12\n" +
+	"\rLeaveResponse2\x8d\x13\n" +
 	"\x10OptimizerService\x12X\n" +
 	"\rCreateSession\x12!.optstate.v1.CreateSessionRequest\x1a\".optstate.v1.CreateSessionResponse(\x01\x12M\n" +
 	"\n" +
@@ -3457,7 +3671,9 @@ const file_optstate_v1_service_proto_rawDesc = "" +
 	"\x06Rewind\x12\x1a.optstate.v1.RewindRequest\x1a\x1b.optstate.v1.RewindResponse\x12;\n" +
 	"\x04Fork\x12\x18.optstate.v1.ForkRequest\x1a\x19.optstate.v1.ForkResponse\x12C\n" +
 	"\x06Export\x12\x1a.optstate.v1.ExportRequest\x1a\x1b.optstate.v1.ExportResponse0\x01\x12C\n" +
-	"\x06Import\x12\x1a.optstate.v1.ImportRequest\x1a\x1b.optstate.v1.ImportResponse(\x01\x12J\n" +
+	"\x06Import\x12\x1a.optstate.v1.ImportRequest\x1a\x1b.optstate.v1.ImportResponse(\x01\x12C\n" +
+	"\x06Backup\x12\x1a.optstate.v1.BackupRequest\x1a\x1b.optstate.v1.BackupResponse0\x01\x12F\n" +
+	"\aRestore\x12\x1b.optstate.v1.RestoreRequest\x1a\x1c.optstate.v1.RestoreResponse(\x01\x12J\n" +
 	"\tListSteps\x12\x1d.optstate.v1.ListStepsRequest\x1a\x1e.optstate.v1.ListStepsResponse\x12G\n" +
 	"\bGetCurve\x12\x1c.optstate.v1.GetCurveRequest\x1a\x1d.optstate.v1.GetCurveResponse\x12P\n" +
 	"\vInspectStep\x12\x1f.optstate.v1.InspectStepRequest\x1a .optstate.v1.InspectStepResponse\x12V\n" +
@@ -3480,7 +3696,7 @@ func file_optstate_v1_service_proto_rawDescGZIP() []byte {
 	return file_optstate_v1_service_proto_rawDescData
 }
 
-var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 51)
+var file_optstate_v1_service_proto_msgTypes = make([]protoimpl.MessageInfo, 55)
 var file_optstate_v1_service_proto_goTypes = []any{
 	(*CreateSessionRequest)(nil),     // 0: optstate.v1.CreateSessionRequest
 	(*CreateSessionResponse)(nil),    // 1: optstate.v1.CreateSessionResponse
@@ -3516,170 +3732,180 @@ var file_optstate_v1_service_proto_goTypes = []any{
 	(*ExportResponse)(nil),           // 31: optstate.v1.ExportResponse
 	(*ImportRequest)(nil),            // 32: optstate.v1.ImportRequest
 	(*ImportResponse)(nil),           // 33: optstate.v1.ImportResponse
-	(*ListStepsRequest)(nil),         // 34: optstate.v1.ListStepsRequest
-	(*ListStepsResponse)(nil),        // 35: optstate.v1.ListStepsResponse
-	(*InspectStepRequest)(nil),       // 36: optstate.v1.InspectStepRequest
-	(*InspectStepResponse)(nil),      // 37: optstate.v1.InspectStepResponse
-	(*VerifySessionRequest)(nil),     // 38: optstate.v1.VerifySessionRequest
-	(*VerifySessionResponse)(nil),    // 39: optstate.v1.VerifySessionResponse
-	(*RecoverSessionRequest)(nil),    // 40: optstate.v1.RecoverSessionRequest
-	(*RecoverSessionResponse)(nil),   // 41: optstate.v1.RecoverSessionResponse
-	(*JoinRequest)(nil),              // 42: optstate.v1.JoinRequest
-	(*JoinResponse)(nil),             // 43: optstate.v1.JoinResponse
-	(*Fragment)(nil),                 // 44: optstate.v1.Fragment
-	(*HeartbeatRequest)(nil),         // 45: optstate.v1.HeartbeatRequest
-	(*HeartbeatResponse)(nil),        // 46: optstate.v1.HeartbeatResponse
-	(*ListWorkersRequest)(nil),       // 47: optstate.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),      // 48: optstate.v1.ListWorkersResponse
-	(*LeaveRequest)(nil),             // 49: optstate.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 50: optstate.v1.LeaveResponse
-	(*State)(nil),                    // 51: optstate.v1.State
-	(*Settings)(nil),                 // 52: optstate.v1.Settings
-	(*RequestId)(nil),                // 53: optstate.v1.RequestId
-	(*Session)(nil),                  // 54: optstate.v1.Session
-	(*Retention)(nil),                // 55: optstate.v1.Retention
-	(*Rounds)(nil),                   // 56: optstate.v1.Rounds
-	(*Point)(nil),                    // 57: optstate.v1.Point
-	(Slot)(0),                        // 58: optstate.v1.Slot
-	(*Format)(nil),                   // 59: optstate.v1.Format
-	(*Position)(nil),                 // 60: optstate.v1.Position
-	(*Checkpoint)(nil),               // 61: optstate.v1.Checkpoint
-	(*Hyperparameters)(nil),          // 62: optstate.v1.Hyperparameters
-	(*StepSummary)(nil),              // 63: optstate.v1.StepSummary
-	(*durationpb.Duration)(nil),      // 64: google.protobuf.Duration
-	(*Worker)(nil),                   // 65: optstate.v1.Worker
-	(*Round)(nil),                    // 66: optstate.v1.Round
-	(*StepRequest)(nil),              // 67: optstate.v1.StepRequest
-	(*SaveRequest)(nil),              // 68: optstate.v1.SaveRequest
-	(*LoadRequest)(nil),              // 69: optstate.v1.LoadRequest
-	(*GetTicketRequest)(nil),         // 70: optstate.v1.GetTicketRequest
-	(*GetCurveRequest)(nil),          // 71: optstate.v1.GetCurveRequest
-	(*StepResponse)(nil),             // 72: optstate.v1.StepResponse
-	(*SaveResponse)(nil),             // 73: optstate.v1.SaveResponse
-	(*LoadResponse)(nil),             // 74: optstate.v1.LoadResponse
-	(*GetTicketResponse)(nil),        // 75: optstate.v1.GetTicketResponse
-	(*GetCurveResponse)(nil),         // 76: optstate.v1.GetCurveResponse
+	(*BackupRequest)(nil),            // 34: optstate.v1.BackupRequest
+	(*BackupResponse)(nil),           // 35: optstate.v1.BackupResponse
+	(*RestoreRequest)(nil),           // 36: optstate.v1.RestoreRequest
+	(*RestoreResponse)(nil),          // 37: optstate.v1.RestoreResponse
+	(*ListStepsRequest)(nil),         // 38: optstate.v1.ListStepsRequest
+	(*ListStepsResponse)(nil),        // 39: optstate.v1.ListStepsResponse
+	(*InspectStepRequest)(nil),       // 40: optstate.v1.InspectStepRequest
+	(*InspectStepResponse)(nil),      // 41: optstate.v1.InspectStepResponse
+	(*VerifySessionRequest)(nil),     // 42: optstate.v1.VerifySessionRequest
+	(*VerifySessionResponse)(nil),    // 43: optstate.v1.VerifySessionResponse
+	(*RecoverSessionRequest)(nil),    // 44: optstate.v1.RecoverSessionRequest
+	(*RecoverSessionResponse)(nil),   // 45: optstate.v1.RecoverSessionResponse
+	(*JoinRequest)(nil),              // 46: optstate.v1.JoinRequest
+	(*JoinResponse)(nil),             // 47: optstate.v1.JoinResponse
+	(*Fragment)(nil),                 // 48: optstate.v1.Fragment
+	(*HeartbeatRequest)(nil),         // 49: optstate.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),        // 50: optstate.v1.HeartbeatResponse
+	(*ListWorkersRequest)(nil),       // 51: optstate.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),      // 52: optstate.v1.ListWorkersResponse
+	(*LeaveRequest)(nil),             // 53: optstate.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 54: optstate.v1.LeaveResponse
+	(*State)(nil),                    // 55: optstate.v1.State
+	(*Settings)(nil),                 // 56: optstate.v1.Settings
+	(*RequestId)(nil),                // 57: optstate.v1.RequestId
+	(*Session)(nil),                  // 58: optstate.v1.Session
+	(*Retention)(nil),                // 59: optstate.v1.Retention
+	(*Rounds)(nil),                   // 60: optstate.v1.Rounds
+	(*Point)(nil),                    // 61: optstate.v1.Point
+	(Slot)(0),                        // 62: optstate.v1.Slot
+	(*Format)(nil),                   // 63: optstate.v1.Format
+	(*Position)(nil),                 // 64: optstate.v1.Position
+	(*Checkpoint)(nil),               // 65: optstate.v1.Checkpoint
+	(*Hyperparameters)(nil),          // 66: optstate.v1.Hyperparameters
+	(*StepSummary)(nil),              // 67: optstate.v1.StepSummary
+	(*durationpb.Duration)(nil),      // 68: google.protobuf.Duration
+	(*Worker)(nil),                   // 69: optstate.v1.Worker
+	(*Round)(nil),                    // 70: optstate.v1.Round
+	(*StepRequest)(nil),              // 71: optstate.v1.StepRequest
+	(*SaveRequest)(nil),              // 72: optstate.v1.SaveRequest
+	(*LoadRequest)(nil),              // 73: optstate.v1.LoadRequest
+	(*GetTicketRequest)(nil),         // 74: optstate.v1.GetTicketRequest
+	(*GetCurveRequest)(nil),          // 75: optstate.v1.GetCurveRequest
+	(*StepResponse)(nil),             // 76: optstate.v1.StepResponse
+	(*SaveResponse)(nil),             // 77: optstate.v1.SaveResponse
+	(*LoadResponse)(nil),             // 78: optstate.v1.LoadResponse
+	(*GetTicketResponse)(nil),        // 79: optstate.v1.GetTicketResponse
+	(*GetCurveResponse)(nil),         // 80: optstate.v1.GetCurveResponse
 }
 var file_optstate_v1_service_proto_depIdxs = []int32{
-	51, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
-	52, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
-	53, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
-	54, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
-	54, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
-	54, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
+	55, // 0: optstate.v1.CreateSessionRequest.state:type_name -> optstate.v1.State
+	56, // 1: optstate.v1.CreateSessionRequest.settings:type_name -> optstate.v1.Settings
+	57, // 2: optstate.v1.CreateSessionRequest.id:type_name -> optstate.v1.RequestId
+	58, // 3: optstate.v1.CreateSessionResponse.session:type_name -> optstate.v1.Session
+	58, // 4: optstate.v1.GetSessionResponse.session:type_name -> optstate.v1.Session
+	58, // 5: optstate.v1.ListSessionsResponse.sessions:type_name -> optstate.v1.Session
 	8,  // 6: optstate.v1.ListSessionsResponse.quotas:type_name -> optstate.v1.Quota
-	53, // 7: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
-	55, // 8: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
-	56, // 9: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
-	54, // 10: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
-	57, // 11: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
-	58, // 12: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
-	59, // 13: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
-	51, // 14: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
-	60, // 15: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
-	51, // 16: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
-	53, // 17: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
-	54, // 18: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
-	57, // 19: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
-	60, // 20: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
-	53, // 21: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	61, // 22: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
-	61, // 23: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
-	53, // 24: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
-	57, // 25: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
-	53, // 26: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
-	54, // 27: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
-	62, // 28: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	62, // 29: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
-	57, // 30: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
-	53, // 31: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
+	57, // 7: optstate.v1.UpdateSessionRequest.id:type_name -> optstate.v1.RequestId
+	59, // 8: optstate.v1.UpdateSessionRequest.retention:type_name -> optstate.v1.Retention
+	60, // 9: optstate.v1.UpdateSessionRequest.rounds:type_name -> optstate.v1.Rounds
+	58, // 10: optstate.v1.UpdateSessionResponse.session:type_name -> optstate.v1.Session
+	61, // 11: optstate.v1.DownloadStateRequest.at:type_name -> optstate.v1.Point
+	62, // 12: optstate.v1.DownloadStateRequest.slots:type_name -> optstate.v1.Slot
+	63, // 13: optstate.v1.DownloadStateRequest.format:type_name -> optstate.v1.Format
+	55, // 14: optstate.v1.DownloadStateResponse.state:type_name -> optstate.v1.State
+	64, // 15: optstate.v1.DownloadStateResponse.position:type_name -> optstate.v1.Position
+	55, // 16: optstate.v1.UploadStateRequest.state:type_name -> optstate.v1.State
+	57, // 17: optstate.v1.UploadStateRequest.id:type_name -> optstate.v1.RequestId
+	58, // 18: optstate.v1.UploadStateResponse.session:type_name -> optstate.v1.Session
+	61, // 19: optstate.v1.GetDigestRequest.at:type_name -> optstate.v1.Point
+	64, // 20: optstate.v1.GetDigestResponse.position:type_name -> optstate.v1.Position
+	57, // 21: optstate.v1.CreateCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	65, // 22: optstate.v1.CreateCheckpointResponse.checkpoint:type_name -> optstate.v1.Checkpoint
+	65, // 23: optstate.v1.ListCheckpointsResponse.checkpoints:type_name -> optstate.v1.Checkpoint
+	57, // 24: optstate.v1.DeleteCheckpointRequest.id:type_name -> optstate.v1.RequestId
+	61, // 25: optstate.v1.RewindRequest.to:type_name -> optstate.v1.Point
+	57, // 26: optstate.v1.RewindRequest.id:type_name -> optstate.v1.RequestId
+	58, // 27: optstate.v1.RewindResponse.session:type_name -> optstate.v1.Session
+	66, // 28: optstate.v1.Changes.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	66, // 29: optstate.v1.Changes.groups:type_name -> optstate.v1.Hyperparameters
+	61, // 30: optstate.v1.ForkRequest.at:type_name -> optstate.v1.Point
+	57, // 31: optstate.v1.ForkRequest.id:type_name -> optstate.v1.RequestId
 	27, // 32: optstate.v1.ForkRequest.changes:type_name -> optstate.v1.Changes
-	52, // 33: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
-	54, // 34: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
-	57, // 35: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
-	60, // 36: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
-	53, // 37: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
+	56, // 33: optstate.v1.ForkRequest.settings:type_name -> optstate.v1.Settings
+	58, // 34: optstate.v1.ForkResponse.session:type_name -> optstate.v1.Session
+	61, // 35: optstate.v1.ExportRequest.at:type_name -> optstate.v1.Point
+	64, // 36: optstate.v1.ExportResponse.position:type_name -> optstate.v1.Position
+	57, // 37: optstate.v1.ImportRequest.id:type_name -> optstate.v1.RequestId
 	27, // 38: optstate.v1.ImportRequest.changes:type_name -> optstate.v1.Changes
-	52, // 39: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
-	54, // 40: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
-	63, // 41: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
-	62, // 42: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
-	63, // 43: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
-	54, // 44: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
-	53, // 45: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
-	56, // 46: optstate.v1.JoinRequest.expected:type_name -> optstate.v1.Rounds
-	60, // 47: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
-	56, // 48: optstate.v1.JoinResponse.rounds:type_name -> optstate.v1.Rounds
-	44, // 49: optstate.v1.JoinResponse.fragments:type_name -> optstate.v1.Fragment
-	64, // 50: optstate.v1.JoinResponse.heartbeat_interval:type_name -> google.protobuf.Duration
-	64, // 51: optstate.v1.HeartbeatResponse.interval:type_name -> google.protobuf.Duration
-	65, // 52: optstate.v1.ListWorkersResponse.workers:type_name -> optstate.v1.Worker
-	66, // 53: optstate.v1.ListWorkersResponse.round:type_name -> optstate.v1.Round
-	56, // 54: optstate.v1.ListWorkersResponse.rounds:type_name -> optstate.v1.Rounds
-	53, // 55: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
-	0,  // 56: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
-	2,  // 57: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
-	6,  // 58: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
-	9,  // 59: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
-	11, // 60: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
-	4,  // 61: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
-	67, // 62: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
-	68, // 63: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
-	69, // 64: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
-	70, // 65: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
-	13, // 66: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
-	15, // 67: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
-	17, // 68: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
-	19, // 69: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
-	21, // 70: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
-	23, // 71: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
-	25, // 72: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
-	28, // 73: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
-	30, // 74: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
-	32, // 75: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
-	34, // 76: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
-	71, // 77: optstate.v1.OptimizerService.GetCurve:input_type -> optstate.v1.GetCurveRequest
-	36, // 78: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
-	38, // 79: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
-	40, // 80: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
-	42, // 81: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
-	49, // 82: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
-	45, // 83: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
-	47, // 84: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
-	1,  // 85: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
-	3,  // 86: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
-	7,  // 87: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
-	10, // 88: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
-	12, // 89: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
-	5,  // 90: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
-	72, // 91: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
-	73, // 92: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
-	74, // 93: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
-	75, // 94: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
-	14, // 95: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
-	16, // 96: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
-	18, // 97: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
-	20, // 98: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
-	22, // 99: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
-	24, // 100: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
-	26, // 101: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
-	29, // 102: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
-	31, // 103: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
-	33, // 104: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
-	35, // 105: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
-	76, // 106: optstate.v1.OptimizerService.GetCurve:output_type -> optstate.v1.GetCurveResponse
-	37, // 107: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
-	39, // 108: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
-	41, // 109: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
-	43, // 110: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
-	50, // 111: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
-	46, // 112: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
-	48, // 113: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
-	85, // [85:114] is the sub-list for method output_type
-	56, // [56:85] is the sub-list for method input_type
-	56, // [56:56] is the sub-list for extension type_name
-	56, // [56:56] is the sub-list for extension extendee
-	0,  // [0:56] is the sub-list for field type_name
+	56, // 39: optstate.v1.ImportRequest.settings:type_name -> optstate.v1.Settings
+	58, // 40: optstate.v1.ImportResponse.session:type_name -> optstate.v1.Session
+	57, // 41: optstate.v1.RestoreRequest.id:type_name -> optstate.v1.RequestId
+	58, // 42: optstate.v1.RestoreResponse.session:type_name -> optstate.v1.Session
+	67, // 43: optstate.v1.ListStepsResponse.steps:type_name -> optstate.v1.StepSummary
+	66, // 44: optstate.v1.InspectStepResponse.hyperparameters:type_name -> optstate.v1.Hyperparameters
+	67, // 45: optstate.v1.InspectStepResponse.summary:type_name -> optstate.v1.StepSummary
+	58, // 46: optstate.v1.RecoverSessionResponse.session:type_name -> optstate.v1.Session
+	57, // 47: optstate.v1.JoinRequest.id:type_name -> optstate.v1.RequestId
+	60, // 48: optstate.v1.JoinRequest.expected:type_name -> optstate.v1.Rounds
+	64, // 49: optstate.v1.JoinResponse.position:type_name -> optstate.v1.Position
+	60, // 50: optstate.v1.JoinResponse.rounds:type_name -> optstate.v1.Rounds
+	48, // 51: optstate.v1.JoinResponse.fragments:type_name -> optstate.v1.Fragment
+	68, // 52: optstate.v1.JoinResponse.heartbeat_interval:type_name -> google.protobuf.Duration
+	68, // 53: optstate.v1.HeartbeatResponse.interval:type_name -> google.protobuf.Duration
+	69, // 54: optstate.v1.ListWorkersResponse.workers:type_name -> optstate.v1.Worker
+	70, // 55: optstate.v1.ListWorkersResponse.round:type_name -> optstate.v1.Round
+	60, // 56: optstate.v1.ListWorkersResponse.rounds:type_name -> optstate.v1.Rounds
+	57, // 57: optstate.v1.LeaveRequest.id:type_name -> optstate.v1.RequestId
+	0,  // 58: optstate.v1.OptimizerService.CreateSession:input_type -> optstate.v1.CreateSessionRequest
+	2,  // 59: optstate.v1.OptimizerService.GetSession:input_type -> optstate.v1.GetSessionRequest
+	6,  // 60: optstate.v1.OptimizerService.ListSessions:input_type -> optstate.v1.ListSessionsRequest
+	9,  // 61: optstate.v1.OptimizerService.UpdateSession:input_type -> optstate.v1.UpdateSessionRequest
+	11, // 62: optstate.v1.OptimizerService.DeleteSession:input_type -> optstate.v1.DeleteSessionRequest
+	4,  // 63: optstate.v1.OptimizerService.LocateSession:input_type -> optstate.v1.LocateSessionRequest
+	71, // 64: optstate.v1.OptimizerService.Step:input_type -> optstate.v1.StepRequest
+	72, // 65: optstate.v1.OptimizerService.Save:input_type -> optstate.v1.SaveRequest
+	73, // 66: optstate.v1.OptimizerService.Load:input_type -> optstate.v1.LoadRequest
+	74, // 67: optstate.v1.OptimizerService.GetTicket:input_type -> optstate.v1.GetTicketRequest
+	13, // 68: optstate.v1.OptimizerService.DownloadState:input_type -> optstate.v1.DownloadStateRequest
+	15, // 69: optstate.v1.OptimizerService.UploadState:input_type -> optstate.v1.UploadStateRequest
+	17, // 70: optstate.v1.OptimizerService.GetDigest:input_type -> optstate.v1.GetDigestRequest
+	19, // 71: optstate.v1.OptimizerService.CreateCheckpoint:input_type -> optstate.v1.CreateCheckpointRequest
+	21, // 72: optstate.v1.OptimizerService.ListCheckpoints:input_type -> optstate.v1.ListCheckpointsRequest
+	23, // 73: optstate.v1.OptimizerService.DeleteCheckpoint:input_type -> optstate.v1.DeleteCheckpointRequest
+	25, // 74: optstate.v1.OptimizerService.Rewind:input_type -> optstate.v1.RewindRequest
+	28, // 75: optstate.v1.OptimizerService.Fork:input_type -> optstate.v1.ForkRequest
+	30, // 76: optstate.v1.OptimizerService.Export:input_type -> optstate.v1.ExportRequest
+	32, // 77: optstate.v1.OptimizerService.Import:input_type -> optstate.v1.ImportRequest
+	34, // 78: optstate.v1.OptimizerService.Backup:input_type -> optstate.v1.BackupRequest
+	36, // 79: optstate.v1.OptimizerService.Restore:input_type -> optstate.v1.RestoreRequest
+	38, // 80: optstate.v1.OptimizerService.ListSteps:input_type -> optstate.v1.ListStepsRequest
+	75, // 81: optstate.v1.OptimizerService.GetCurve:input_type -> optstate.v1.GetCurveRequest
+	40, // 82: optstate.v1.OptimizerService.InspectStep:input_type -> optstate.v1.InspectStepRequest
+	42, // 83: optstate.v1.OptimizerService.VerifySession:input_type -> optstate.v1.VerifySessionRequest
+	44, // 84: optstate.v1.OptimizerService.RecoverSession:input_type -> optstate.v1.RecoverSessionRequest
+	46, // 85: optstate.v1.OptimizerService.Join:input_type -> optstate.v1.JoinRequest
+	53, // 86: optstate.v1.OptimizerService.Leave:input_type -> optstate.v1.LeaveRequest
+	49, // 87: optstate.v1.OptimizerService.Heartbeat:input_type -> optstate.v1.HeartbeatRequest
+	51, // 88: optstate.v1.OptimizerService.ListWorkers:input_type -> optstate.v1.ListWorkersRequest
+	1,  // 89: optstate.v1.OptimizerService.CreateSession:output_type -> optstate.v1.CreateSessionResponse
+	3,  // 90: optstate.v1.OptimizerService.GetSession:output_type -> optstate.v1.GetSessionResponse
+	7,  // 91: optstate.v1.OptimizerService.ListSessions:output_type -> optstate.v1.ListSessionsResponse
+	10, // 92: optstate.v1.OptimizerService.UpdateSession:output_type -> optstate.v1.UpdateSessionResponse
+	12, // 93: optstate.v1.OptimizerService.DeleteSession:output_type -> optstate.v1.DeleteSessionResponse
+	5,  // 94: optstate.v1.OptimizerService.LocateSession:output_type -> optstate.v1.LocateSessionResponse
+	76, // 95: optstate.v1.OptimizerService.Step:output_type -> optstate.v1.StepResponse
+	77, // 96: optstate.v1.OptimizerService.Save:output_type -> optstate.v1.SaveResponse
+	78, // 97: optstate.v1.OptimizerService.Load:output_type -> optstate.v1.LoadResponse
+	79, // 98: optstate.v1.OptimizerService.GetTicket:output_type -> optstate.v1.GetTicketResponse
+	14, // 99: optstate.v1.OptimizerService.DownloadState:output_type -> optstate.v1.DownloadStateResponse
+	16, // 100: optstate.v1.OptimizerService.UploadState:output_type -> optstate.v1.UploadStateResponse
+	18, // 101: optstate.v1.OptimizerService.GetDigest:output_type -> optstate.v1.GetDigestResponse
+	20, // 102: optstate.v1.OptimizerService.CreateCheckpoint:output_type -> optstate.v1.CreateCheckpointResponse
+	22, // 103: optstate.v1.OptimizerService.ListCheckpoints:output_type -> optstate.v1.ListCheckpointsResponse
+	24, // 104: optstate.v1.OptimizerService.DeleteCheckpoint:output_type -> optstate.v1.DeleteCheckpointResponse
+	26, // 105: optstate.v1.OptimizerService.Rewind:output_type -> optstate.v1.RewindResponse
+	29, // 106: optstate.v1.OptimizerService.Fork:output_type -> optstate.v1.ForkResponse
+	31, // 107: optstate.v1.OptimizerService.Export:output_type -> optstate.v1.ExportResponse
+	33, // 108: optstate.v1.OptimizerService.Import:output_type -> optstate.v1.ImportResponse
+	35, // 109: optstate.v1.OptimizerService.Backup:output_type -> optstate.v1.BackupResponse
+	37, // 110: optstate.v1.OptimizerService.Restore:output_type -> optstate.v1.RestoreResponse
+	39, // 111: optstate.v1.OptimizerService.ListSteps:output_type -> optstate.v1.ListStepsResponse
+	80, // 112: optstate.v1.OptimizerService.GetCurve:output_type -> optstate.v1.GetCurveResponse
+	41, // 113: optstate.v1.OptimizerService.InspectStep:output_type -> optstate.v1.InspectStepResponse
+	43, // 114: optstate.v1.OptimizerService.VerifySession:output_type -> optstate.v1.VerifySessionResponse
+	45, // 115: optstate.v1.OptimizerService.RecoverSession:output_type -> optstate.v1.RecoverSessionResponse
+	47, // 116: optstate.v1.OptimizerService.Join:output_type -> optstate.v1.JoinResponse
+	54, // 117: optstate.v1.OptimizerService.Leave:output_type -> optstate.v1.LeaveResponse
+	50, // 118: optstate.v1.OptimizerService.Heartbeat:output_type -> optstate.v1.HeartbeatResponse
+	52, // 119: optstate.v1.OptimizerService.ListWorkers:output_type -> optstate.v1.ListWorkersResponse
+	89, // [89:120] is the sub-list for method output_type
+	58, // [58:89] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_optstate_v1_service_proto_init() }
@@ -3693,16 +3919,16 @@ func file_optstate_v1_service_proto_init() {
 	file_optstate_v1_state_proto_init()
 	file_optstate_v1_step_proto_init()
 	file_optstate_v1_service_proto_msgTypes[14].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[34].OneofWrappers = []any{}
-	file_optstate_v1_service_proto_msgTypes[39].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[38].OneofWrappers = []any{}
 	file_optstate_v1_service_proto_msgTypes[43].OneofWrappers = []any{}
+	file_optstate_v1_service_proto_msgTypes[47].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_optstate_v1_service_proto_rawDesc), len(file_optstate_v1_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   51,
+			NumMessages:   55,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -39,6 +39,8 @@ const (
 	OptimizerService_Fork_FullMethodName             = "/optstate.v1.OptimizerService/Fork"
 	OptimizerService_Export_FullMethodName           = "/optstate.v1.OptimizerService/Export"
 	OptimizerService_Import_FullMethodName           = "/optstate.v1.OptimizerService/Import"
+	OptimizerService_Backup_FullMethodName           = "/optstate.v1.OptimizerService/Backup"
+	OptimizerService_Restore_FullMethodName          = "/optstate.v1.OptimizerService/Restore"
 	OptimizerService_ListSteps_FullMethodName        = "/optstate.v1.OptimizerService/ListSteps"
 	OptimizerService_GetCurve_FullMethodName         = "/optstate.v1.OptimizerService/GetCurve"
 	OptimizerService_InspectStep_FullMethodName      = "/optstate.v1.OptimizerService/InspectStep"
@@ -101,6 +103,11 @@ type OptimizerServiceClient interface {
 	Export(ctx context.Context, in *ExportRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportResponse], error)
 	// Import starts a session from an exported file, or from a plain safetensors file of weights.
 	Import(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportRequest, ImportResponse], error)
+	// Backup sends all that a session has stored, while steps go on. The bytes are in the storage format, and only
+	// `optstate backup` and the Go package server/backup read them. Meanwhile the session is not pruned.
+	Backup(ctx context.Context, in *BackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BackupResponse], error)
+	// Restore starts a session from such bytes, on a new timeline. It verifies them first, and replaces no session.
+	Restore(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[RestoreRequest, RestoreResponse], error)
 	// ListSteps returns, in ascending order, the summaries of the steps that led to the current state. They stay for the
 	// session's life, whatever its retention, and a fork begins with its parent's. An amendment's metrics join its step's.
 	ListSteps(ctx context.Context, in *ListStepsRequest, opts ...grpc.CallOption) (*ListStepsResponse, error)
@@ -368,6 +375,38 @@ func (c *optimizerServiceClient) Import(ctx context.Context, opts ...grpc.CallOp
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type OptimizerService_ImportClient = grpc.ClientStreamingClient[ImportRequest, ImportResponse]
 
+func (c *optimizerServiceClient) Backup(ctx context.Context, in *BackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[BackupResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[8], OptimizerService_Backup_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[BackupRequest, BackupResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_BackupClient = grpc.ServerStreamingClient[BackupResponse]
+
+func (c *optimizerServiceClient) Restore(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[RestoreRequest, RestoreResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &OptimizerService_ServiceDesc.Streams[9], OptimizerService_Restore_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[RestoreRequest, RestoreResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_RestoreClient = grpc.ClientStreamingClient[RestoreRequest, RestoreResponse]
+
 func (c *optimizerServiceClient) ListSteps(ctx context.Context, in *ListStepsRequest, opts ...grpc.CallOption) (*ListStepsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListStepsResponse)
@@ -509,6 +548,11 @@ type OptimizerServiceServer interface {
 	Export(*ExportRequest, grpc.ServerStreamingServer[ExportResponse]) error
 	// Import starts a session from an exported file, or from a plain safetensors file of weights.
 	Import(grpc.ClientStreamingServer[ImportRequest, ImportResponse]) error
+	// Backup sends all that a session has stored, while steps go on. The bytes are in the storage format, and only
+	// `optstate backup` and the Go package server/backup read them. Meanwhile the session is not pruned.
+	Backup(*BackupRequest, grpc.ServerStreamingServer[BackupResponse]) error
+	// Restore starts a session from such bytes, on a new timeline. It verifies them first, and replaces no session.
+	Restore(grpc.ClientStreamingServer[RestoreRequest, RestoreResponse]) error
 	// ListSteps returns, in ascending order, the summaries of the steps that led to the current state. They stay for the
 	// session's life, whatever its retention, and a fork begins with its parent's. An amendment's metrics join its step's.
 	ListSteps(context.Context, *ListStepsRequest) (*ListStepsResponse, error)
@@ -599,6 +643,12 @@ func (UnimplementedOptimizerServiceServer) Export(*ExportRequest, grpc.ServerStr
 }
 func (UnimplementedOptimizerServiceServer) Import(grpc.ClientStreamingServer[ImportRequest, ImportResponse]) error {
 	return status.Error(codes.Unimplemented, "method Import not implemented")
+}
+func (UnimplementedOptimizerServiceServer) Backup(*BackupRequest, grpc.ServerStreamingServer[BackupResponse]) error {
+	return status.Error(codes.Unimplemented, "method Backup not implemented")
+}
+func (UnimplementedOptimizerServiceServer) Restore(grpc.ClientStreamingServer[RestoreRequest, RestoreResponse]) error {
+	return status.Error(codes.Unimplemented, "method Restore not implemented")
 }
 func (UnimplementedOptimizerServiceServer) ListSteps(context.Context, *ListStepsRequest) (*ListStepsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSteps not implemented")
@@ -928,6 +978,24 @@ func _OptimizerService_Import_Handler(srv interface{}, stream grpc.ServerStream)
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type OptimizerService_ImportServer = grpc.ClientStreamingServer[ImportRequest, ImportResponse]
 
+func _OptimizerService_Backup_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(BackupRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(OptimizerServiceServer).Backup(m, &grpc.GenericServerStream[BackupRequest, BackupResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_BackupServer = grpc.ServerStreamingServer[BackupResponse]
+
+func _OptimizerService_Restore_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(OptimizerServiceServer).Restore(&grpc.GenericServerStream[RestoreRequest, RestoreResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OptimizerService_RestoreServer = grpc.ClientStreamingServer[RestoreRequest, RestoreResponse]
+
 func _OptimizerService_ListSteps_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListStepsRequest)
 	if err := dec(in); err != nil {
@@ -1224,6 +1292,16 @@ var OptimizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Import",
 			Handler:       _OptimizerService_Import_Handler,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "Backup",
+			Handler:       _OptimizerService_Backup_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Restore",
+			Handler:       _OptimizerService_Restore_Handler,
 			ClientStreams: true,
 		},
 	},

@@ -23,7 +23,7 @@ import (
 	"github.com/optstate/optstate/server/internal/stepio"
 )
 
-// creation is one of the three ways to a new session: from a State, a fork or a file.
+// creation is one of the ways to a new session: from a State, a fork, a file or a backup.
 type creation struct {
 	name string
 	id   *pb.RequestId
@@ -33,6 +33,8 @@ type creation struct {
 	request func() (*ledger.Request, error)
 	// resume, if set, takes a session that someone else created.
 	resume func(*registry.Entry) error
+	// store, if set, stores the session in place of seed.
+	store func() (*registry.Entry, error)
 }
 
 // create returns the session, and whether its state may be other than the one that was sent.
@@ -77,6 +79,9 @@ func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.En
 	if key := access.KeyOf(ctx); key != nil && key.Role == access.Contributor {
 		return nil, fault.New(pb.Reason_REASON_FORBIDDEN, "there is no session %q, and token %q has the role contributor, "+
 			"which may not create one; start it first with a token of the role worker", c.name, key.Name)
+	}
+	if c.store != nil {
+		return c.store()
 	}
 	memory := s.sessions.NewMemoryFor(c.name)
 	defer func() {

@@ -86,8 +86,9 @@ type Archive struct {
 	// files admits one caller that reads, removes or reopens stored entries. So a session rebuilds one old state at a
 	// time, which takes a state's worth of memory.
 	files fair.Lock
-	// closed is guarded by files.
+	// files guards these. While a backup holds the files, nothing is removed.
 	closed error
+	held   bool
 }
 
 func New(name string, log store.Log, pool *state.Pool, latest func() *Version) *Archive {

@@ -24,8 +24,8 @@ type plan struct {
 	fixed map[uint64]bool
 }
 
-func (a *Archive) plan(retention Retention) *plan {
-	p := &plan{retention: retention, latest: a.latest()}
+func (a *Archive) plan(latest *Version, retention Retention) *plan {
+	p := &plan{retention: retention, latest: latest}
 	p.survey(a)
 	p.placeFloor()
 	return p

@@ -54,16 +54,19 @@ func (v *Version) budget() Retention {
 // Prune removes the history that a retention does not cover. A state in it that must stay first gets a snapshot of its
 // own. Where the disk has no room for that, the entries that rebuild it stay, and the rest goes to make the room.
 func (a *Archive) Prune(ctx context.Context, retention Retention) error {
-	if err := a.collectParts(ctx); err != nil {
-		return err
-	}
-	if !a.plan(retention).frees() {
+	if latest := a.latest(); latest == nil || !latest.State.IsSaved() && !a.plan(latest, retention).frees() {
 		return nil
 	}
 	return a.withFiles(ctx, func() error {
+		if a.held {
+			return nil
+		}
+		if err := a.collectParts(); err != nil || !a.plan(a.latest(), retention).frees() {
+			return err
+		}
 		for {
 			// Whatever is pinned from here on is at the floor or later.
-			plan := a.plan(retention)
+			plan := a.plan(a.latest(), retention)
 			unwritten := a.snapshotEach(ctx, plan.pinsBelowFloor())
 			if unwritten == nil {
 				unwritten = a.snapshotMultiples(ctx, plan)
@@ -108,7 +111,7 @@ func (a *Archive) snapshotMultiples(ctx context.Context, plan *plan) error {
 func (a *Archive) snapshotEach(ctx context.Context, entries []uint64) error {
 	snapshots := a.Log().Snapshots()
 	for _, seq := range entries {
-		if _, has := slices.BinarySearchFunc(snapshots, seq, bySeq); has {
+		if _, has := slices.BinarySearchFunc(snapshots, seq, store.Snapshot.CompareSeq); has {
 			continue
 		}
 		found, err := a.rebuild(ctx, seq)
@@ -121,8 +124,6 @@ func (a *Archive) snapshotEach(ctx context.Context, entries []uint64) error {
 	}
 	return nil
 }
-
-func bySeq(snapshot store.Snapshot, seq uint64) int { return cmp.Compare(snapshot.Seq, seq) }
 
 // LogBytes returns the size of the records in the log.
 func (a *Archive) LogBytes() int64 {

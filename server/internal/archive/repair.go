@@ -24,6 +24,9 @@ type Salvage struct {
 func (a *Archive) Repair(ctx context.Context, step uint64, restore func(Salvage) error) (place string, err error) {
 	// Pruning waits meanwhile, or it could remove damaged files before they are set aside.
 	err = a.withFiles(ctx, func() error {
+		if a.held {
+			return fault.Busy("session %q is being backed up", a.name)
+		}
 		d, err := a.audit(ctx)
 		if err != nil || len(d.damage) == 0 {
 			return err

@@ -153,23 +153,21 @@ func (v *Version) exemptSaves(line []*ledger.Save) map[uint64]bool {
 	return exempt
 }
 
-// collectParts removes the parts that no kept save needs. It waits for whoever is rebuilding a state, which has not
-// pinned its parts yet.
-func (a *Archive) collectParts(ctx context.Context) error {
+// collectParts removes the parts that no kept save needs. It needs the lock on the files, since whoever is rebuilding a
+// state has not pinned its parts yet.
+func (a *Archive) collectParts() error {
 	if !a.latest().State.IsSaved() {
 		return nil
 	}
-	return a.withFiles(ctx, func() error {
-		return a.pool.Shelf.Collect(func() (parts.Kept, bool) {
-			// In this order, a commit that was in doubt is either still so, or superseded in the version.
-			inDoubt := a.InDoubt()
-			latest := a.latest()
-			last := latest.Ledger.LastSave().GetSeq()
-			kept := parts.Kept{Packs: map[string]bool{}, Seq: latest.Seq, StateSeq: last, Busy: latest.Seq == last}
-			for pack := range usedBy(latest.Ledger.GetSaves()).users {
-				kept.Packs[pack] = true
-			}
-			return kept, !inDoubt
-		})
+	return a.pool.Shelf.Collect(func() (parts.Kept, bool) {
+		// In this order, a commit that was in doubt is either still so, or superseded in the version.
+		inDoubt := a.InDoubt()
+		latest := a.latest()
+		last := latest.Ledger.LastSave().GetSeq()
+		kept := parts.Kept{Packs: map[string]bool{}, Seq: latest.Seq, StateSeq: last, Busy: latest.Seq == last}
+		for pack := range usedBy(latest.Ledger.GetSaves()).users {
+			kept.Packs[pack] = true
+		}
+		return kept, !inDoubt
 	})
 }

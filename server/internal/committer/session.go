@@ -3,7 +3,7 @@
 //
 // A change takes these locks, in this order:
 //
-//  1. Session.incoming, while an upload receives its state.
+//  1. Session.incoming, while an upload receives its state, or Session.copying, while a backup is sent.
 //  2. Session.changing, for any change but a step.
 //  3. Session.turn, to publish a view. A step holds it from Begin to Commit.
 //  4. The archive's lock on its files, to read or remove stored entries.
@@ -53,9 +53,9 @@ type Session struct {
 	pool    *state.Pool
 	archive *archive.Archive
 
-	incoming, changing, turn fair.Lock
-	contest                  contest
-	background               sync.WaitGroup
+	incoming, copying, changing, turn fair.Lock
+	contest                           contest
+	background                        sync.WaitGroup
 
 	// view is nil until the session is loaded.
 	view atomic.Pointer[View]
@@ -79,7 +79,7 @@ func newSession(name string, log store.Log, pool *state.Pool, options Options) *
 	options.Logger = options.Logger.With("session", name)
 	s := &Session{
 		name: name, pool: pool, options: options,
-		incoming: fair.NewLock(), changing: fair.NewLock(), turn: fair.NewLock(),
+		incoming: fair.NewLock(), copying: fair.NewLock(), changing: fair.NewLock(), turn: fair.NewLock(),
 	}
 	s.archive = archive.New(name, log, pool, func() *archive.Version {
 		if view := s.view.Load(); view != nil {

@@ -42,6 +42,7 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_GetDigest_FullMethodName:       access.Read,
 	pb.OptimizerService_ListCheckpoints_FullMethodName: access.Read,
 	pb.OptimizerService_Export_FullMethodName:          access.Read,
+	pb.OptimizerService_Backup_FullMethodName:          access.Read,
 	pb.OptimizerService_ListSteps_FullMethodName:       access.Read,
 	pb.OptimizerService_ListWorkers_FullMethodName:     access.Read,
 	pb.OptimizerService_GetCurve_FullMethodName:        access.Read,
@@ -63,6 +64,7 @@ var roles = map[string]access.Role{
 	pb.OptimizerService_UpdateSession_FullMethodName:    access.Admin,
 	pb.OptimizerService_DeleteSession_FullMethodName:    access.Admin,
 	pb.OptimizerService_DeleteCheckpoint_FullMethodName: access.Admin,
+	pb.OptimizerService_Restore_FullMethodName:          access.Admin,
 	pb.OptimizerService_RecoverSession_FullMethodName:   access.Admin,
 }
 

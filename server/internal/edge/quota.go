@@ -86,6 +86,10 @@ func (c *quotaCall) admit(message proto.Message) (err error) {
 			c.stores = m.GetOverride()
 			err = c.create(m.GetSession())
 		}
+	case *pb.RestoreRequest:
+		if first {
+			err = c.create(m.GetSession())
+		}
 	case *pb.ImportRequest:
 		if first {
 			err = c.create(m.GetSession())

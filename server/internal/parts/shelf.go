@@ -27,6 +27,14 @@ func packName(kind string, seq uint64) string {
 // packOf returns the pack that an object belongs to.
 func packOf(object string) string { return object[:max(0, strings.LastIndexByte(object, '-'))] }
 
+// PackOf returns the pack that an object belongs to, or nothing if it is not of this package.
+func PackOf(object string) string {
+	if kind, _ := parsePack(packOf(object)); kind == "" {
+		return ""
+	}
+	return packOf(object)
+}
+
 // parsePack returns no kind for a name that is not of this package.
 func parsePack(pack string) (kind string, seq uint64) {
 	kind, rest, _ := strings.Cut(pack, "-")

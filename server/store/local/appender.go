@@ -124,6 +124,9 @@ func (l *sessionLog) Append(urgent bool) (store.RecordWriter, error) {
 	if err := l.store.markFormat(); err != nil {
 		return nil, err
 	}
+	if err := l.endBackup(); err != nil {
+		return nil, err
+	}
 	a := &l.appender
 	a.mu.Lock()
 	var err error
@@ -182,7 +185,7 @@ func (w *recordWriter) Commit(note, summary []byte) error {
 	}
 	defer a.unlock()
 	defer w.blocks.release()
-	if err == nil {
+	if err == nil && !w.log.isStaged {
 		err = a.file.Sync()
 	}
 	if err == nil {

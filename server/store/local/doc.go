@@ -5,6 +5,8 @@
 //	DATA/v1/SESSION/SEQ-stepSTEP-CHECKSUM.safetensors   a snapshot; CHECKSUM is the XXH3-64 of the file
 //	DATA/v1/SESSION/SEQ.log                             a segment of records, from entry SEQ on
 //	DATA/v1/SESSION/NAME.bin                            an object
+//	DATA/v1/SESSION/backup                              in a backup: the number of its last entry
+//	DATA/v1/SESSION/contents, .new-NAME                 while a backup is being replaced; see copy.go
 //	DATA/damaged/                                       files that a recovery set aside
 //
 // A segment is two seal blocks of 4 KiB, then records. Integers are little-endian.

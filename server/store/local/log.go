@@ -22,6 +22,8 @@ type sessionLog struct {
 	tail      store.Tail
 	appender  appender
 	spares    spares
+	// isBackup holds until a record is added. isStaged says that records need not be synced one by one.
+	isBackup, isStaged bool
 
 	mu        sync.Mutex
 	last      uint64
@@ -77,7 +79,7 @@ func (l *sessionLog) Snapshots() []store.Snapshot {
 	defer l.mu.Unlock()
 	list := make([]store.Snapshot, len(l.snapshots))
 	for i, file := range l.snapshots {
-		list[i] = store.Snapshot{Seq: file.seq, Step: file.step, Bytes: file.size, Through: file.seq}
+		list[i] = store.Snapshot{Seq: file.seq, Step: file.step, Bytes: file.size, Checksum: file.checksum, Through: file.seq}
 		for _, s := range l.segments {
 			if s.first <= list[i].Through+1 {
 				list[i].Through = max(list[i].Through, s.last)

@@ -184,7 +184,7 @@ func (s *Store) Open(name string) (store.Log, error) {
 		return nil, err
 	}
 	s.closed.forget(name)
-	names, err := listWithoutTemps(s.fs, dir)
+	names, err := s.listSession(dir)
 	if err != nil {
 		return nil, notFound(err)
 	}
@@ -193,7 +193,7 @@ func (s *Store) Open(name string) (store.Log, error) {
 			return nil, classify(err)
 		}
 	}
-	l := &sessionLog{store: s, name: name, dir: dir, home: dir}
+	l := &sessionLog{store: s, name: name, dir: dir, home: dir, isBackup: slices.Contains(names, backupFile)}
 	return l, l.survey(names)
 }
 

@@ -2,6 +2,7 @@ package local
 
 import (
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"github.com/optstate/optstate/server/internal/vfs"
@@ -65,7 +66,7 @@ func readSummary(files vfs.FS, dir string) ([]byte, error) {
 			newestSegment = first
 		}
 	}
-	if newestSegment == 0 {
+	if newestSegment == 0 || slices.Contains(names, contentsFile) {
 		return nil, nil
 	}
 	newest, tail, err := surveySegment(files, filepath.Join(dir, segmentName(newestSegment)), newestSegment)

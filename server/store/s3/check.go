@@ -16,8 +16,8 @@ import (
 
 var anyFormatDir = regexp.MustCompile(`^v[0-9]+/$`)
 
-// check refuses a store that holds another format, or on which two servers could both commit an entry.
-func (b *bucket) check() error {
+// checkFormat refuses a store that holds another format.
+func (b *bucket) checkFormat() error {
 	for found, err := range b.list("", "", maxKeys) {
 		if err != nil {
 			return err
@@ -27,6 +27,11 @@ func (b *bucket) check() error {
 			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", b.url(found.name))
 		}
 	}
+	return nil
+}
+
+// checkWriting refuses a store on which two servers could both commit an entry.
+func (b *bucket) checkWriting() error {
 	key := formatDir + "checks/" + rand.Text()
 	err := b.checkConditions(key)
 	if removeErr := b.remove([]string{key}); err == nil {

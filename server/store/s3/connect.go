@@ -36,6 +36,19 @@ var bucketName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]+$`)
 // AWS_ACCESS_KEY_ID, ~/.aws and so on. The EC2 metadata service is asked only if AWS_EC2_METADATA_DISABLED
 // is false. The options apply last.
 func Open(ctx context.Context, location string, options ...func(*config.LoadOptions) error) (*Store, error) {
+	s, err := OpenToRead(ctx, location, options...)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.bucket.checkWriting(); err != nil {
+		return nil, fmt.Errorf("cannot use %s: %w", location, err)
+	}
+	s.versioned = s.bucket.keepsVersions()
+	return s, nil
+}
+
+// OpenToRead is Open for a store whose sessions will only be inspected. It needs no right to write.
+func OpenToRead(ctx context.Context, location string, options ...func(*config.LoadOptions) error) (*Store, error) {
 	path, ok := strings.CutPrefix(location, Scheme)
 	name, prefix, _ := strings.Cut(path, "/")
 	if !ok || !bucketName.MatchString(name) {
@@ -53,10 +66,10 @@ func Open(ctx context.Context, location string, options ...func(*config.LoadOpti
 	if b.client, err = newClient(ctx, options); err != nil {
 		return nil, err
 	}
-	if err := b.check(); err != nil {
+	if err := b.checkFormat(); err != nil {
 		return nil, fmt.Errorf("cannot use %s: %w", location, err)
 	}
-	return &Store{bucket: b, versioned: b.keepsVersions()}, nil
+	return &Store{bucket: b}, nil
 }
 
 func newClient(ctx context.Context, options []func(*config.LoadOptions) error) (*sdk.Client, error) {

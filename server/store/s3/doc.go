@@ -28,4 +28,6 @@
 // old owner's reads, snapshots and pruning, and then commits an empty record, which stops its commits. A base
 // is entered in the head before any entry follows it. Pruning raises the floor before it deletes. A deleted
 // session leaves a head that holds only its floor, where the numbers of the next session of that name begin.
+//
+// A copy of a whole session commits by replacing the head; copy.go says how it stays unseen until then.
 package s3

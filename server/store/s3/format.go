@@ -76,6 +76,10 @@ type head struct {
 	// Last is an entry that was committed, and through which Snapshots has all the bases.
 	Last      uint64     `json:"last,omitzero"`
 	Snapshots []snapshot `json:"snapshots,omitzero"`
+	// Shift is added to the session's own numbers, to place a copy above all that its name has held.
+	Shift uint64 `json:"shift,omitzero"`
+	// Backup says that Last is the last entry. Any past it belong to a backup that is under way, or was broken off.
+	Backup bool `json:"backup,omitzero"`
 }
 
 // born returns the number under which the session's objects lie. A new session's is the floor that it found.
@@ -93,6 +97,8 @@ type snapshot struct {
 	blob
 	Step  uint64 `json:"step"`
 	Bytes int64  `json:"bytes"`
+	// Checksum is unset in format 1.
+	Checksum uint64 `json:"checksum,omitzero"`
 	// Position is that of the entry at Seq.
 	Position int64 `json:"position"`
 	// Through ends the run of records after the snapshot. It is 0 while that goes on to the last entry.

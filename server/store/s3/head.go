@@ -87,7 +87,7 @@ func (l *sessionLog) look() (floor uint64, err error) {
 
 // Confirm implements store.SharedLog.
 func (l *sessionLog) Confirm() error {
-	if err := l.usable(); err != nil {
+	if err := l.usable(); err != nil || l.inspects {
 		return err
 	}
 	_, err := l.look()

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/optstate/optstate/server/store"
 )
 
@@ -16,6 +18,8 @@ import (
 type sessionLog struct {
 	bucket      *bucket
 	name, owner string
+	// inspects says that the log is only read, so that whoever owns the session may.
+	inspects bool
 
 	// storing is held while the head is written.
 	storing sync.Mutex
@@ -179,14 +183,15 @@ func (w recordWriter) Abort() { w.end(errAborted) }
 func (l *sessionLog) uploadSnapshot(seq, step uint64, write func(io.Writer) error) (*upload, snapshot, error) {
 	u := l.newUpload(blob{Seq: seq, Nonce: rand.Text()})
 	err := l.writable()
+	hash := xxh3.New()
 	if err == nil {
-		err = write(u)
+		err = write(io.MultiWriter(hash, u))
 	}
 	if err == nil {
 		u.send()
 		err = u.wait()
 	}
-	return u, snapshot{blob: u.blob, Step: step, Bytes: u.bytes}, err
+	return u, snapshot{blob: u.blob, Step: step, Bytes: u.bytes, Checksum: hash.Sum64()}, err
 }
 
 func (l *sessionLog) Rebase(step uint64, summary []byte, write func(io.Writer) error) error {
@@ -230,7 +235,7 @@ func (l *sessionLog) Snapshots() []store.Snapshot {
 	all := l.head.Snapshots
 	list := make([]store.Snapshot, len(all))
 	for i, s := range all {
-		list[i] = store.Snapshot{Seq: s.Seq, Step: s.Step, Bytes: s.Bytes, Through: s.Through}
+		list[i] = store.Snapshot{Seq: s.Seq, Step: s.Step, Bytes: s.Bytes, Checksum: s.Checksum, Through: s.Through}
 		if s.Through == 0 {
 			list[i].Through = l.last.Seq
 		}

@@ -103,7 +103,9 @@ func (s *Store) survey(name string, force bool) (*sessionLog, error) {
 	if err != nil {
 		return nil, err
 	}
-	last = max(last, l.head.Last)
+	if last < l.head.Last || l.head.Backup {
+		last = l.head.Last
+	}
 	if last < l.head.Floor {
 		l.last = &entry{blob: blob{Seq: l.head.Floor - 1}, Deletion: true}
 		return l, nil
@@ -146,7 +148,7 @@ func (s *Store) Open(name string) (store.Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	return l, nil
+	return l.inOwnNumbers(), nil
 }
 
 func (s *Store) takeOver(name string, force bool) (l *sessionLog, err error) {
@@ -158,7 +160,11 @@ func (s *Store) takeOver(name string, force bool) (l *sessionLog, err error) {
 			_ = l.bury() // If this fails, whoever comes next tries again.
 			return nil, store.ErrNotFound
 		}
-		if err = l.change(func(h *head) { h.claim(l.owner) }); err == nil {
+		err = l.change(func(h *head) { h.claim(l.owner) })
+		if err == nil && l.head.Backup {
+			err = l.endBackup()
+		}
+		if err == nil {
 			err = l.commit(&entry{blob: l.newBlob(), Position: l.last.Position + leastRecordBytes, Summary: l.last.Summary}, nil)
 		}
 		if errors.Is(err, store.ErrUnknown) { // A takeover changes nothing that a client could be in doubt of.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/optstate/optstate/server/store"
@@ -225,7 +226,7 @@ func testPruning(t *testing.T, open func() store.Store) {
 	defer log.Close()
 	snapshots := log.Snapshots()
 	require.Equal(t, []uint64{4, 6}, Seqs(log))
-	assert.Equal(t, store.Snapshot{Seq: 4, Step: 4, Bytes: 6, Through: 4}, snapshots[0])
+	assert.Equal(t, store.Snapshot{Seq: 4, Step: 4, Bytes: 6, Checksum: xxh3.HashString("pinned"), Through: 4}, snapshots[0])
 	assert.Equal(t, log.Last(), snapshots[1].Through)
 	RequireSnapshot(t, log, 4, []byte("pinned"))
 	RequireSnapshot(t, log, 6, Bytes(6, large))

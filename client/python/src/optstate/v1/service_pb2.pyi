@@ -341,6 +341,36 @@ class ImportResponse(_message.Message):
     session: _session_pb2.Session
     def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ...) -> None: ...
 
+class BackupRequest(_message.Message):
+    __slots__ = ("session", "inventory")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    inventory: bytes
+    def __init__(self, session: _Optional[str] = ..., inventory: _Optional[bytes] = ...) -> None: ...
+
+class BackupResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class RestoreRequest(_message.Message):
+    __slots__ = ("session", "data", "id")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    data: bytes
+    id: _session_pb2.RequestId
+    def __init__(self, session: _Optional[str] = ..., data: _Optional[bytes] = ..., id: _Optional[_Union[_session_pb2.RequestId, _Mapping]] = ...) -> None: ...
+
+class RestoreResponse(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: _session_pb2.Session
+    def __init__(self, session: _Optional[_Union[_session_pb2.Session, _Mapping]] = ...) -> None: ...
+
 class ListStepsRequest(_message.Message):
     __slots__ = ("session", "after", "limit", "from_start")
     SESSION_FIELD_NUMBER: _ClassVar[int]
