@@ -491,3 +491,85 @@ def test_a_parameter_that_is_grown_trains_on_and_must_be_built_grown(client, nam
         with pytest.raises(optstate.ResumeMismatch, match="grown"):
             survive(script, kind, client, session, [(2, 2)])
         assert_same(run(script, kind(client, session), width=8), run(script, Stock()))
+
+
+@both
+def test_an_excluded_tensor_that_changes_is_refused_at_once(client, name, kind):
+    def script(way):
+        model = network(nn.BatchNorm1d(6))
+        return fit(way, model, way.sgd(model), net=model, exclude=["*.running_*"])
+
+    with pytest.raises(optstate.Unsupported, match=r"running_mean' of net is excluded, but has changed"):
+        run(script, kind(client, name))
+
+
+@both
+@pytest.mark.parametrize("form", ["epochs", "cycle"])
+def test_a_loop_that_goes_back_with_a_lower_rate(client, name, kind, form):
+    def script(way):
+        model, is_stock = network(nn.BatchNorm1d(6)), type(way) is Stock
+        optimizer = way.sgd(model)
+        loop, loader, group = way.keep(optimizer, model=model), shuffled(), optimizer.param_groups[0]
+        for _ in loop.epochs(3) if form == "epochs" else [0]:
+            for batch in loop.batches(loader) if form == "epochs" else loop.cycle(loader, steps=9):
+                step = loop.step_count
+                if is_stock and step == 4:
+                    group["lr"] *= 0.5
+                train(model, optimizer, batch)
+                way.may_die(step)
+                if not is_stock and step == 7 and group["lr"] == 0.1:
+                    loop.reload(step=4)
+                    group["lr"] *= 0.5
+        return model
+
+    check(script, kind, client, name, {(4,): 2, (8,): 1})
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("Nesterov", torch.float32), ("AdamW", torch.bfloat16)])
+def test_a_probe_and_masters_come_back_within_an_epoch(make, client, name, kind, dtype):
+    def script(way):
+        model = network(nn.BatchNorm1d(6)).to(dtype)
+        optimizer = make(model, kind, session=way.name, resume=True)
+        fit(way, model, optimizer, shuffled(ROWS.to(dtype), 6), opening=lambda _: model[0].bias.data.mul_(0.5))
+        return [model, int(optimizer.session.digest()[:12], 16)]
+
+    expected = run(script, Server(client, name + "-whole"))
+    assert_same(survive(script, Server, client, name, itertools.product(range(3), (1, 2))), expected)
+
+
+@both
+@pytest.mark.parametrize("first", ["attached", "absent"])
+def test_a_scheduler_made_in_the_loop_is_kept_within_its_epoch_and_named_later(client, name, kind, first):
+    def script(way):
+        model = network()
+        optimizer = way.sgd(model)
+        current = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if first == "attached" else None]
+
+        def opening(epoch):
+            if epoch == 1:
+                current[0] = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+        after = lambda: current[0] and current[0].step()  # noqa: E731
+        return fit(way, model, optimizer, shuffled(size=3), opening=opening, after=after, scheduler=current[0])
+
+    check(script, kind, client, name, [(1, 1), (1, 2), (1, 4)])
+    with pytest.raises(optstate.ResumeMismatch, match="StepLR"):
+        survive(script, kind, client, name + "-later", [(2, 2)])
+
+
+@both
+def test_a_loop_that_commits_each_epoch_keeps_its_loaders_generator(client, name, kind):
+    def script(way):
+        model, place = network(), {"epoch": 0}
+        optimizer = way.sgd(model)
+        loop = way.keep(optimizer, place=place)
+        loader = shuffled(OwnNoise(), generator=torch.Generator().manual_seed(1))
+        while loop.step_count >= 0 and place["epoch"] < 3:
+            for batch in loader:
+                train(model, optimizer, batch)
+                way.may_die(place["epoch"])
+            place["epoch"] += 1
+            loop.commit()
+        return model
+
+    check(script, kind, client, name)

@@ -55,5 +55,5 @@ class Binding:
 def _materialize(tensor: Tensor, array: Array) -> bool:
     """Gives a lazy tensor an array's shape. Returns False if the array only stands in for a lazy tensor."""
     if is_lazy(tensor) and array.size:
-        tensor.materialize(array.shape)  # type: ignore[attr-defined]
+        tensor.materialize(array.shape)
     return not is_lazy(tensor) and (array.size > 0 or tensor.shape == array.shape)

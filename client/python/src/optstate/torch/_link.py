@@ -141,7 +141,7 @@ class Link:
         return self._rest_edits(earlier, unfinished=unfinished)
 
     def prepare(self, *, unfinished: bool) -> bool:
-        """Under a rule with a probe, sends the caller's edits. Returns whether the model held a point that is not the probe."""
+        """Under a rule with a probe, sends the caller's edits. Returns whether the model held another point."""
         return self._rest_edits({}, unfinished=unfinished)
 
     def _rest_edits(self, earlier: Mapping[str, Array], *, unfinished: bool) -> bool:
@@ -220,7 +220,7 @@ class Link:
                 removed += [name] * (array is not None or name in kept)
                 written.pop(name, None)
         edited = {} if self._probes else self._binding.edited()
-        changed = {}
+        changed: dict[str, Array] = {}
         if buffers or are_all:
             added.buffers, changed = self._buffers.compare(buffers, kept)
             removed += [name for name in added.buffers if name in kept or name in stored]

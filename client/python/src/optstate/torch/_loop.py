@@ -212,9 +212,12 @@ class Loop(Commits):
             self._arrive()
         current = data.begin(loader, journal.data_terms)
         self._steps.end_iteration()
-        self._is_forced |= self._follows_a_record or journal.differs
+        self._is_forced |= journal.differs
+        if self._follows_a_record:
+            self._record()
+        else:
+            self._boundary()
         self._follows_a_record = False
-        self._boundary()
         return current
 
     def _is_abreast(self) -> bool:

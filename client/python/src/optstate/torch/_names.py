@@ -40,7 +40,7 @@ class Names:
         """One that takes the place of another, as a grown one does, takes its name too."""
         parameter, given = group["params"][position], group.get("param_names", ())
         if position < len(given):
-            name = given[position]
+            name: str = given[position]
             is_taken = id(self.parameters.get(plain_name(name))) in present
             name = name if is_taken else plain_name(name)
         else:

@@ -5,9 +5,9 @@ An attribute is recorded once it has changed, so that constants stay the script'
 
 import functools
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -174,11 +174,11 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     ignored = _NOT_FOLLOWED | (_MODULE_KEYS - {"_modules"}) if isinstance(value, torch.nn.Module) else _NOT_FOLLOWED
     children = [pair for pair in attributes.items() if pair[0] not in ignored]
-    return [*children, *(pair for method in _own_methods(kind) for pair in _used_by(method))]
+    return [*children, *(pair for method in _own_methods(cast(Hashable, kind)) for pair in _used_by(method))]
 
 
 @functools.lru_cache(maxsize=256)
-def _own_methods(kind: type) -> list[types.FunctionType]:
+def _own_methods(kind: Any) -> list[types.FunctionType]:
     bases = [base for base in kind.__mro__ if _package(base) not in (*_LIBRARIES, "builtins", "typing", "abc")]
     return [method for base in bases for method in vars(base).values() if isinstance(method, types.FunctionType)]
 

@@ -187,8 +187,11 @@ class Course:
         journal.collect_edits(self.iterations, always=self._is_reloaded)
         if journal.pending:
             self._restore_outside()
-        elif not self.resumed and not self._steps.count and self._store.due():
-            self._record()  # A kill in the first iteration must find one to return to.
+        elif not self.resumed and not self._steps.count:
+            if not journal.is_discovered:
+                journal.discover()
+            if self._store.due():
+                self._record()  # A kill in the first iteration must find one to return to.
         self._awaits_question = not self._knows_place
         journal.show_settings(as_before=self._awaits_question or self._place.loop is not None)
 
@@ -201,6 +204,7 @@ class Course:
             if not self._is_used and self._ranks.size == 1 and self._is_due_here():
                 self._journal.discover()
                 self._journal.restore()
+            self._journal.restore_later_loaders()
             self._journal.show_settings(as_before=self._place.loop is not None, at=self._reloaded_at())
 
     def before_step(self) -> None:

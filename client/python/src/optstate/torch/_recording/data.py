@@ -83,17 +83,21 @@ class Data:
                 last["first"][way, key] = self._reach.first_value(self._owners[way], key)
         return {"pass": mark and vars(mark), "last": last, "premade": self._capture_premade(in_pass=bool(mark))}
 
-    def restore_loaders(self, stored: Stored) -> None:
-        """Puts back the state of the loaders that were there before the loop."""
-        for description, checksum, snapshot, has_workers in stored.get("premade", ()):
+    def restore_loaders(self, entries: Iterable[Any]) -> list[Any]:
+        """Puts back the state of the loaders that were there before the loop. Returns that of those not found."""
+        unmatched = []
+        for entry in entries:
+            description, checksum, snapshot, has_workers = entry
             alike = {loader: known for loader, (text, known) in self._premade.items() if text == description}
             exact = [loader for loader, known in alike.items() if known == checksum]
+            unmatched += [] if alike else [entry]
             for loader in exact or alike:
                 if self.current and loader is base_of(self._loader):
                     continue
                 if has_workers and has_persistent_workers(loader) and loader._iterator is None:
                     iter(loader)  # Only its first pass draws a seed for the workers.
                 self._reach.apply(self._reach.owners(loader), snapshot)
+        return unmatched
 
     def take_up(self, stored: Stored) -> None:
         """Stands where a record does, until `begin` or `seek` shows the loader."""
@@ -164,7 +168,8 @@ class Data:
         self.refresh()
 
     def _note_start(self, loader: Any, mark: Mark) -> None:
-        last = self._last = {"first": {}, "renewed": []} | self._last
+        self._last = {"first": {}, "renewed": []} | self._last
+        last = self._last
         last.pop("end", None)
         last.pop("by seed", None)
         for slot, state in mark.loader.items():

@@ -72,7 +72,7 @@ def _ancestors(held: object, parents: dict[int, list[nn.Module]]) -> list[nn.Mod
     level: Iterable[object] = [held]
     while level:
         level = [parent for child in level for parent in parents.get(id(child), ()) if id(parent) not in found]
-        found.update({id(parent): parent for parent in level})  # type: ignore[misc]
+        found.update({id(parent): parent for parent in level})
     return list(found.values())
 
 

@@ -64,6 +64,7 @@ class Journal:
         self._store, self._ranks, self._recorder = store, ranks, Recorder(store, ranks)
         self._record_terms = self.terms
         self._restored: set[str] = set()
+        self._unmatched_loaders: list[Any] = []
         self._recorded_iterators: list[int] = []
 
     def take_up(self, *, chosen: bool = False) -> Place | None:
@@ -91,17 +92,20 @@ class Journal:
     def write(self, place: Place, metrics: dict[str, float], *, as_pending: bool = False) -> None:
         """Records the script. `as_pending` takes the data and the random states from the pending record."""
         script = self.script
-        if not self.is_discovered or script.lacks_a_scheduler():
+        if not self.is_discovered or (script.has_begun and script.may_have_grown()):
             self.discover()
         if self._store.unrecorded_steps and any(not keeper.attached for keeper in script.of_kind(KeptSchedule)):
             raise unrecorded_scheduler(self._store.unrecorded_steps)
         packer = Packer(self._store.trained(), takes_any=self._store.takes_any_tensor)
         objects = script.capture(packer)
         earlier = self.pending.own if self.pending and as_pending else None
+        data = earlier["data"] if earlier else self.data.capture()
+        if self._unmatched_loaders and not script.has_begun and not earlier:
+            data["premade"] += self._unmatched_loaders
         own = {
             "place": vars(place),
             "objects": objects,
-            "data": packer.pack(earlier["data"] if earlier else self.data.capture(), "data/"),
+            "data": packer.pack(data, "data/"),
             "random": earlier["random"] if earlier else self.data.random(),
             "iterators": self._recorded_iterators or self.iterators.capture(),
         }
@@ -185,6 +189,7 @@ class Journal:
                 keeper.check(saved.own["objects"][keeper.name], self._unpacker(saved), self._record_terms)
 
     def check_iterators(self) -> None:
+        self._unmatched_loaders = []
         if self._recorded_iterators:
             self.iterators.check(self._recorded_iterators)
             self._recorded_iterators = []
@@ -199,7 +204,7 @@ class Journal:
         self.data.refresh()
         if not only_new:
             self._store.put_back()
-            self.data.restore_loaders(saved.own["data"])
+            self._unmatched_loaders = self.data.restore_loaders(saved.own["data"].get("premade", ()))
         unpacker = self._unpacker(saved)
         for name, parameter in self._store.trained().items():
             if name in saved.trained:
@@ -208,6 +213,14 @@ class Journal:
         self._restored |= script.restore(saved.own["objects"], unpacker, arrived=arrived, groups=groups, only=only)
         if not only_new:
             self.data.set_random(saved.own["random"])
+
+    def restore_later_loaders(self) -> None:
+        """Restores the loaders that the script has made since `attach`."""
+        if self._unmatched_loaders and not self.script.has_begun:
+            self.discover()
+            random = self.data.random()
+            self._unmatched_loaders = self.data.restore_loaders(self._unmatched_loaders)
+            self.data.set_random(random)
 
     def arrive(self, *, only_new: bool = False) -> None:
         """Puts the script where the record has it, for good."""

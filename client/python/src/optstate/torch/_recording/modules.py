@@ -38,6 +38,7 @@ class KeptModule(Keeper):
         super().__init__(name, module)
         self._exclude = exclude
         self._excluded: dict[str, tuple[Any, str]] = {}
+        self._is_sealed = False
         self._decisions: tuple[int, dict[str, bool]] = (0, {})
         self._attributes: weakref.WeakKeyDictionary[nn.Module, tuple[Attributes, Attributes]]
         self._attributes = weakref.WeakKeyDictionary()
@@ -59,6 +60,13 @@ class KeptModule(Keeper):
 
     def tensors(self) -> dict[str, Tensor]:
         return {key: value for key, value in self._entries().items() if isinstance(value, Tensor)}
+
+    def seal(self) -> None:
+        """Notes the excluded tensors as the loop begins. They must stay so."""
+        for key, tensor in self.tensors().items() if self._exclude else ():
+            if self.is_excluded(key):
+                self._checksum(key, tensor)
+        self._is_sealed = True
 
     def buffers(self) -> dict[str, Tensor]:
         """Returns the buffers that are in the module's `state_dict()`."""
@@ -123,12 +131,12 @@ class KeptModule(Keeper):
         checksums = stored.get("excluded", {})
         for key, tensor in entries.items():
             if key in checksums:
-                if _content_checksum(tensor) != checksums[key]:
+                if self._checksum(key, tensor) != checksums[key]:
                     raise ResumeMismatch(
                         f"{key!r} of {self.name} was excluded from {subject}, and no longer has the values that the "
                         "run trained with; load the same weights before the loop"
                     )
-            elif self.is_excluded(key) or is_lazy(tensor) or key in stored.get("others", stored.get("state") or ()):
+            elif self.is_excluded(key) or is_lazy(tensor) or key in (stored.get("others") or stored.get("state") or ()):
                 continue
             elif key in names:
                 self._check_fit(key, tensor, unpacker.tensors[names[key]], terms)
@@ -254,7 +262,13 @@ class KeptModule(Keeper):
         """Reads all of an excluded tensor only when a glance says that it may have changed."""
         mark = (tensor._version, sample_checksum(tensor)) if is_plain(tensor) else tensor._version
         if key not in self._excluded or self._excluded[key][0] != mark:
-            self._excluded[key] = mark, _content_checksum(tensor)
+            checksum = _content_checksum(tensor)
+            if self._is_sealed and key in self._excluded and checksum != self._excluded[key][1]:
+                raise Unsupported(
+                    f"{key!r} of {self.name} is excluded, but has changed in the loop, so the run could not resume; "
+                    "take it out of exclude="
+                )
+            self._excluded[key] = mark, checksum
         return self._excluded[key][1]
 
 
@@ -268,7 +282,7 @@ def _content_checksum(tensor: Tensor) -> str:
 def _fill(tensor: Tensor, stored: Tensor) -> bool:
     """Gives a tensor of the script the stored values. A buffer also takes their shape and type."""
     if is_lazy(tensor):
-        tensor.materialize(stored.shape)  # type: ignore[attr-defined]
+        tensor.materialize(stored.shape)
     if isinstance(tensor, nn.Parameter):
         if tensor.shape != stored.shape:
             return False

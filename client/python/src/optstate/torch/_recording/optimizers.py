@@ -1,5 +1,6 @@
 """An optimizer: its groups, its state, the gradients that it has yet to apply, and whatever wraps it."""
 
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -96,12 +97,21 @@ class KeptOptimizer(KeptWrapper):
         self._applied: tuple[weakref.ref[Tensor], int] | None = None
         self.forked: Sequence[Any] = ()
         self.iterations = 0
+        self._references = 0
         self.groups_before_loop = self.restored_groups = 0
-        self.has_stepped = self.has_unknown_scheduler = self._is_resized = self._is_of_another_kind = False
+        self.has_stepped = self._is_resized = self._is_of_another_kind = False
 
     def declare_group(self) -> None:
         self.settings.declare_group()
         self._sizes = [len(group["params"]) for group in self.target.param_groups]
+
+    def has_new_holder(self) -> bool:
+        """Reports whether more objects refer to the optimizer than ever before, or a scheduler of it has gone.
+        Nothing else shows that the script has made a scheduler or a wrapper for it."""
+        references = sys.getrefcount(self.target)
+        is_new = 0 < self._references < references
+        self._references = max(self._references, references)
+        return is_new or any(schedule.target is None for schedule in self.settings.schedules)
 
     def note_step(self) -> None:
         gradient = self._first_gradient()

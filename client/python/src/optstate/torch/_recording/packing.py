@@ -15,7 +15,10 @@ from optstate.torch._tensors import borrow
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
-_NAMED, _INLINE, _SPARSE = "\0named", "\0inline", "\0sparse"
+_NAMED = "\0tensor "
+"""Begins a string that stands for a tensor of the record: then come its kind of device, a space and its name."""
+_INLINE, _SPARSE = "\0inline", "\0sparse"
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _INLINE_ELEMENTS = 16
 _SAMPLED_ELEMENTS = 256
 
@@ -33,7 +36,7 @@ class Packer:
         """The ids of the tensors that the script excludes."""
         self._trained, self._takes_any = trained, takes_any
         self._name_of = {id(tensor): name for name, tensor in trained.items()}
-        self._views: dict[tuple[Any, ...], str] | None = None
+        self._views: dict[int, tuple[str, Tensor]] | None = None
 
     def add(self, name: str, tensor: Tensor) -> str:
         """Returns the name under which a tensor is stored, which is `name` unless it has one or that is taken."""
@@ -55,7 +58,7 @@ class Packer:
             for key, item in value.items():
                 if isinstance(key, Tensor):
                     label = self.add(f"{path}.key", key)
-                    key = (_NAMED, label, key.device.type)
+                    key = f"{_NAMED}{key.device.type} {label}"
                 else:
                     label = key
                 packed[key] = item if type(item) in SCALARS else self.pack(item, f"{path}.{label}")
@@ -75,19 +78,25 @@ class Packer:
             "use numbers, strings, bytes, lists, tuples, sets, dicts, arrays and tensors"
         )
 
-    def _pack_tensor(self, tensor: Tensor, path: str) -> tuple[Any, ...]:
-        name = self._name_of.get(id(tensor))
+    def _pack_tensor(self, tensor: Tensor, path: str) -> Any:
+        name, device_type = self._name_of.get(id(tensor)), "cpu" if tensor.is_cpu else tensor.device.type
         if name is None and tensor.is_sparse and not self._takes_any:
             parts = [self._pack_tensor(tensor._indices(), f"{path}.indices"), self._pack_tensor(tensor._values(), path)]
-            return (_SPARSE, [*parts, list(tensor.shape), tensor.is_coalesced()], tensor.device.type)
-        if name is None and is_plain(tensor) and tensor.numel():
-            if self._views is None:  # Modules come first, and `state_dict()` gives other objects over their memory.
-                stored = {**self._trained, **self.tensors}
-                self._views = {_view(known): name for name, known in stored.items() if is_plain(known)}
-            name = self._views.get(_view(tensor))
-        if name is None and not self._takes_any and is_plain(tensor) and tensor.numel() <= _INLINE_ELEMENTS:
-            return (_INLINE, tensor.detach().to("cpu", copy=True), tensor.device.type)
-        return (_NAMED, name or self.add(path, tensor), tensor.device.type)
+            return _SPARSE, [*parts, list(tensor.shape), tensor.is_coalesced()], device_type
+        if name is None and is_plain(tensor):
+            name = self._name_of_view(tensor)
+            if name is None and not self._takes_any and tensor.numel() <= _INLINE_ELEMENTS:
+                return _INLINE, tensor.detach().to("cpu", copy=True), device_type
+        return f"{_NAMED}{device_type} {name or self.add(path, tensor)}"
+
+    def _name_of_view(self, tensor: Tensor) -> str | None:
+        """Modules come first, and their `state_dict()` gives other objects over the same memory."""
+        if self._views is None:
+            stored = {**self._trained, **self.tensors}
+            self._views = {known.data_ptr(): (name, known) for name, known in stored.items() if is_plain(known)}
+        name, known = self._views.get(tensor.data_ptr() or -1, (None, tensor))
+        is_same = name and (known.shape, known.stride(), known.dtype) == (tensor.shape, tensor.stride(), tensor.dtype)
+        return name if is_same else None
 
 
 class Unpacker:
@@ -108,7 +117,10 @@ class Unpacker:
     def unpack(self, value: Any, like: Any = None) -> Any:
         """Returns a stored value. It is `like`, changed in place, wherever that is a container or tensor that fits."""
         kind = type(value)
-        if kind is tuple and value and type(value[0]) is str and value[0].startswith("\0"):
+        if kind is str and value.startswith(_NAMED):
+            device_type, _, name = value.removeprefix(_NAMED).partition(" ")
+            return self._unpack_tensor((_NAMED, name, device_type), like)
+        if kind is tuple and value and type(value[0]) is str and value[0] in (_INLINE, _SPARSE):
             return self._unpack_tensor(value, like)
         if kind in (dict, OrderedDict):
             old = like if isinstance(like, dict) else kind()
@@ -161,6 +173,8 @@ class Unpacker:
 
 def is_plain(tensor: Tensor) -> bool:
     """Reports whether a tensor's values lie in memory of its own, unlike those of a sharded or sparse one."""
+    if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
+        return not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout == torch.strided
@@ -171,14 +185,28 @@ def is_plain(tensor: Tensor) -> bool:
 def sample_checksum(values: Any, running: int = 0) -> int:
     """Returns a checksum of a few hundred of the values of a tensor or array, from all over it."""
     if isinstance(values, Tensor):
-        values = values.detach()
+        return zlib.crc32(as_bytes(borrow(_sample(values.detach()))).data, running)
+    return zlib.crc32(_sample(values).tobytes(), running)
+
+
+def sample_checksums(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, int]]:
+    """Returns the size and such a checksum of each of many tensors, and waits for their device only a few times."""
+    samples: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+    checksums = {}
+    with torch.no_grad():
+        for name, tensor in tensors.items():
+            samples.setdefault((tensor.device, tensor.dtype), {})[name] = _sample(tensor)
+        for alike in samples.values():
+            data, end = as_bytes(borrow(torch.cat(list(alike.values())))).data, 0
+            for name, sample in alike.items():
+                start, end = end, end + sample.nbytes
+                checksums[name] = tensors[name].numel(), zlib.crc32(data[start:end])
+    return checksums
+
+
+def _sample(values: Any) -> Any:
     flat = values.reshape(-1)
-    sample = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]  # An odd stride, which does not keep to one column.
-    return zlib.crc32(as_bytes(borrow(sample)).data if isinstance(sample, Tensor) else sample.tobytes(), running)
-
-
-def _view(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]  # An odd stride, which does not keep to one column.
 
 
 def _storage(tensor: Tensor) -> int:

@@ -24,7 +24,7 @@ from optstate._state import Hyperparameters
 from optstate.errors import Unsupported
 from optstate.torch._ranks import Ranks
 from optstate.torch._recording import legacy
-from optstate.torch._recording.packing import Packer, is_plain, sample_checksum
+from optstate.torch._recording.packing import Packer, is_plain, sample_checksums
 from optstate.torch._store import Record, Store
 
 FORMAT = 2
@@ -69,7 +69,12 @@ class Recorder:
         parts = plain.get("ranks")
         if not parts:  # Its tensors are those of a model, such as one that was imported.
             place = {"iterations": record.iterations}
-            own = {"place": place, "data": {"pass": None}, "random": {}, "objects": {"model": {"state": None}}}
+            own: dict[str, Any] = {
+                "place": place,
+                "data": {"pass": None},
+                "random": {},
+                "objects": {"model": {"state": None}},
+            }
             return Saved(own, shared, record.trained, record.changes, ranks.size)
         if _OVERFLOW in shared:
             whole = shared[_OVERFLOW].numpy().tobytes()
@@ -101,7 +106,7 @@ class Recorder:
 
     def _differing(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the tensors that are not as on the first rank, such as statistics, or a shard's moments."""
-        marks = {name: (tuple(t.shape), sample_checksum(t)) for name, t in tensors.items() if is_plain(t)}
+        marks = sample_checksums({name: tensor for name, tensor in tensors.items() if is_plain(tensor)})
         first = self._ranks.lead(lambda: marks)
         return {name: tensors[name] for name, mark in marks.items() if first.get(name) != mark}
 

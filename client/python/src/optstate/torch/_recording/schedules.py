@@ -148,7 +148,7 @@ def _declared(scheduler: Any, state: dict[str, Any], prefix: str = "") -> dict[s
     """Returns a new scheduler's arguments, as far as they show in its state."""
     parts = getattr(scheduler, "_schedulers", ())
     kinds = [type(part).__name__ for part in parts_of(scheduler)]
-    declared = {} if prefix else {"class": " of ".join(kinds)}
+    declared: dict[str, Any] = {} if prefix else {"class": " of ".join(kinds)}
     for key, value in state.items():
         if key not in _NOT_DECLARED and (not key.startswith("_") or key in ("_milestones", "_schedule_phases")):
             declared[prefix + key] = plain_value(value)

@@ -54,6 +54,9 @@ class Script:
     def begin(self) -> None:
         if not self.has_begun:
             self.has_begun = True
+            self.may_have_grown()
+            for module in self.of_kind(KeptModule):
+                module.seal()
             for keeper in self.optimizers:
                 keeper.groups_before_loop = len(getattr(keeper.target, "param_groups", ()))
 
@@ -149,15 +152,9 @@ class Script:
             if id(optimizer) in scaler._per_optimizer_states and not self.keeper_of(scaler):
                 self._add(KeptObject(_FOUND_SCALER, scaler), attached=False)
 
-    def lacks_a_scheduler(self) -> bool:
-        """Reports whether an optimizer has had a scheduler made for it that is not known."""
-        return any(
-            keeper.target is not None
-            and hasattr(keeper.target.step, "_wrapped_by_lr_sched")
-            and not keeper.has_unknown_scheduler
-            and not any(schedule.target for schedule in keeper.settings.schedules)
-            for keeper in self.optimizers
-        )
+    def may_have_grown(self) -> bool:
+        """Reports whether a scheduler or a wrapper may have been made since the last search."""
+        return any([keeper.has_new_holder() for keeper in self.of_kind(KeptOptimizer)])  # noqa: C419
 
     def tally(self) -> Tally:
         """Returns the numbers in the script's own objects, on which it may base a decision to stop."""
@@ -213,8 +210,8 @@ class Script:
                 f"session {terms.session!r} recorded {name!r}, which this script has not attached. Attach it before "
                 f"the loop, or drop its state with exclude=[{name!r}]"
             )
-        for keeper in self.of_kind(KeptSchedule):
-            if iterations and not keeper.attached and keeper.name not in record and not keeper.late:
+        for schedule in self.of_kind(KeptSchedule):
+            if iterations and not schedule.attached and schedule.name not in record and not schedule.late:
                 raise unrecorded_scheduler(iterations)
         for keeper, stored in self._pairs(record, arrived=True):
             keeper.check(stored, unpacker, terms)
@@ -379,9 +376,6 @@ class Script:
                 if name in self.keepers and self.keepers[name].target is not None and not self.has_begun:
                     raise Unsupported(f"an optimizer has two {type(scheduler).__name__} schedulers; attach them")
                 self._add_schedule(name, scheduler, attached=False)
-        for keeper in self.optimizers:
-            is_scheduled = hasattr(getattr(keeper.target, "step", None), "_wrapped_by_lr_sched")
-            keeper.has_unknown_scheduler = is_scheduled and not any(s.target for s in keeper.settings.schedules)
 
     def _found_name(self, optimizer: Any) -> str:
         modules = [module for module in self.of_kind(KeptModule) if module.required]

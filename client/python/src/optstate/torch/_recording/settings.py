@@ -116,7 +116,7 @@ class Settings:
         self._last_bases = dict(stored.get("bases", {}))
         self._bases = dict(self._last_bases)
         self._rescheduled, self._resumed_at = False, iterations
-        every = [*forked, *forked[-1:] * (len(stored["groups"]) - len(forked))] if "groups" in stored else []
+        every = [*forked, *list(forked[-1:]) * (len(stored["groups"]) - len(forked))] if "groups" in stored else []
         self._new = {(index, key): value for index, changes in enumerate(every) for key, value in changes.items()}
         scheduled = differences(stored.get("scheduled", ()), self._scheduled)
         for (index, key), (old, _) in differences(stored.get("declared", ()), self._declared).items():
