@@ -179,9 +179,11 @@ func TestAQuorumClosesTheRoundAtTheDeadline(t *testing.T) {
 	require.Equal(t, []float64{-2}, h.stepWith(from("b", 0, 1), values("w", 3)).parameters("w"))
 	require.GreaterOrEqual(t, time.Since(began), deadline)
 
+	alone := from("a", 1, 1)
+	alone.WaitFor = durationpb.New(2 * deadline)
+	_, err := h.tryStep(alone, values("w", 1))
+	require.ErrorContains(t, err, "wait_for has passed", "one contribution is no quorum, also after the deadline")
 	h.contribute(from("a", 1, 1), values("w", 1))
-	time.Sleep(2 * deadline)
-	require.EqualValues(t, 1, h.show("fed").GetPosition().GetStep(), "one contribution is no quorum")
 
 	late := h.stepWith(from("c", 0, 1), values("w", 1000))
 	require.True(t, late.GetLate())

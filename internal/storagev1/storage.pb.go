@@ -823,7 +823,9 @@ type Note struct {
 	// Set if the entry makes a state of a session without a rule.
 	Save *Save `protobuf:"bytes,21,opt,name=save,proto3" json:"save,omitempty"`
 	// The saves, by entry, that are no longer kept.
-	DropSaves     []uint64 `protobuf:"varint,22,rep,packed,name=drop_saves,json=dropSaves,proto3" json:"drop_saves,omitempty"`
+	DropSaves []uint64 `protobuf:"varint,22,rep,packed,name=drop_saves,json=dropSaves,proto3" json:"drop_saves,omitempty"`
+	// The worker names that make room for new ones.
+	ForgetMembers []string `protobuf:"bytes,30,rep,name=forget_members,json=forgetMembers,proto3" json:"forget_members,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -980,6 +982,13 @@ func (x *Note) GetSave() *Save {
 func (x *Note) GetDropSaves() []uint64 {
 	if x != nil {
 		return x.DropSaves
+	}
+	return nil
+}
+
+func (x *Note) GetForgetMembers() []string {
+	if x != nil {
+		return x.ForgetMembers
 	}
 	return nil
 }
@@ -1535,7 +1544,7 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x10WorkerExtraEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\b\n" +
-	"\x06_extra\"\xc3\a\n" +
+	"\x06_extra\"\xea\a\n" +
 	"\x04Note\x122\n" +
 	"\asummary\x18\x01 \x01(\v2\x18.optstate.v1.StepSummaryR\asummary\x12\x18\n" +
 	"\astepped\x18\x02 \x01(\bR\astepped\x128\n" +
@@ -1557,7 +1566,8 @@ const file_optstate_storage_v1_storage_proto_rawDesc = "" +
 	"\x06series\x18\x14 \x03(\v2\x19.optstate.v1.MetricSeriesR\x06series\x12-\n" +
 	"\x04save\x18\x15 \x01(\v2\x19.optstate.storage.v1.SaveR\x04save\x12\x1d\n" +
 	"\n" +
-	"drop_saves\x18\x16 \x03(\x04R\tdropSaves\x1aW\n" +
+	"drop_saves\x18\x16 \x03(\x04R\tdropSaves\x12%\n" +
+	"\x0eforget_members\x18\x1e \x03(\tR\rforgetMembers\x1aW\n" +
 	"\fMembersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
 	"\x05value\x18\x02 \x01(\v2\x1b.optstate.storage.v1.MemberR\x05value:\x028\x01B\f\n" +

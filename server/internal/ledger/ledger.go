@@ -111,8 +111,11 @@ func (l *Ledger) After(note *Note) *Ledger {
 	if note.Vacancies != nil {
 		next.Vacancies = note.GetVacancies()
 	}
-	if len(note.GetMembers()) > 0 {
+	if len(note.GetMembers())+len(note.GetForgetMembers()) > 0 {
 		next.Members = merged(next.GetMembers(), note.GetMembers())
+		for _, worker := range note.GetForgetMembers() {
+			delete(next.Members, worker)
+		}
 	}
 	if len(note.GetAddCheckpoints())+len(note.GetDeleteCheckpoints()) > 0 {
 		next.Checkpoints = checkpointsAfter(l.GetCheckpoints(), note)

@@ -28,6 +28,8 @@ type attempt struct {
 	plan  *machine.Plan
 	// all has the contribution of each part.
 	all []*Contribution
+	// extras is the change to the workers' harness states.
+	extras map[string][]byte
 	// draft ends when the attempt is to be given up. That has no effect once sealed is closed.
 	draft  context.Context
 	giveUp context.CancelFunc
@@ -43,6 +45,7 @@ type attempt struct {
 func (t *Table) start(plan *machine.Plan) *attempt {
 	a := &attempt{table: t, plan: plan, sealed: make(chan struct{}), done: make(chan struct{})}
 	a.draft, a.giveUp = context.WithCancel(context.Background())
+	a.extras = changedExtras(plan, t.observed)
 	for _, part := range plan.Parts {
 		c := t.open[part.Entry]
 		c.holders.Add(1)
@@ -184,17 +187,39 @@ func (a *attempt) claim() committer.Claim {
 	first, rounds := a.plan.Parts[0].Entry.Header, a.plan.Rounds
 	edit := &state.Edit{
 		Hyperparameters: first.GetHyperparameters(), Groups: first.GetGroups(),
-		WorkerExtra: map[string][]byte{}, Wire: rounds.GetWire(),
-	}
-	for _, part := range a.plan.Parts {
-		if header := part.Entry.Header; header.Extra != nil && !part.Outlier {
-			edit.WorkerExtra[header.GetWorker()] = header.GetExtra()
-		}
+		WorkerExtra: a.extras, Wire: rounds.GetWire(),
 	}
 	return committer.Claim{
 		From: a.plan.From, Edit: edit, Unfinished: (a.plan.From.GetStep()+1)%settings.Fragments(rounds) != 0,
 		Interrupt: func(error) { a.giveUp() },
 	}
+}
+
+// changedExtras returns the harness states that a plan stores. If there would be too many, it clears those of names
+// that the session does not know. It clears no others, since a fork has such states for workers that have yet to join.
+func changedExtras(plan *machine.Plan, view *committer.View) map[string][]byte {
+	changed := map[string][]byte{}
+	excess := len(view.State.WorkerExtra) - state.MaxWorkers
+	for _, part := range plan.Parts {
+		header := part.Entry.Header
+		if header.Extra == nil || part.Outlier {
+			continue
+		}
+		changed[header.GetWorker()] = header.GetExtra()
+		if len(header.GetExtra()) > 0 && view.State.WorkerExtra[header.GetWorker()] == nil {
+			excess++
+		}
+	}
+	if excess <= 0 {
+		return changed
+	}
+	for _, worker := range view.State.Workers() {
+		if excess > 0 && view.Ledger.GetMembers()[worker] == nil {
+			changed[worker] = nil
+			excess--
+		}
+	}
+	return changed
 }
 
 // meanMetrics returns the weighted mean of each metric over the contributions that count and have it.

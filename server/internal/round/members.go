@@ -54,7 +54,8 @@ func (t *Table) amendMembers(ctx context.Context, request *ledger.Request, chang
 		})
 		entered = enter(account, records)
 		err := change(account)
-		note.Members, note.Vacancies = account.Changed, new(uint32(account.Session.Vacancies))
+		note.Members, note.ForgetMembers = account.Changed, account.Forgotten
+		note.Vacancies = new(uint32(account.Session.Vacancies))
 		return err
 	})
 	if err == nil {
@@ -93,13 +94,21 @@ func (t *Table) storeRecords(ctx context.Context) {
 	})
 }
 
+// makeRoom returns the name, if any, that must be forgotten for a worker. The table must be paused.
+func (t *Table) makeRoom(worker string) (gone string) {
+	t.act(func(now time.Time) { gone = t.machine.MakeRoom(now, worker) })
+	return gone
+}
+
 // seatQuietly joins the worker of a contribution, if nobody holds its name.
 func (t *Table) seatQuietly(ctx context.Context, worker, writer string) error {
 	return t.whilePaused(ctx, func() error {
+		gone := t.makeRoom(worker)
 		return t.amendMembers(ctx, &ledger.Request{}, func(account *machine.Account) error {
 			if !account.Session.MayUse(worker, writer) {
 				return machine.Displaced(worker)
 			}
+			account.Forget(gone)
 			return account.Seat(time.Now(), worker, writer)
 		})
 	})
@@ -121,8 +130,10 @@ func (t *Table) Join(ctx context.Context, request *ledger.Request, join *pb.Join
 	response := &pb.JoinResponse{}
 	err = t.whilePaused(ctx, func() error {
 		seated := false
+		gone := t.makeRoom(worker)
 		err := t.amendMembers(ctx, request, func(account *machine.Account) error {
 			seated = true
+			account.Forget(gone)
 			return account.Seat(time.Now(), worker, request.GetId().GetWriter())
 		})
 		if err != nil {

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -47,12 +48,49 @@ func (s Session) Holds(worker, writer string) bool {
 	return isPresent(s.Members[worker]) && s.Members[worker].GetWriter() == writer
 }
 
+func (s Session) hasRoomFor(worker string) bool {
+	return s.Members[worker] != nil || len(s.Members) < state.MaxWorkers
+}
+
+// MakeRoom returns the name that must be forgotten before a worker can be seated: the one that left or fell silent
+// longest ago. It is empty if there is room, or if nobody is gone.
+func (m *Machine) MakeRoom(now time.Time, worker string) string {
+	if m.session.hasRoomFor(worker) {
+		return ""
+	}
+	var oldest string
+	var oldestAt time.Time
+	for name, member := range m.session.Members {
+		atWork := isPresent(member) && now.Before(m.silentAt(name))
+		if atWork || m.in[name] != nil || m.sending[name] != nil {
+			continue
+		}
+		at := member.GetSince().AsTime()
+		if p := m.pulses[name]; isPresent(member) && p != nil && p.heard.After(at) {
+			at = p.heard
+		}
+		if oldest == "" || cmp.Or(at.Compare(oldestAt), cmp.Compare(name, oldest)) < 0 {
+			oldest, oldestAt = name, at
+		}
+	}
+	delete(m.pulses, oldest)
+	return oldest
+}
+
+// Forget drops a name with its totals. The steps keep their records of it. The empty name is ignored.
+func (a *Account) Forget(worker string) {
+	if a.Session.Members[worker] != nil {
+		delete(a.Changed, worker)
+		a.Forgotten = append(a.Forgotten, worker)
+	}
+}
+
 // Seat gives a name to a writer.
 func (a *Account) Seat(now time.Time, worker, writer string) error {
 	was := a.Session.Members[worker]
-	if was == nil && len(a.Session.Members) >= state.MaxWorkers {
-		return fault.Limit("session %q has known %d worker names, which is the limit; use one of them again",
-			a.Session.Name, state.MaxWorkers)
+	if !a.Session.hasRoomFor(worker) && len(a.Forgotten) == 0 {
+		return fault.Limit("session %q has %d workers that have neither left nor fallen silent, which is the limit; "+
+			"evict one, or use its name", a.Session.Name, state.MaxWorkers)
 	}
 	if !isPresent(was) && a.Session.Vacancies > 0 {
 		a.Session.Vacancies--

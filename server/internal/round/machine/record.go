@@ -77,8 +77,9 @@ func metricsWithin(metrics map[string]float64, bytes int) map[string]float64 {
 // Account gathers changes to the records of a session's members.
 type Account struct {
 	Session Session
-	// Changed holds the members to store.
-	Changed map[string]*storagev1.Member
+	// Changed holds the members to store, and Forgotten those to drop.
+	Changed   map[string]*storagev1.Member
+	Forgotten []string
 }
 
 // NewAccount returns an account with no changes.

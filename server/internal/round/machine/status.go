@@ -27,7 +27,7 @@ func (m *Machine) Waits(e *Entry) bool {
 	return e.phase == admitted && (m.plan == nil || m.plan.stage != sealed)
 }
 
-// Workers describes every worker that has ever joined, in name order.
+// Workers describes every worker that the session knows, in name order.
 func (m *Machine) Workers(now time.Time) []*pb.Worker {
 	var workers []*pb.Worker
 	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {

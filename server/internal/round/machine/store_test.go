@@ -59,6 +59,9 @@ func (s *store) amend(change func(*machine.Account)) {
 	change(account)
 	s.members, s.vacancies = maps.Clone(s.members), account.Session.Vacancies
 	maps.Copy(s.members, account.Changed)
+	for _, worker := range account.Forgotten {
+		delete(s.members, worker)
+	}
 }
 
 func (s *store) commit(now time.Time, plan *machine.Plan) (summary *pb.StepSummary) {

@@ -86,7 +86,10 @@ func (s *story) deliver(verdict machine.Verdict) {
 
 func (s *story) join(workers ...string) {
 	for _, worker := range workers {
-		s.amend(func(account *machine.Account) { require.NoError(s, account.Seat(s.now, worker, worker)) })
+		s.amend(func(account *machine.Account) {
+			account.Forget(s.m.MakeRoom(s.now, worker))
+			require.NoError(s, account.Seat(s.now, worker, worker))
+		})
 		s.actors[worker] = &actor{at: s.session().Position}
 		s.m.Greet(s.now, worker)
 		s.decide()
