@@ -63,9 +63,9 @@ HUGE = Model("2.01 GiB tensor", ((540_000_000,),), 2, 1, 1)
 RESNET18 = Model("ResNet-18", _resnet18(), 4, 12, 24)
 DISTILGPT2 = Model("distilgpt2", _distilgpt2(), 3, 4, 16)
 # Their counts are of saves.
-BLOCKS_1M = Model("1M", _blocks(128, 4, 1_600), 3, 15, 0)
-BLOCKS_23M = Model("23M", _blocks(512, 6, 8_000), 2, 5, 0)
-BLOCKS_250M = Model("250M", _blocks(1024, 18, 22_700), 1, 3, 0)
+BLOCKS_1M = Model("1M", _blocks(128, 4, 1_600), 1, 9, 0)
+BLOCKS_23M = Model("23M", _blocks(512, 6, 8_000), 0, 7, 0)
+BLOCKS_250M = Model("250M", _blocks(1024, 18, 22_700), 0, 2, 0)
 
 # The counts that torchvision and Transformers report.
 assert (len(RESNET18.shapes), RESNET18.size) == (62, 11_689_512)

@@ -42,7 +42,7 @@ def tune() -> None:
     logging.getLogger("optstate").setLevel(logging.ERROR)
 
 
-def build(model: Model) -> tuple[nn.Module, torch.optim.Optimizer]:
+def build(model: Model) -> tuple[nn.ParameterList, torch.optim.Optimizer]:
     """Returns parameters with gradients, and a fused AdamW that has no state yet."""
     torch.manual_seed(0)
     noise = torch.randn(max(torch.Size(shape).numel() for shape in model.shapes))
@@ -73,6 +73,9 @@ def measure(saver: Saver, iterate: Callable[[bool], bool], model: Model) -> Cost
         iterations = run_until(lambda: time.monotonic() > start + seconds)
         return (time.monotonic() - start) / iterations
 
+    iterate(True)
+    saver.save()
+    saver.check()
     costs, pace = [], quiet_pace(_LEAST_QUIET_SECONDS)
     for _ in range(model.warmup + model.steps):
         start = time.monotonic()
@@ -85,10 +88,8 @@ def measure(saver: Saver, iterate: Callable[[bool], bool], model: Model) -> Cost
         iterations = run_until(is_over)
         elapsed, durable = time.monotonic() - start, (saver.durable_at() or start) - start
         saver.tidy()
-        before, pace = pace, quiet_pace(min(max(_LEAST_QUIET_SECONDS, elapsed / 2), 0.6))
+        before, pace = pace, quiet_pace(min(max(_LEAST_QUIET_SECONDS, elapsed / 2), 0.4))
         costs.append(Cost(elapsed - iterations * (before + pace) / 2, durable))
-    saver.save()
-    saver.check()
     return Cost(*map(statistics.median, zip(*costs[model.warmup :], strict=True)))
 
 

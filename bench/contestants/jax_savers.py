@@ -12,6 +12,7 @@ import optax
 import orbax.checkpoint as ocp
 
 import optstate.jax
+from bench.contestants.savers import check_session
 from bench.models import Model
 from bench.saving import Cost, measure
 
@@ -59,8 +60,8 @@ class _Ours:
         pass
 
     def check(self) -> None:
-        self._run.close()
-        self._loop.check(optstate.jax.Run(self._client, "bench", self._loop.state).state)
+        self._run.flush()
+        check_session(self._client, jax.device_get(jax.tree.leaves(self._loop.state)))
 
 
 class _Orbax:

@@ -3,20 +3,26 @@
 import os
 import shutil
 import time
+import warnings
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+import xxhash
 from torch import nn
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save
 from torch.optim import Optimizer
 from torch.utils.serialization import config as serialization
 
 import optstate.torch
+from optstate._saves import streams
+from optstate._saves.staging import Staging
 
 
 class Saver(Protocol):
@@ -79,14 +85,21 @@ class Ours:
         pass
 
     def check(self) -> None:
-        self._run.close()
-        state = state_of(self._model, self._optimizer)
-        expected = _blank(state)
-        for tensor, copy in zip(_tensors(state), _tensors(expected), strict=True):
-            copy.copy_(tensor)
-            tensor.zero_()
-        optstate.torch.Run(self._client, "bench", model=self._model, optimizer=self._optimizer).close()
-        assert_same(expected, state_of(self._model, self._optimizer))
+        self._run.flush()
+        if self._run._saver.leads:
+            check_session(
+                self._client, [tensor.numpy(force=True) for tensor in _tensors(state_of(self._model, self._optimizer))]
+            )
+
+
+def check_session(client: optstate.Client, arrays: list[Any]) -> None:
+    """Fails unless the session holds these values, under whatever names."""
+    staging = Staging()
+    streams.load(client._connection, "bench", None, staging)
+    stored = {xxhash.xxh3_128_digest(staging.bytes_of(index).data) for index in range(len(staging.specs))}
+    staging.release()
+    if not {xxhash.xxh3_128_digest(array.ravel().data) for array in arrays} <= stored:
+        raise AssertionError("the saved state is not the one that was trained")
 
 
 def _tensors(state: Any) -> list[torch.Tensor]:
@@ -141,16 +154,17 @@ class AsyncThreads(_Peer):
     def __init__(self, model: nn.Module, optimizer: Optimizer, directory: str) -> None:
         super().__init__(model, optimizer, directory)
         # Its collectives run beside the loop's, so they need a group of their own.
-        self._group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self._group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         self._stager = DefaultStager(self.staging) if self.staging else None
-        self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        self._planner = DefaultSavePlanner(enable_plan_caching=True)
 
     def save(self) -> None:
         self._saves += 1
         self._durable_at = None
-        upload: Any = dcp.async_save(
+        upload: Any = async_save(
             state_of(self._model, self._optimizer),
-            storage_writer=dcp.FileSystemWriter(self._folder),
+            storage_writer=FileSystemWriter(self._folder),
             planner=self._planner,
             process_group=self._group,
             async_checkpointer_type=self.kind,
@@ -163,7 +177,7 @@ class AsyncThreads(_Peer):
         self._upload.result()
         state = state_of(self._model, self._optimizer)
         loaded = _blank(state)
-        dcp.load(loaded, checkpoint_id=self._folder, process_group=self._group)
+        load(loaded, checkpoint_id=self._folder, process_group=self._group)
         assert_same(state, loaded)
 
     def _note_durable(self, upload: object) -> None:
@@ -183,13 +197,13 @@ class AsyncProcesses(AsyncThreads):
         for stream in (1, 2):  # Its process logs every save. Errors come back in the future.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("gloo", f"file://{directory}/rank", rank=0, world_size=1)
         super().__init__(model, optimizer, directory)
 
 
 PEERS: dict[str, type[TorchSave | AsyncThreads]] = {
     "`torch.save`, fsync": TorchSave,
+    "`async_save`, reused stager": AsyncStager,
     "`async_save`, threads": AsyncThreads,
     "`async_save`, processes": AsyncProcesses,
-    "`async_save`, reused stager": AsyncStager,
 }

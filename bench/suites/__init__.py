@@ -3,14 +3,19 @@
 from collections.abc import Callable, Iterator
 
 from bench.arena import Arena
+from bench.models import BLOCKS_1M, BLOCKS_23M, BLOCKS_250M
 from bench.rows import Row
 from bench.suites import federation, operations, rounds, saves, scale, steps
 
 SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
-    "saves": saves.saves,
-    "saves-large": saves.large_saves,
-    "saves-ranks": saves.rank_saves,
+    "saves-1m": saves.beside_pytorch(BLOCKS_1M),
+    "saves-23m": saves.beside_pytorch(BLOCKS_23M),
+    "saves-250m": saves.beside_pytorch(BLOCKS_250M, peers=slice(2)),
+    "saves-250m-rest": saves.beside_pytorch(BLOCKS_250M, peers=slice(2, None)),
+    "ranks-1m": saves.beside_pytorch(BLOCKS_1M, ranks=2),
+    "ranks-23m": saves.beside_pytorch(BLOCKS_23M, ranks=2),
     "saves-jax": saves.jax_saves,
+    "saves-jax-250m": saves.large_jax_saves,
     "pacing": saves.pacing,
     "resume": saves.resume,
     "steps": steps.steps,

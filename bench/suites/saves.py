@@ -35,31 +35,26 @@ def _rows(case: str, ours: Cost, peers: dict[str, Cost], targets: Sequence[float
             yield Row(f"{case}, {figure}", Figure("`Run`", ours[index]), Figure(label, peers[label][index]), target)
 
 
-def _beside_pytorch(arena: Arena, models: Sequence[Model], ranks: int) -> Iterator[Row]:
-    for model in arena.models(*models):
+def _beside_pytorch(arena: Arena, size: Model, ranks: int, labels: Sequence[str]) -> Iterator[Row]:
+    for model in arena.models(size):
         with fresh_server(SAME_HOST) as server:
             ours = _on_ranks(model, ranks, savers.Ours, server.address)
         peers = {}
-        for label, peer in savers.PEERS.items():
+        for label in labels:
             with scratch() as directory:
-                peers[label] = _on_ranks(model, ranks, peer, str(directory))
+                peers[label] = _on_ranks(model, ranks, savers.PEERS[label], str(directory))
         case = model.name + (f" on {ranks} ranks" if ranks > 1 else "")
         yield from _rows(case, ours, peers, (_LOST_TARGET, _DURABLE_TARGET))
 
 
-def saves(arena: Arena) -> Iterator[Row]:
-    """Saves of a stock optimizer, beside PyTorch's"""
-    return _beside_pytorch(arena, (BLOCKS_1M, BLOCKS_23M), 1)
+def beside_pytorch(model: Model, ranks: int = 1, peers: slice = slice(None)) -> Callable[[Arena], Iterator[Row]]:
+    """Returns a suite. Each size has its own, so that none takes much more than a minute."""
 
+    def suite(arena: Arena) -> Iterator[Row]:
+        return _beside_pytorch(arena, model, ranks, list(savers.PEERS)[peers])
 
-def large_saves(arena: Arena) -> Iterator[Row]:
-    """The same with 3 GB of state"""
-    return _beside_pytorch(arena, (BLOCKS_250M,), 1)
-
-
-def rank_saves(arena: Arena) -> Iterator[Row]:
-    """The same on two ranks"""
-    return _beside_pytorch(arena, (BLOCKS_1M, BLOCKS_23M), 2)
+    suite.__doc__ = f"Saves at {model.name} beside PyTorch's" + (f", on {ranks} ranks" if ranks > 1 else "")
+    return suite
 
 
 def _jax_trial(*arguments: Any) -> Cost:
@@ -70,7 +65,16 @@ def _jax_trial(*arguments: Any) -> Cost:
 
 def jax_saves(arena: Arena) -> Iterator[Row]:
     """Saves of a pytree, beside Orbax's"""
-    for model in arena.models(BLOCKS_1M, BLOCKS_23M, BLOCKS_250M):
+    return _beside_orbax(arena, BLOCKS_1M, BLOCKS_23M)
+
+
+def large_jax_saves(arena: Arena) -> Iterator[Row]:
+    """The same at 250M"""
+    return _beside_orbax(arena, BLOCKS_250M)
+
+
+def _beside_orbax(arena: Arena, *models: Model) -> Iterator[Row]:
+    for model in arena.models(*models):
         with fresh_server(SAME_HOST) as server:
             ours = isolated(_jax_trial, model, True, server.address)
         with scratch() as directory:
@@ -80,7 +84,7 @@ def jax_saves(arena: Arena) -> Iterator[Row]:
 
 def pacing(arena: Arena) -> Iterator[Row]:
     """A loop under Run's default pacing, beside the same loop without it"""
-    for model, seconds in ((_TINY, 4.0), (BLOCKS_23M, 12.0)):
+    for model, seconds in ((_TINY, 4.0), (BLOCKS_23M, 14.0)):
         for sized in arena.models(model):
             with fresh_server(SAME_HOST) as server:
                 paced, plain = isolated(runs.paced, sized, 0.3 if arena.quick else seconds, server.address)

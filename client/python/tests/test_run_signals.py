@@ -83,6 +83,7 @@ def test_sigterm_to_every_process_under_torchrun_loses_no_iteration(tmp_path):
             for process in 2 * everyone[::-1]:
                 with suppress(psutil.NoSuchProcess):
                     process.terminate()
+        psutil.wait_procs(everyone, 30)  # The second signal can end torchrun ahead of its ranks.
         with optstate.local(tmp_path / "runs") as client:
             assert client.info("run").step == len(begun(0)) < 120
     subprocess.run(command, check=True)

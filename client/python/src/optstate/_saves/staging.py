@@ -94,9 +94,13 @@ class Staging:
         """For each tensor, whether it is as it was in `previous`."""
         self.previous = ""
         self._content = ""
+        self._populated = 0
 
-    def arrange(self, specs: Sequence[Spec]) -> Region:
-        """Gives each tensor its place. One that keeps its place counts as unchanged until it is written."""
+    def arrange(self, specs: Sequence[Spec], *, populate: bool = True) -> Region:
+        """Gives each tensor its place. One that keeps its place counts as unchanged until it is written.
+
+        Without `populate`, the caller must call that for each place before anything is written there.
+        """
         self.previous, self._content = self._content, ""
         if self.region and specs == self.specs:
             self.unchanged = [bool(self.previous)] * len(specs)
@@ -111,7 +115,17 @@ class Staging:
             self.region = self._replace_region(end)
         self.specs, self.offsets = specs, offsets
         self.unchanged = [place in kept for place in zip(specs, offsets, strict=True)]
+        if populate:
+            self.populate(end)
         return self.region
+
+    def populate(self, end: int) -> None:
+        """Backs the region with memory up to an offset."""
+        region, start = self.region, self._populated
+        if region and end > start:
+            end = self._populated = end + -end % HUGE_PAGE
+            starts = range(start, end, _PIECE_BYTES)
+            spread(lambda at: region.populate(at, min(at + _PIECE_BYTES, end)), starts, end - start)
 
     def settle(self, content: str) -> None:
         self._content = content
@@ -174,7 +188,5 @@ class Staging:
         # A state that has grown once, as the history of L-BFGS does, will grow again.
         slack = needed // 16 if self.region and needed > self.region.size else 0
         self.release()
-        region = Region(needed + slack)
-        starts = range(0, region.size, _PIECE_BYTES)
-        spread(lambda at: region.populate(at, min(at + _PIECE_BYTES, region.size)), starts, region.size)
-        return region
+        self._populated = 0
+        return Region(needed + slack)

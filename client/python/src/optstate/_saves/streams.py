@@ -18,6 +18,7 @@ from optstate.v1 import save_pb2, session_pb2, state_pb2
 
 _TENSORS_PER_MESSAGE = 500  # With the longest names, these fit in a message.
 _VALUES_PER_MESSAGE = 20_000
+_READ_BYTES = 32 << 20
 _CHECKSUM_BYTES = 4 << 20
 _SAVE_DATA = _LOAD_DATA = b"\x2a"
 
@@ -219,13 +220,23 @@ def _read(spec: Spec, offset: int) -> save_pb2.Read:
     return save_pb2.Read(tensor=spec.name, offset=offset, box=_box(spec.place) if spec.place else None)
 
 
+def _read_batches(staging: Staging) -> Iterator[range]:
+    start = 0
+    for index, offset in enumerate(staging.offsets):
+        if index - start == _TENSORS_PER_MESSAGE or offset - staging.offsets[start] >= _READ_BYTES:
+            yield range(start, index)
+            start = index
+    yield range(start, len(staging.offsets))
+
+
 def _read_values(call: Duplex, staging: Staging, specs: Sequence[Spec], on_arrival: Callable[[range], object]) -> None:
-    region, shared = staging.arrange(specs), False
+    region, shared = staging.arrange(specs, populate=False), False
     if call.same_host:
         call.send([save_pb2.LoadRequest(share=True).SerializeToString()])
         shared = region.hand_over(save_pb2.LoadResponse.FromString(call.receive()).socket.name)
-    batches = _batches(len(specs))
-    for batch in batches:
+    batches = list(_read_batches(staging))
+    for batch in batches:  # The server reads each while the memory for the next is made ready.
+        staging.populate(staging.offsets[batch[-1]] + specs[batch[-1]].size)
         reads = [_read(specs[index], staging.offsets[index]) for index in batch]
         call.send([save_pb2.LoadRequest(reads=reads, shared=shared).SerializeToString()])
     unfilled = (staging.bytes_of(index).data for index in range(len(specs)))

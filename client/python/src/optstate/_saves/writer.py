@@ -46,7 +46,7 @@ def create(connection: Connection, name: str, writer: Writer, resume: bool, sett
 
 
 class BackgroundWriter:
-    def __init__(self, client: Client, name: str, resume: bool | None, settings: Mapping[str, Any]) -> None:
+    def __init__(self, client: Client | None, name: str, resume: bool | None, settings: Mapping[str, Any]) -> None:
         """With `resume` None, another rank has made or opened the session."""
         if not isinstance(client, Client):
             raise InvalidArgument(f"client is {client!r}; give what optstate.local() or optstate.connect() returns")

@@ -63,7 +63,7 @@ def join(note: dict[str, Any], array: Array | None, like: Any) -> Any:
         return array if kind == "numpy" else array[()]
     leaf: Any = array
     if kind == "key":
-        leaf = jax.random.wrap_key_data(array, impl=note["impl"])
+        leaf = jax.random.wrap_key_data(jnp.asarray(array), impl=note["impl"])
     elif kind == "weak":  # A weak type changes the types of results, and so their bits.
         leaf = jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
     return jax.device_put(leaf, like.sharding if isinstance(like, jax.Array) and like.committed else None)
