@@ -20,14 +20,14 @@ _LORA_RANK = 16
 
 
 def paced(model: Model, seconds: float, address: str) -> tuple[float, float]:
-    """Returns an iteration's mean time under Run and without it, from the end of the first save on.
+    """Returns an iteration's mean time under Run and without it, once the memory for saves is set up.
 
     The machine's speed drifts by more than the difference, so the two loops take short turns. The clock that paces
     the saves stands still during those of the plain loop, and a turn under Run lasts until its save is written.
     """
     tune()
     parameters, optimizer = build(model)
-    batches = [torch.randn(384, 384)] * 1000
+    batches = [torch.randn(448, 448)] * 1000
     run = optstate.torch.Run(optstate.connect(address), "bench", model=parameters, optimizer=optimizer)
     under_run, plain = run.cycle(batches, steps=1 << 40), repeat(batches[0])
     spent, counts = [0.0, 0.0], [0, 0]
@@ -44,6 +44,8 @@ def paced(model: Model, seconds: float, address: str) -> tuple[float, float]:
 
     with mock.patch("time.monotonic", lambda: time.perf_counter() - spent[1]):
         turn(0, lambda: run.durable_step == 0)
+        run.checkpoint("warm")  # The first save would set the pace for much of the trial.
+        turn(0, lambda: False)
         first = run.durable_step
         spent[0] = counts[0] = 0
         while spent[0] < seconds:

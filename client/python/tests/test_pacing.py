@@ -29,10 +29,10 @@ def simulate(overhead, iteration, pause, writing, slowdown, seconds, jitter=0.0)
     ("iteration", "pause", "writing", "slowdown"),
     [(0.001, 0.002, 0.005, 0.5), (0.1, 0.03, 0.2, 0.3), (0.3, 0.1, 2.0, 0.9), (0.05, 0.2, 1.0, 0.0)],
 )
-def test_saves_take_nearly_all_of_their_share_and_no_more(overhead, iteration, pause, writing, slowdown):
+def test_saves_take_most_of_their_share_and_no_more(overhead, iteration, pause, writing, slowdown):
     saves, share = simulate(overhead, iteration, pause, writing, slowdown, 3000 * writing, jitter=0.05)
     assert saves[0] < 1.1 * iteration
-    assert 0.7 * overhead < share < 1.05 * overhead
+    assert 0.5 * overhead < share < overhead
 
 
 def test_a_slow_upload_that_costs_the_loop_nothing_is_followed_by_the_next_at_once():

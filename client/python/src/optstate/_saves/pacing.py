@@ -8,6 +8,7 @@ import statistics
 from collections import deque
 
 LONGEST_GAP_SECONDS = 600.0
+_AIM = 0.75  # The rest of the share is for what cannot be seen, such as cold caches and the checks in each iteration.
 _ENOUGH_SAMPLES = 3
 _MEETING_SECONDS = 0.2
 _MOST_BETWEEN_MEETINGS = 64
@@ -21,7 +22,7 @@ class Pacer:
     """
 
     def __init__(self, overhead: float) -> None:
-        self._overhead = overhead
+        self._overhead = _AIM * overhead
         self._quiet: deque[float] = deque(maxlen=32)  # The lengths of iterations that no save disturbed.
         self._last_end: float | None = None
         self._began = self._resumed = 0.0
