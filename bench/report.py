@@ -22,6 +22,8 @@ def _number(value: float) -> str:
 def _amount(figure: Figure) -> str:
     if figure.unit == "bytes":
         return f"{_number(figure.value / (1 << 20))} MiB"
+    if figure.unit == "nats":
+        return f"{figure.value:.4f}"
     if figure.unit == "steps/s":
         return f"{_number(figure.value)} steps/s" + (f" ({_number(1e3 * figure.p99)} ms)" if figure.p99 else "")
     return f"{_number(1e3 * figure.value)} ms" + (f" ({_number(1e3 * figure.p99)})" if figure.p99 else "")

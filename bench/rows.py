@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.timing import Outcome
 
-Unit = Literal["seconds", "bytes", "steps/s"]
+Unit = Literal["seconds", "bytes", "steps/s", "nats"]
 
 
 @dataclass(frozen=True)

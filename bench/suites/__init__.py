@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from bench.arena import Arena
 from bench.models import BLOCKS_1M, BLOCKS_23M, BLOCKS_250M
 from bench.rows import Row
-from bench.suites import federation, operations, rounds, saves, scale, steps
+from bench.suites import federation, operations, quality, rounds, saves, scale, sites, steps
 
 SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "saves-1m": saves.beside_pytorch(BLOCKS_1M),
@@ -28,6 +28,8 @@ SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "in-process": steps.in_process,
     "rounds": rounds.rounds,
     "workers": rounds.within_the_budget,
+    "sites": sites.sites,
+    "quality": quality.quality,
     "flower": federation.flower,
     "operations": operations.operations,
     "memory": scale.memory,
