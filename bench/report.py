@@ -54,4 +54,5 @@ def page_of(suite: str) -> Path:
 def publish(suite: str, rows: Iterable[Row], machine: str) -> None:
     page = page_of(suite)
     section = re.compile(rf"(?<=<!-- bench:{suite} -->\n).*?(?=<!-- /bench -->)", re.DOTALL)
-    page.write_text(section.sub(lambda _: f"\n{_table(rows)}\n\n{textwrap.fill(machine, 120)}\n\n", page.read_text()))
+    table = f"\n{_table(rows)}\n\n{textwrap.fill(machine, 120)}\n\n"
+    page.write_text(section.sub(lambda _: table, page.read_text(), count=1))

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import optstate
 from optstate.torch import Run
 
+LONG = pytest.mark.skipif(not os.environ.get("OPTSTATE_LONG"), reason="set OPTSTATE_LONG=1")
+QUICK = ("LBFGS", "SparseAdam", "Muon")
 STOCK = sorted(
     name
     for name, kind in vars(torch.optim).items()
@@ -90,7 +92,15 @@ def optimizer_for(kind, parameters):
     return Signum(parameters) if kind == "Signum" else getattr(torch.optim, kind)(parameters, lr=0.1, **options)
 
 
-@pytest.mark.parametrize("kind", [*STOCK, "sparse SGD", "fused AdamW", "Signum"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(pytest.param(kind, marks=() if kind in QUICK else LONG) for kind in STOCK),
+        "sparse SGD",
+        "fused AdamW",
+        "Signum",
+    ],
+)
 def test_every_optimizer_ends_with_the_same_bits(client, name, kind):
     def script(make, tick):
         torch.manual_seed(0)
@@ -114,10 +124,11 @@ def test_every_optimizer_ends_with_the_same_bits(client, name, kind):
                 scheduler.step()
         return model
 
-    assert {"LBFGS", "SparseAdam", "Muon"} < set(STOCK)
+    assert set(QUICK) < set(STOCK)
     assert_resumes(script, client, name, 4)
 
 
+@LONG
 def test_two_models_a_scaler_and_compiled_code(client, name):
     def script(make, tick):
         torch.manual_seed(0)

@@ -1,5 +1,7 @@
 """Lightning and Trainer with the one callback, killed again and again, against runs that do not use optstate."""
 
+import os
+
 import lightning
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 import optstate.lightning
 import optstate.transformers
 
+LONG = pytest.mark.skipif(not os.environ.get("OPTSTATE_LONG"), reason="set OPTSTATE_LONG=1")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -93,9 +96,9 @@ def fit(callbacks, fuse, *, width=4, loader=None, **options):
 @pytest.mark.parametrize(
     ("options", "calls"),
     [
-        ({"max_epochs": 2}, 2),
+        pytest.param({"max_epochs": 2}, 2, marks=LONG),
         ({"max_steps": 7, "accumulate_grad_batches": 2, "val_check_interval": 2}, 3),
-        ({"max_epochs": 2, "loader": {"num_workers": 1, "persistent_workers": True}}, 4),
+        pytest.param({"max_epochs": 2, "loader": {"num_workers": 1, "persistent_workers": True}}, 4, marks=LONG),
     ],
 )
 def test_lightning(client, name, options, calls):
@@ -149,7 +152,7 @@ def train(callbacks, fuse, directory, **options):
     "options",
     [
         {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "eval_strategy": "epoch", "warmup_steps": 2},
-        {"max_steps": 7, "optim": "adafactor", "eval_strategy": "steps", "eval_steps": 3},
+        pytest.param({"max_steps": 7, "optim": "adafactor", "eval_strategy": "steps", "eval_steps": 3}, marks=LONG),
     ],
 )
 def test_trainer(client, name, tmp_path, options):

@@ -15,6 +15,7 @@ from servers import wait_until
 
 import optstate
 
+LONG = pytest.mark.skipif(not os.environ.get("OPTSTATE_LONG"), reason="set OPTSTATE_LONG=1")
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch._dynamo", "optstate.torch"])
 
@@ -32,7 +33,7 @@ def exit_codes(*calls):
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGUSR1, marks=LONG)])
 def test_a_signal_to_the_script_and_its_workers_saves_the_iteration_and_then_acts(client, name, number):
     assert exit_codes((scripts.signalled_in_an_iteration, client.address, name, number)) == [-number]
     assert client.info(name).step == 8
@@ -48,9 +49,9 @@ def test_the_scripts_own_handler_runs_after_the_save_and_at_once_outside_the_loo
     [
         (scripts.signalled_while_evaluating, (), 4),
         (scripts.own_loop, (2,), 3),
-        (scripts.own_loop, (None,), 0),
+        pytest.param(scripts.own_loop, (None,), 0, marks=LONG),
         (scripts.breaks_after_a_signal, (True,), 3),
-        (scripts.breaks_after_a_signal, (False,), 0),
+        pytest.param(scripts.breaks_after_a_signal, (False,), 0, marks=LONG),
     ],
 )
 def test_a_signal_waits_for_a_commit_that_comes_but_not_for_ever(client, name, script, arguments, saved):
@@ -67,7 +68,7 @@ def test_ranks_agree_on_a_signal_that_one_of_them_got(client, name, tmp_path):
     assert launch(None) == [0, 0]
 
 
-@pytest.mark.skipif(not os.environ.get("OPTSTATE_LONG"), reason="starts torchrun four times")
+@LONG
 def test_sigterm_to_every_process_under_torchrun_loses_no_iteration(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", scripts.__file__, tmp_path]
