@@ -43,6 +43,17 @@ func TestKeptStatesThinOutTowardsTheStart(t *testing.T) {
 	}
 }
 
+func TestAShortExcessOfLogDoesNotCostTheEarlyStates(t *testing.T) {
+	h := start(t, server.Config{SnapshotRecords: 10})
+	h.createWith("run", counter(), &pb.Settings{Retention: &pb.Retention{Bytes: new(uint64(200 << 10))}})
+	h.count("run", 0, 60)
+	for range 12 {
+		h.stepWith(&pb.StepHeader{Session: "run", Step: 60, Amend: true, Extra: make([]byte, 300<<10)})
+	}
+	h.retain("run", &pb.Retention{})
+	require.Equal(t, []float64{10}, h.w("run", atStep(10)))
+}
+
 func TestKeepEveryKeepsItsMultiplesBeyondTheBudget(t *testing.T) {
 	retention := &pb.Retention{Bytes: new(uint64(0)), Snapshots: new(uint32(1)), KeepEvery: new(uint64(10))}
 	for _, durability := range durabilities {

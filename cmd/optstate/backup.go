@@ -103,7 +103,8 @@ func openStore(ctx context.Context, location string, toWrite bool) (store.CopySt
 	}
 	if err := checkDataDirectory(location, toWrite); err != nil {
 		if entries, _ := os.ReadDir(location); toWrite && len(entries) > 0 {
-			return nil, failf(errUsage, "%s holds other files; give a new or empty folder, or an earlier backup", location)
+			return nil, failf(errUsage, "%s holds other files; give a new or empty folder, or an earlier backup",
+				location)
 		}
 		return nil, err
 	}

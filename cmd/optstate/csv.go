@@ -76,7 +76,8 @@ func spoolRows(spool *csv.Writer, steps iter.Seq2[*client.StepSummary, error]) (
 
 func fixedCells(step *client.StepSummary) []string {
 	cells := []string{
-		strconv.FormatUint(step.GetPosition().GetStep(), 10), step.GetTime().AsTime().Format("2006-01-02T15:04:05.000000Z"),
+		strconv.FormatUint(step.GetPosition().GetStep(),
+			10), step.GetTime().AsTime().Format("2006-01-02T15:04:05.000000Z"),
 	}
 	numbers := []float64{step.GetLr(), step.GetGradientNorm(), step.GetVelocityNorm(), step.GetDisplacementNorm()}
 	if slices.Max(numbers) == 0 { // The server did not take this step, as in a session that advances by saves.

@@ -109,7 +109,8 @@ func (p *page) steps(steps []*client.StepSummary) {
 			workers = strings.TrimSpace(fmt.Sprintf("%s (%s: %s)", workers, c.GetWorker(), enumName(c.GetOutcome())))
 		}
 		p.row(step.GetPosition().GetStep(), formatTime(step.GetTime()), step.GetLr(),
-			formatNorm(step.GetGradientNorm()), formatNorm(step.GetVelocityNorm()), formatNorm(step.GetDisplacementNorm()),
+			formatNorm(step.GetGradientNorm()), formatNorm(step.GetVelocityNorm()),
+			formatNorm(step.GetDisplacementNorm()),
 			cmp.Or(formatPairs(step.GetMetrics()), "-"), cmp.Or(workers, "-"))
 	}
 }

@@ -40,7 +40,9 @@ func verifyThroughServer(ctx context.Context, in *invocation) (err error) {
 	} else if len(names) == 0 { // Success would read as "my runs are whole".
 		return failf(client.ErrNotFound, "there are no sessions to verify")
 	}
-	return in.verify(names, func(name string) (*client.Verification, error) { return in.client.Handle(name).Verify(ctx) })
+	return in.verify(names, func(name string) (*client.Verification, error) {
+		return in.client.Handle(name).Verify(ctx)
+	})
 }
 
 // verifyBucket starts no server, which would take the sessions from any that has them.
@@ -54,7 +56,9 @@ func verifyBucket(ctx context.Context, out output, location string, names []stri
 	if err != nil {
 		return err
 	}
-	return out.verify(names, func(name string) (*client.Verification, error) { return backup.Verify(ctx, bucket, name) })
+	return out.verify(names, func(name string) (*client.Verification, error) {
+		return backup.Verify(ctx, bucket, name)
+	})
 }
 
 func (o output) verify(names []string, check func(name string) (*client.Verification, error)) (err error) {
@@ -96,5 +100,6 @@ func (p *page) verification(name string, v *client.Verification) {
 		p.linef("  No step can be rebuilt.")
 		return
 	}
-	p.linef("  The last good step is %d. 'optstate recover %s' returns to it, and %s.", v.GetLastGoodStep(), name, recoveryCost(v))
+	p.linef("  The last good step is %d. 'optstate recover %s' returns to it, and %s.", v.GetLastGoodStep(), name,
+		recoveryCost(v))
 }

@@ -94,8 +94,9 @@ func readEarlier(in store.CopyStore, name string, options Options) (offer []byte
 	}
 	defer log.Close()
 	if through == 0 {
-		return nil, "", refuse(client.ErrExists, "the destination has a session %q that is no backup, or that a server "+
-			"has gone on with; back up to another place, or delete it there", name)
+		return nil, "", refuse(client.ErrExists,
+			"the destination has a session %q that is no backup, or that a server "+
+				"has gone on with; back up to another place, or delete it there", name)
 	}
 	summary, _ := committer.StoredSummary(in, name) // A damaged backup may be replaced.
 	if !options.Full && log.Tail() == (store.Tail{}) {
@@ -119,7 +120,9 @@ func write(stream *transfer.Stream, to store.CopyStore, name string) error {
 }
 
 // Restore starts a session on a server from its backup, under the name as. It fails if that name is taken.
-func Restore(ctx context.Context, from store.CopyStore, name string, to *client.Client, as string) (*client.Info, error) {
+func Restore(
+	ctx context.Context, from store.CopyStore, name string, to *client.Client, as string,
+) (*client.Info, error) {
 	log, through, err := inspect(from, name)
 	if err != nil {
 		return nil, err
@@ -137,7 +140,8 @@ func Restore(ctx context.Context, from store.CopyStore, name string, to *client.
 		})
 	}
 	if damage, ok := errors.AsType[*store.DamageError](failure); ok {
-		return nil, refuse(client.ErrDamaged, "the backup of session %q is damaged, and was not restored: %v", name, damage)
+		return nil, refuse(client.ErrDamaged, "the backup of session %q is damaged, and was not restored: %v", name,
+			damage)
 	}
 	return info, err
 }

@@ -56,7 +56,9 @@ func (s *Service) GetDigest(ctx context.Context, request *pb.GetDigestRequest) (
 	})
 }
 
-func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.OptimizerService_DownloadStateServer) error {
+func (s *Service) DownloadState(
+	request *pb.DownloadStateRequest, stream pb.OptimizerService_DownloadStateServer,
+) error {
 	slots := request.GetSlots()
 	if err := stepio.CheckReply(slots, request.GetFormat()); err != nil {
 		return err
@@ -68,7 +70,8 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 	}
 	return s.reading(stream.Context(), request, request.GetAt(), func(kept found) error {
 		state := kept.State
-		next := &pb.DownloadStateResponse{State: state.Describe(), Position: kept.Position(), WholeStep: kept.now.WholeStep()}
+		next := &pb.DownloadStateResponse{State: state.Describe(), Position: kept.Position(),
+			WholeStep: kept.now.WholeStep()}
 		for i := range state.Tensors {
 			for _, slot := range slots {
 				if state.Has(&state.Tensors[i], slot) {
@@ -87,7 +90,8 @@ func (s *Service) DownloadState(request *pb.DownloadStateRequest, stream pb.Opti
 			}
 			return send(nil)
 		}
-		for _, worker := range slices.DeleteFunc(state.Workers(), func(string) bool { return request.GetOmitWorkerExtra() }) {
+		for _, worker := range slices.DeleteFunc(state.Workers(),
+			func(string) bool { return request.GetOmitWorkerExtra() }) {
 			if err := sendIfLarge(); err != nil {
 				return err
 			}
@@ -126,30 +130,20 @@ func exportWeights(stream pb.OptimizerService_ExportServer, kept found, module s
 	if err != nil {
 		return err
 	}
-	first := &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: kept.Position(), Excluded: uint32(file.Excluded)}
+	first := &pb.ExportResponse{TotalBytes: uint64(file.Size), Position: kept.Position(),
+		Excluded: uint32(file.Excluded)}
 	return sendFile(stream, first, file.Write)
 }
 
 func sendFile(stream pb.OptimizerService_ExportServer, first *pb.ExportResponse, write func(io.Writer) error) error {
-	out := bufio.NewWriterSize(&exportWriter{stream, first}, wire.DefaultChunkBytes)
+	next := first
+	out := bufio.NewWriterSize(wire.PieceWriter(func(data []byte) error {
+		message := next
+		message.Data, next = data, &pb.ExportResponse{}
+		return stream.Send(message)
+	}), wire.DefaultChunkBytes)
 	if err := write(out); err != nil {
 		return err
 	}
 	return out.Flush()
-}
-
-type exportWriter struct {
-	stream pb.OptimizerService_ExportServer
-	next   *pb.ExportResponse
-}
-
-func (w *exportWriter) Write(p []byte) (int, error) {
-	for data := range slices.Chunk(p, wire.DefaultChunkBytes) {
-		w.next.Data = data
-		if err := w.stream.Send(w.next); err != nil {
-			return 0, err
-		}
-		w.next = &pb.ExportResponse{}
-	}
-	return len(p), nil
 }

@@ -8,14 +8,18 @@ import (
 	"github.com/optstate/optstate/server/internal/stepio"
 )
 
-func (s *Service) CreateCheckpoint(ctx context.Context, request *pb.CreateCheckpointRequest) (*pb.CreateCheckpointResponse, error) {
+func (s *Service) CreateCheckpoint(
+	ctx context.Context, request *pb.CreateCheckpointRequest,
+) (*pb.CreateCheckpointResponse, error) {
 	checkpoint, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Checkpoint, error) {
 		return entry.Run.Checkpoint(ctx, stepio.RequestOf(request), request.GetName(), request.GetReplace())
 	})
 	return &pb.CreateCheckpointResponse{Checkpoint: checkpoint}, err
 }
 
-func (s *Service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpointsRequest) (*pb.ListCheckpointsResponse, error) {
+func (s *Service) ListCheckpoints(
+	ctx context.Context, request *pb.ListCheckpointsRequest,
+) (*pb.ListCheckpointsResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.ListCheckpointsResponse, error) {
 		view, err := entry.Run.View(ctx)
 		if err != nil {
@@ -25,9 +29,12 @@ func (s *Service) ListCheckpoints(ctx context.Context, request *pb.ListCheckpoin
 	})
 }
 
-func (s *Service) DeleteCheckpoint(ctx context.Context, request *pb.DeleteCheckpointRequest) (*pb.DeleteCheckpointResponse, error) {
+func (s *Service) DeleteCheckpoint(
+	ctx context.Context, request *pb.DeleteCheckpointRequest,
+) (*pb.DeleteCheckpointResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.DeleteCheckpointResponse, error) {
-		return &pb.DeleteCheckpointResponse{}, entry.Run.DeleteCheckpoint(ctx, stepio.RequestOf(request), request.GetName())
+		return &pb.DeleteCheckpointResponse{}, entry.Run.DeleteCheckpoint(ctx, stepio.RequestOf(request),
+			request.GetName())
 	})
 }
 
@@ -52,14 +59,22 @@ func (s *Service) GetCurve(ctx context.Context, request *pb.GetCurveRequest) (*p
 }
 
 func (s *Service) InspectStep(ctx context.Context, request *pb.InspectStepRequest) (*pb.InspectStepResponse, error) {
-	return with(ctx, s, request, func(entry *registry.Entry) (*pb.InspectStepResponse, error) { return entry.Run.Inspect(ctx, request) })
+	return with(ctx, s, request, func(entry *registry.Entry) (*pb.InspectStepResponse, error) {
+		return entry.Run.Inspect(ctx, request)
+	})
 }
 
-func (s *Service) VerifySession(ctx context.Context, request *pb.VerifySessionRequest) (*pb.VerifySessionResponse, error) {
-	return with(ctx, s, request, func(entry *registry.Entry) (*pb.VerifySessionResponse, error) { return entry.Run.Verify(ctx) })
+func (s *Service) VerifySession(
+	ctx context.Context, request *pb.VerifySessionRequest,
+) (*pb.VerifySessionResponse, error) {
+	return with(ctx, s, request, func(entry *registry.Entry) (*pb.VerifySessionResponse, error) {
+		return entry.Run.Verify(ctx)
+	})
 }
 
-func (s *Service) RecoverSession(ctx context.Context, request *pb.RecoverSessionRequest) (*pb.RecoverSessionResponse, error) {
+func (s *Service) RecoverSession(
+	ctx context.Context, request *pb.RecoverSessionRequest,
+) (*pb.RecoverSessionResponse, error) {
 	return with(ctx, s, request, func(entry *registry.Entry) (*pb.RecoverSessionResponse, error) {
 		keptIn, err := entry.Run.Recover(ctx, request.GetStep())
 		described, err := describeChanged(ctx, entry, err)

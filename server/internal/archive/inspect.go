@@ -114,7 +114,8 @@ func (a *Archive) inspectNext(
 			name, t.Count, request.GetOffset())
 	}
 	if tensor.IsOpaque(t.DType) {
-		return nil, fault.Invalid("tensor %q is %s, whose values are stored but not shown", name, tensor.TypeName(t.DType))
+		return nil, fault.Invalid("tensor %q is %s, whose values are stored but not shown", name,
+			tensor.TypeName(t.DType))
 	}
 	after, err := w.read(found.State)
 	if err != nil {

@@ -69,7 +69,8 @@ func (a *Archive) FindCheckpoint(l *ledger.Ledger, name string) (uint64, error) 
 	pinned := l.Checkpoint(name)
 	if pinned == nil {
 		return 0, fault.New(pb.Reason_REASON_CHECKPOINT_NOT_FOUND,
-			"session %q has no checkpoint %.130q; `optstate checkpoint list %s` shows those it has", a.name, name, a.name)
+			"session %q has no checkpoint %.130q; `optstate checkpoint list %s` shows those it has",
+			a.name, name, a.name)
 	}
 	return pinned.GetSeq(), nil
 }
@@ -177,7 +178,8 @@ func notKept(nearest uint64, format string, args ...any) error {
 }
 
 func (a *Archive) stepUnfinished(step, nearest uint64) error {
-	return notKept(nearest, "step %d of session %q is in the middle of an iteration; the nearest step that ends one is %d",
+	return notKept(nearest,
+		"step %d of session %q is in the middle of an iteration; the nearest step that ends one is %d",
 		step, a.name, nearest)
 }
 

@@ -104,6 +104,8 @@ func (p *plan) placeFloor() {
 		}
 		p.floor, p.room = s.Seq, p.retention.Bytes-dense
 	}
+	// The latest log may pass the budget for a moment, as when a snapshot is slow. That must not cost the whole past.
+	p.room = max(p.room, p.retention.Bytes/4)
 }
 
 // frees reports whether there is anything to remove.

@@ -43,7 +43,8 @@ func (v *Version) budget() Retention {
 	_, stateBytes := v.State.Size()
 	r := Retention{
 		Bytes: max(defaultRetentionBytes, defaultRetentionStates*stateBytes), StateBytes: stateBytes,
-		Snapshots: int(cmp.Or(set.GetSnapshots(), defaultKeptSnapshots)), Thinned: maxThinned, Every: set.GetKeepEvery(),
+		Snapshots: int(cmp.Or(set.GetSnapshots(),
+			defaultKeptSnapshots)), Thinned: maxThinned, Every: set.GetKeepEvery(),
 	}
 	if set != nil && set.Bytes != nil {
 		r.Bytes = int64(min(set.GetBytes(), 1<<62))

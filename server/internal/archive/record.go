@@ -53,8 +53,8 @@ func (a *Archive) BeginEdit(edit *state.Edit) (*Record, error) {
 		return nil, err
 	}
 	if len(encoded) > maxEditBytes && edit.GetSave() == nil {
-		return nil, fault.Limit("the harness state of the round's workers takes %d bytes together, and the limit is %d; "+
-			"send less of it with each contribution", len(encoded), maxEditBytes)
+		return nil, fault.Limit("the harness state of the round's workers takes %d bytes together, "+
+			"and the limit is %d; send less of it with each contribution", len(encoded), maxEditBytes)
 	}
 	record, err := a.BeginNote(false)
 	if err != nil {

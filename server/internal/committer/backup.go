@@ -106,7 +106,9 @@ func (w *yieldingWriter) Write(p []byte) (int, error) {
 }
 
 // Verify checks a log that no session has open, and writes nothing.
-func Verify(ctx context.Context, name string, log store.Log, pool *state.Pool, options Options) (*pb.VerifySessionResponse, error) {
+func Verify(
+	ctx context.Context, name string, log store.Log, pool *state.Pool, options Options,
+) (*pb.VerifySessionResponse, error) {
 	return newSession(name, log, pool, options).archive.Verify(ctx)
 }
 

@@ -100,7 +100,8 @@ func (c *change) saveWholeWhileStepping(view *View, note *ledger.Note) (err erro
 	c.hasTurn = true
 	c.awaitBase()
 	if err == nil && c.view.Load().State == whole.State && c.Err() == nil && !c.inDoubt.Load() {
-		_ = c.appendNote(&ledger.Note{Unsaved: new(false)}, false) // Without it, a crash only starts a needless timeline.
+		// Without it, a crash only starts a needless timeline.
+		_ = c.appendNote(&ledger.Note{Unsaved: new(false)}, false)
 	}
 	return err
 }

@@ -47,7 +47,8 @@ func (s *Session) CheckResume(ctx context.Context, wanted *state.State) error {
 		differences = append(differences[:maxDifferences], fmt.Sprintf("and %d more", more))
 	}
 	return fault.New(pb.Reason_REASON_RESUME_MISMATCH,
-		"session %q was created otherwise: %s; resume it as it was created, ask to override, or choose another session name",
+		"session %q was created otherwise: %s; resume it as it was created, "+
+			"ask to override, or choose another session name",
 		s.name, strings.Join(differences, "; "))
 }
 

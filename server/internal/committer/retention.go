@@ -162,8 +162,9 @@ func (c *change) applyRetention(newBudget bool) error {
 	}
 	if errors.Is(err, store.ErrFull) {
 		return fault.New(pb.Reason_REASON_DISK_FULL,
-			"session %q has its new retention, and went from %s to %s, but the disk needs room for a snapshot of %s before "+
-				"the rest can go; free that much, as by deleting a checkpoint or a session, and set the retention again",
+			"session %q has its new retention, and went from %s to %s, but the disk needs room for a snapshot "+
+				"of %s before the rest can go; free that much, as by deleting a checkpoint or a session, "+
+				"and set the retention again",
 			c.name, humanize.IBytes(before), humanize.IBytes(c.archive.StoredBytes()),
 			humanize.IBytes(uint64(retention.StateBytes)))
 	}

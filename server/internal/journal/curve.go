@@ -49,7 +49,8 @@ func checkCurveRequest(request *pb.GetCurveRequest) error {
 	case len(request.GetMetrics()) > maxCurves:
 		return fault.Limit("%d metrics were asked for, and the limit is %d", len(request.GetMetrics()), maxCurves)
 	case request.Last != nil && request.GetFirst() > request.GetLast():
-		return fault.Invalid("the range begins at step %d, after its end at step %d", request.GetFirst(), request.GetLast())
+		return fault.Invalid("the range begins at step %d, after its end at step %d", request.GetFirst(),
+			request.GetLast())
 	}
 	return nil
 }

@@ -29,10 +29,12 @@ func checkBest(wanted map[string]string) (map[string]string, error) {
 		case direction == off:
 			continue
 		case direction != lowest && direction != highest:
-			return nil, fault.Invalid(`keep_best has %.20q for the metric %.130q; give "min" or "max", or "off" to stop`,
+			return nil, fault.Invalid(
+				`keep_best has %.20q for the metric %.130q; give "min" or "max", or "off" to stop`,
 				direction, metric)
 		case metric == "" || len(metric) > maxMetricBytes || fault.CheckName("checkpoint", name) != nil:
-			return nil, fault.Invalid("keep_best has the metric %.130q, whose name is empty or too long for a checkpoint's",
+			return nil, fault.Invalid(
+				"keep_best has the metric %.130q, whose name is empty or too long for a checkpoint's",
 				metric)
 		case byName[name] != "":
 			return nil, fault.Invalid("keep_best has the metrics %q and %q, which would share the checkpoint %s",

@@ -31,7 +31,8 @@ func CheckPosition(name string, claimed, current *pb.Position, timelineCause str
 
 // CheckSavePosition is CheckPosition for a save.
 func CheckSavePosition(name string, claimed, current *pb.Position, timelineCause string) error {
-	return checkPosition(name, claimed, current, timelineCause, "another process has changed it, so load its state again")
+	return checkPosition(name, claimed, current, timelineCause,
+		"another process has changed it, so load its state again")
 }
 
 func checkPosition(name string, claimed, current *pb.Position, timelineCause, remedy string) error {

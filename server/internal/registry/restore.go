@@ -13,7 +13,9 @@ import (
 
 // Restore stores a new session from the stream of a backup. The name stays free for others until the stream has been
 // verified.
-func (g *Registry) Restore(ctx context.Context, name string, request *ledger.Request, from *transfer.Stream) (*Entry, error) {
+func (g *Registry) Restore(
+	ctx context.Context, name string, request *ledger.Request, from *transfer.Stream,
+) (*Entry, error) {
 	entry, err := g.restore(ctx, name, request, from)
 	if errors.Is(err, store.ErrExists) {
 		return nil, Exists(name)
@@ -21,7 +23,9 @@ func (g *Registry) Restore(ctx context.Context, name string, request *ledger.Req
 	return entry, err
 }
 
-func (g *Registry) restore(ctx context.Context, name string, request *ledger.Request, from *transfer.Stream) (*Entry, error) {
+func (g *Registry) restore(
+	ctx context.Context, name string, request *ledger.Request, from *transfer.Stream,
+) (*Entry, error) {
 	copies, canCopy := g.Store.(store.CopyStore)
 	plan := from.Plan()
 	if !canCopy {

@@ -145,7 +145,8 @@ func undescribedWeights(held *state.State, module string) ([]weight, error) {
 		return nil, fault.Invalid("the state records no modules, and no tensor's name begins with %.130q; "+
 			"`optstate show` lists the names", module+"/")
 	case module != wholeModel:
-		return nil, fault.Invalid("the state records no modules, so there is no %.130q; ask for %q to get all of its tensors",
+		return nil, fault.Invalid("the state records no modules, so there is no %.130q; "+
+			"ask for %q to get all of its tensors",
 			module, wholeModel)
 	}
 	return all, nil

@@ -50,7 +50,8 @@ func list(log store.Log, last uint64, wanted func(object string) bool) (*Invento
 	objects, err := log.Objects().List()
 	for _, object := range objects {
 		if wanted == nil || wanted(object.Name) {
-			inventory.Objects = append(inventory.Objects, &storagev1.CopiedObject{Name: object.Name, Bytes: uint64(object.Bytes)})
+			inventory.Objects = append(inventory.Objects,
+				&storagev1.CopiedObject{Name: object.Name, Bytes: uint64(object.Bytes)})
 		}
 	}
 	return inventory, err

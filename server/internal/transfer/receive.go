@@ -84,7 +84,8 @@ func (s *Stream) IsWhole() bool {
 func (s *Stream) Plan() store.CopyPlan {
 	plan := store.CopyPlan{Extends: s.GetExtends() > 0}
 	for _, one := range s.GetSnapshots() {
-		plan.Snapshots = append(plan.Snapshots, store.Snapshot{Seq: one.GetSeq(), Step: one.GetStep(), Through: one.GetThrough()})
+		plan.Snapshots = append(plan.Snapshots,
+			store.Snapshot{Seq: one.GetSeq(), Step: one.GetStep(), Through: one.GetThrough()})
 	}
 	for _, object := range s.GetObjects() {
 		plan.Objects = append(plan.Objects, object.GetName())

@@ -71,7 +71,8 @@ func (s *Store) BeginCopy(name string, plan store.CopyPlan) (store.Copy, error) 
 		return nil, err
 	}
 	dir := tempPath(s.sessions)
-	c := &sessionCopy{plan: plan, home: home, staged: &sessionLog{store: s, name: name, dir: dir, home: dir, isStaged: true}}
+	c := &sessionCopy{plan: plan, home: home,
+		staged: &sessionLog{store: s, name: name, dir: dir, home: dir, isStaged: true}}
 	if plan.Backup {
 		log, err := s.Open(name)
 		if err != nil && !errors.Is(err, store.ErrNotFound) {

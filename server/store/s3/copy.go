@@ -258,7 +258,8 @@ func (c *sessionCopy) Commit(summary []byte) error {
 	case err != nil:
 		return l.doubt(err)
 	case c.reserved == 0:
-		_ = errors.Join(l.sweep(l.head.Floor, slices.Clone(l.head.Snapshots)), c.removeOtherObjects()) // Or the next does.
+		// Or the next does.
+		_ = errors.Join(l.sweep(l.head.Floor, slices.Clone(l.head.Snapshots)), c.removeOtherObjects())
 	}
 	return nil
 }
