@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
+	"github.com/optstate/optstate/internal/clustertest"
 	"github.com/optstate/optstate/server"
 )
 
@@ -18,7 +19,7 @@ import (
 // version must open it. A new format adds a directory, with -write-format.
 var writeFormat = flag.String("write-format", "", "write a new directory under testdata/formats")
 
-var rules = []string{"momentum", "heavy-ball", "nesterov", "sgd", "adam", "adamw", "yogi", "adagrad"}
+var rules = []string{"momentum", "heavy-ball", "nesterov", "sgd", "adam", "adamw", "yogi", "adagrad", "rmsprop", "lion"}
 
 // digests reads every kept step and every checkpoint.
 func (h *harness) digests() map[string]string {
@@ -62,6 +63,9 @@ func writeFixture(t *testing.T, dir string) {
 		if rule == "momentum" || rule == "heavy-ball" || rule == "nesterov" || rule == "sgd" {
 			state.Groups[0].Momentum = new(0.9)
 		}
+		if rule == "rmsprop" {
+			state.Groups[0].Momentum, state.Groups[0].Centered = new(0.9), new(true)
+		}
 		h.create(rule, state)
 		h.stepEverything(rule, 0, 3)
 	}
@@ -71,13 +75,25 @@ func writeFixture(t *testing.T, dir string) {
 	h.federate(&pb.Rounds{Workers: 2})
 	h.contribute(from("a", 0, 3), values("w", 1))
 	h.stepWith(lastContribution, values("w", 5))
+	h.writeSaves()
+	h.writeLongLife()
+	h.writeElasticRounds()
 	h.restart()
+	h.writeAccount(dir)
 
 	digests, err := json.MarshalIndent(h.digests(), "", "  ")
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "digests.json"), append(digests, '\n'), 0o600))
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "export.safetensors"), h.export("Story", nil), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "saved.safetensors"), h.export("run", nil), 0o600))
 	h.stop()
+
+	endpoint, location := clustertest.StartFakeS3(t), clustertest.NewLocation()
+	endpoint.SetEnv(t)
+	h = startAt(t, location, server.Config{SnapshotRecords: 4})
+	h.tellStory()
+	h.writeSaves()
+	h.writeBucket(endpoint, location, dir)
 }
 
 func TestEveryStoredFormatOpens(t *testing.T) {
@@ -97,6 +113,9 @@ func TestEveryStoredFormatOpens(t *testing.T) {
 
 		h := start(t, server.Config{Data: data})
 		require.Equal(t, want, h.digests())
+		if filepath.Base(dir) != "1" {
+			h.requireFormat2(dir, want)
+		}
 		require.True(t, h.stepWith(lastContribution, values("w", 5)).GetRepeated(), "receipts still match their requests")
 		require.Equal(t, []float64{-2}, h.w("fed", nil))
 
