@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from threading import Lock
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -55,7 +55,7 @@ def _point(checkpoint_id: "str | os.PathLike[str] | None") -> tuple[int | None, 
 class _Endpoint:
     """A client that survives the trip to the process of `async_save`."""
 
-    _reconnected: dict[str, Connection] = {}  # noqa: RUF012
+    _reconnected: ClassVar[dict[str, Connection]] = {}
 
     def __init__(self, client: Client) -> None:
         if not isinstance(client, Client):
@@ -74,7 +74,7 @@ class _Endpoint:
 class _Channel:
     """What a process keeps from one save of a session to the next, since scripts make a new writer for each."""
 
-    _of: "weakref.WeakKeyDictionary[Connection, dict[str, _Channel]]" = weakref.WeakKeyDictionary()
+    _of: ClassVar["weakref.WeakKeyDictionary[Connection, dict[str, _Channel]]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, connection: Connection, session: str, rank: int) -> None:
         self.lock, self.staging, self.stager = Lock(), Staging(), Stager()
@@ -88,7 +88,7 @@ class _Channel:
         return channels[session]
 
 
-class StorageWriter(dcp.StorageWriter):
+class StorageWriter(storage.StorageWriter):
     """Makes `torch.distributed.checkpoint.save` or `async_save` a save of a session, which it creates if need be.
 
     Each rank writes its own shards, and the save counts only once all have.
@@ -180,7 +180,7 @@ class StorageWriter(dcp.StorageWriter):
         return False  # An id alone names no server.
 
 
-class StorageReader(dcp.StorageReader):
+class StorageReader(storage.StorageReader):
     """Lets `torch.distributed.checkpoint.load` read a save of a session, on any number of ranks.
 
     Args:

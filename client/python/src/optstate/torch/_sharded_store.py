@@ -52,7 +52,8 @@ def open_sharded(
     team = Ranks(False)
     if ranks.size > 1:  # Its collectives run beside the loop's, so they need a group of their own.
         members = dist.get_process_group_ranks(ranks._group or dist.group.WORLD)
-        team = Ranks(dist.new_group(members, backend="gloo", use_local_synchronization=ranks._group is not None))
+        group: Any = dist.new_group(members, backend="gloo", use_local_synchronization=ranks._group is not None)
+        team = Ranks(group)
     saver = ShardedSaver(client, session, policy, ranks, team)
     assert client
     return saver, ShardedStore(saver, client, ranks, anchors, policy.keep_best or {})
@@ -230,7 +231,8 @@ class ShardedStore(SavedStore):
         leads = self._ranks.rank == 0
 
         def stage(staging: Staging) -> Any:
-            own, places, layouts = {}, {}, {}
+            own: dict[str, Tensor] = {}
+            places, layouts = {}, {}
             for name, tensor in tensors.items():
                 if not isinstance(tensor, DTensor):
                     own |= {name: tensor} if leads else {}
