@@ -32,11 +32,15 @@ class Buffers:
             array = borrow(tensor)
             if old is None or (old.shape, old.dtype) != (array.shape, array.dtype):
                 added[name] = array
-            elif not same_bits(array, old):
+            elif not _same(array, old):
                 changed[name] = array
             elif mark:
                 self._marks[name] = old, mark
         return added, changed
+
+
+def _same(first: Array, second: Array) -> bool:
+    return first.tobytes() == second.tobytes() if first.nbytes < _LARGE_BYTES else same_bits(first, second)
 
 
 def _mark(tensor: Tensor) -> tuple[int, int, int] | None:

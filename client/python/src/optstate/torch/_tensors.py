@@ -20,6 +20,8 @@ _STATE_TYPES = {
 }
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NUMPY_OWN = frozenset({torch.float32, torch.float64, torch.int64})
+_COPIED_BYTES = 4096  # A copy is quicker than DLPack up to here.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
@@ -60,13 +62,13 @@ def to_array(tensor: Tensor) -> Array:
 
 def borrow(tensor: Tensor) -> Array:
     """Returns a tensor's values on the host, for a moment. Unlike `to_array`, it leaves the tensor resizable."""
+    if tensor.dtype in _NUMPY_OWN and tensor.nbytes <= _COPIED_BYTES:
+        return tensor.clone().numpy(force=True)
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     host = tensor.detach().cpu().resolve_conj().resolve_neg()
     if not host.numel():
         return np.empty(tuple(host.shape), dtype)
-    return np.from_dlpack(
-        host if dtype.kind in "biufc" and dtype.isbuiltin == 1 else host.view(_BITS[dtype.itemsize])
-    ).view(dtype)
+    return np.from_dlpack(host if dtype.isbuiltin == 1 else host.view(_BITS[dtype.itemsize])).view(dtype)
 
 
 def to_state(tensor: Tensor, parameter: Tensor) -> Array:

@@ -80,10 +80,13 @@ class KeptModule(Keeper):
     def capture(self, packer: Packer) -> Stored:
         entries = self._entries()
         names, others, excluded = {}, {}, {}
+        prefix, has_patterns = self.tensor_name(""), bool(self._exclude)
         for key, value in entries.items():
-            if not isinstance(value, Tensor) or key.endswith("_extra_state"):
+            if not has_patterns and (name := packer.name_of(value)):
+                names[key] = name
+            elif not isinstance(value, Tensor) or key.endswith("_extra_state"):
                 others[key] = value
-            elif self.is_excluded(key):
+            elif has_patterns and self.is_excluded(key):
                 excluded[key] = self._checksum(key, value)
                 packer.left_out.add(id(value))
             elif value.layout != torch.strided:
@@ -91,7 +94,7 @@ class KeptModule(Keeper):
             elif value.is_quantized or value.is_meta:
                 raise Unsupported(f"{key!r} of {self.name} is quantized or has no values; leave it out with exclude=")
             elif not is_lazy(value):
-                names[key] = packer.add(self.tensor_name(key), value)
+                names[key] = packer.add(prefix + key, value)
         return {"names": names, "others": others, "excluded": excluded, "frozen": self._frozen(entries)}
 
     def capture_rest(self, stored: Stored, packer: Packer) -> None:
@@ -103,7 +106,7 @@ class KeptModule(Keeper):
             if not part.training:
                 stored["evaluating"].append(path)
             own, unsaved = self._attributes_of(path, part)
-            if own.moved() or unsaved.moved():
+            if own.moved() or (part._non_persistent_buffers_set and unsaved.moved()):
                 way = f"{self.name}/attributes/{path}"
                 pair = [own.capture(packer, way, is_module_state), unsaved.capture(packer, way, is_module_state)]
                 if any(pair):
@@ -195,14 +198,19 @@ class KeptModule(Keeper):
 
     def _entries(self) -> dict[str, Any]:
         entries: dict[str, Any] = unwrapped(self.target).state_dict(keep_vars=True)
-        if any("_orig_mod." in key or key.startswith("module.") for key in entries):
+        keys = "\n" + "\n".join(entries)
+        if "_orig_mod." in keys or "\nmodule." in keys:
             plain = {plain_name(key): value for key, value in entries.items()}
             return plain if len(plain) == len(entries) else entries
         return entries
 
     def _parts(self) -> list[tuple[str, nn.Module]]:
         parts = unwrapped(self.target).named_modules()
-        return [(path.replace("._orig_mod", ""), part) for path, part in parts if unwrapped(part) is part]
+        return [
+            (path.replace("._orig_mod", ""), part)
+            for path, part in parts
+            if not part._modules or unwrapped(part) is part
+        ]
 
     def _attributes_of(self, path: str, part: nn.Module, *, at_first: bool = False) -> tuple[Attributes, Attributes]:
         """Returns a part's plain attributes, and the buffers that it keeps out of its `state_dict()`."""
@@ -245,7 +253,8 @@ class KeptModule(Keeper):
             )
 
     def _frozen(self, entries: Mapping[str, Any]) -> list[str]:
-        return [key for key, value in entries.items() if isinstance(value, nn.Parameter) and not value.requires_grad]
+        frozen = [key for key, value in entries.items() if not getattr(value, "requires_grad", True)]
+        return [key for key in frozen if type(entries[key]) is not Tensor and isinstance(entries[key], nn.Parameter)]
 
     def is_excluded(self, key: str) -> bool:
         if not self._exclude:

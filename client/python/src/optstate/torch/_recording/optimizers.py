@@ -130,7 +130,7 @@ class KeptOptimizer(KeptWrapper):
         for index, group in enumerate(optimizer.param_groups):
             labels = group.get("param_names") or range(len(group["params"]))
             pairs = zip(labels, group["params"], strict=False)
-            members.append([self._name_of(packer, f"{index}.{label}", parameter) for label, parameter in pairs])
+            members.append([packer.name_of(p) or self._name_of(packer, f"{index}.{label}", p) for label, p in pairs])
             groups.append(self._pack_group(packer, index, group))
         stored = super().capture(packer) | self.settings.capture()
         stored |= {"groups": groups, "members": members, "sizes": self._sizes, "kind": type(optimizer).__name__}

@@ -38,6 +38,9 @@ class Packer:
         self._name_of = {id(tensor): name for name, tensor in trained.items()}
         self._views: dict[int, tuple[str, Tensor]] | None = None
 
+    def name_of(self, value: Any) -> str | None:
+        return self._name_of.get(id(value))
+
     def add(self, name: str, tensor: Tensor) -> str:
         """Returns the name under which a tensor is stored, which is `name` unless it has one or that is taken."""
         if (known := self._name_of.get(id(tensor))) is not None:

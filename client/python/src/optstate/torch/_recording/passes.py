@@ -18,6 +18,8 @@ END: Any = object()
 
 _LOOKAHEAD = 2
 """The fetches whose random states are kept. Accelerate's loader makes each batch during the fetch before."""
+_RECHECK = 8
+"""At every so many batches, a witnessed fetch shows again whether the loader draws."""
 
 
 class Generators(Protocol):
@@ -38,7 +40,9 @@ class Mark:
     fingerprints: dict[int, int] = field(default_factory=dict)
     """Of the first batch and of a recent one, by their numbers from 1."""
     before: dict[int, States] = field(default_factory=dict)
-    """The random states before the last fetches, if the loader draws from them."""
+    """The random states before the last witnessed fetches."""
+    draws: bool = False
+    """The loader draws from those, so every fetch is witnessed."""
     size: int = 0
     """Of a batch on this rank. 0 if it cannot be told."""
     shards: int = 1
@@ -58,7 +62,6 @@ class Pass:
         self.batch: Any = END
         """The last one that was fetched."""
         self._generators = generators
-        self._draws = bool(mark.before)
         self._batches: Iterator[Any] = iter(())
 
     def start(self) -> None:
@@ -71,7 +74,7 @@ class Pass:
     def fetch(self, *, witnessed: bool) -> Any:
         """Returns the next batch, or END. A witnessed batch is one by which a replay can be checked."""
         mark = self.mark
-        if witnessed or self._draws or mark.fetched == 1:
+        if witnessed or mark.draws or mark.fetched == 1:
             before = self._generators.random()
             batch = next(self._batches, END)
             if batch is not END:
@@ -124,10 +127,10 @@ class Pass:
 
     def _witness(self, batch: Any, before: States) -> None:
         mark, number = self.mark, self.mark.fetched + 1
-        self._draws = self._draws or before != self._generators.random()
-        if self._draws:
-            mark.before = {at: states for at, states in mark.before.items() if at > number - _LOOKAHEAD}
-            mark.before[number] = before
+        if number == 2 or (not mark.draws and number % _RECHECK == 0):
+            mark.draws = before != self._generators.random()
+        kept = number - _LOOKAHEAD if mark.draws else number
+        mark.before = {at: states for at, states in mark.before.items() if at > kept} | {number: before}
         first = {1: mark.fingerprints[1]} if 1 in mark.fingerprints else {}
         mark.fingerprints = first | {number: fingerprint(batch)}
 
