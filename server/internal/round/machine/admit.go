@@ -95,6 +95,7 @@ func (m *Machine) admit(now time.Time, e *Entry) {
 	m.remove(e)
 	e.phase = admitted
 	m.in[e.worker()] = e
+	m.alarm.changed[e.worker()] = true
 }
 
 // checkRequest keeps the receipts of one round apart.

@@ -23,7 +23,9 @@ type pulse struct {
 	since time.Time
 }
 
+// pulseOf returns a pulse that may be changed.
 func (m *Machine) pulseOf(worker string) *pulse {
+	m.alarm.changed[worker] = true
 	if m.pulses[worker] == nil {
 		m.pulses[worker] = &pulse{}
 	}
@@ -39,7 +41,7 @@ func (m *Machine) Hear(now time.Time, worker string) bool {
 
 // Greet is Hear for a process that has just taken a worker's name. It returns when the first heartbeat is due.
 func (m *Machine) Greet(now time.Time, worker string) time.Duration {
-	m.pulses[worker] = &pulse{heard: now, since: now, interval: m.interval()}
+	*m.pulseOf(worker) = pulse{heard: now, since: now, interval: m.interval()}
 	return m.interval()
 }
 

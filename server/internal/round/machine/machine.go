@@ -77,9 +77,12 @@ type Decisions struct {
 type Machine struct {
 	session Session
 	// moved says that the admitted entries have not been judged against this session yet.
-	moved  bool
+	moved bool
+	// names is the session's members in order, once they have been needed so.
+	names  []string
 	born   time.Time
 	pulses map[string]*pulse
+	alarm  alarm
 	// past holds the recent rounds. openings goes further back, with only when each had its first contribution.
 	past     []closedRound
 	openings []time.Time
@@ -100,11 +103,17 @@ type Machine struct {
 
 // New returns a machine that must Observe a session before anything else.
 func New(now time.Time) *Machine {
-	return &Machine{born: now, pulses: map[string]*pulse{}, sending: map[string]*Entry{}, in: map[string]*Entry{}}
+	return &Machine{
+		born: now, pulses: map[string]*pulse{}, alarm: alarm{changed: map[string]bool{}},
+		sending: map[string]*Entry{}, in: map[string]*Entry{},
+	}
 }
 
 // Observe tells the machine how the session now stands.
-func (m *Machine) Observe(session Session) { m.session, m.moved = session, true }
+func (m *Machine) Observe(session Session) {
+	m.session, m.moved, m.names = session, true, nil
+	m.alarm.known = false
+}
 
 // Session returns what was last observed.
 func (m *Machine) Session() Session { return m.session }

@@ -33,7 +33,7 @@ func Memory(rounds *pb.Rounds) int { return recentRounds * int(settings.Fragment
 
 // Recall replaces what the machine knows of past rounds with the last steps of the observed session, in order.
 func (m *Machine) Recall(summaries []*pb.StepSummary) {
-	m.past, m.openings = nil, nil
+	m.past, m.openings, m.alarm.known = nil, nil, false
 	for _, summary := range summaries {
 		m.remember(summary)
 	}

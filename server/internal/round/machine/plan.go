@@ -125,6 +125,9 @@ func (m *Machine) foreseeable(now time.Time) []*Entry {
 	if begun < quorum || begun > mostDraftEntries || begun < m.expected(now) {
 		return nil
 	}
+	if !hasEarly(m.sending) && !hasEarly(m.in) {
+		return nil
+	}
 	all := maps.Clone(m.in)
 	needsNorms := rounds.GetClip() > 0 || rounds.GetOutlier() > 0
 	for worker, e := range m.sending {
@@ -144,6 +147,15 @@ func (m *Machine) foreseeable(now time.Time) []*Entry {
 		return nil
 	}
 	return entries
+}
+
+func hasEarly(entries map[string]*Entry) bool {
+	for _, e := range entries {
+		if e.Early {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *Machine) abandonDraft() {

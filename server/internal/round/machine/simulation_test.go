@@ -49,6 +49,7 @@ func TestRandomSchedules(t *testing.T) {
 }
 
 type simulation struct {
+	observed store
 	*store
 	t      *testing.T
 	seed   uint64
@@ -148,7 +149,10 @@ func (s *simulation) disturb() {
 }
 
 func (s *simulation) decide() {
-	s.m.Observe(s.session())
+	if !s.store.isSame(s.observed) { // As in a server, so that the alarm is carried from one event to the next.
+		s.observed = *s.store
+		s.m.Observe(s.session())
+	}
 	decided := s.m.Decide(s.now)
 	s.alarm = decided.Wake
 	if decided.Start != nil {

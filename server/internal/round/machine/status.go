@@ -30,7 +30,7 @@ func (m *Machine) Waits(e *Entry) bool {
 // Workers describes every worker that the session knows, in name order.
 func (m *Machine) Workers(now time.Time) []*pb.Worker {
 	var workers []*pb.Worker
-	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
+	for _, name := range m.sortedNames() {
 		worker, member := m.describe(now, name), m.session.Members[name]
 		worker.Counted, worker.LeftOut = member.GetCounted(), member.GetLeftOut()
 		worker.InnerSteps, worker.Last = member.GetInnerSteps(), member.GetLast()
@@ -39,6 +39,13 @@ func (m *Machine) Workers(now time.Time) []*pb.Worker {
 		workers = append(workers, worker)
 	}
 	return workers
+}
+
+func (m *Machine) sortedNames() []string {
+	if m.names == nil {
+		m.names = slices.Sorted(maps.Keys(m.session.Members))
+	}
+	return m.names
 }
 
 func (m *Machine) describe(now time.Time, name string) *pb.Worker {
@@ -76,7 +83,7 @@ func (m *Machine) Round(now time.Time) *pb.Round {
 	needsMore := c.alive+c.unnamed < settings.Quorum(rounds)
 	missesSilent := needsMore || settings.WorkerTimeout(rounds) == settings.Never
 	var left []string
-	for _, name := range slices.Sorted(maps.Keys(m.session.Members)) {
+	for _, name := range m.sortedNames() {
 		switch {
 		case m.in[name] != nil:
 			round.Contributed = append(round.Contributed, name)

@@ -30,6 +30,11 @@ func newStore(rounds *pb.Rounds) *store {
 
 func (s *store) step() uint64 { return uint64(len(s.steps)) }
 
+// isSame reports whether nothing was changed since a copy was made. Every change replaces the rounds or the members.
+func (s *store) isSame(earlier store) bool {
+	return s.rounds == earlier.rounds && s.timeline == earlier.timeline && maps.Equal(s.members, earlier.members)
+}
+
 // session has the learning rate 1.
 func (s *store) session() machine.Session {
 	receipts := s.receipts

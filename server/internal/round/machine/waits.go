@@ -94,32 +94,3 @@ func (m *Machine) belowQuorum(now time.Time) error {
 		round.GetAdvice()).With("contributed", len(m.in)).With("quorum", round.GetQuorum()).
 		With("missing", strings.Join(missing, ","))
 }
-
-// nextAlarm returns the first moment after now at which a decision can turn out otherwise.
-func (m *Machine) nextAlarm(now time.Time) time.Time {
-	if len(m.in)+len(m.sending) == 0 {
-		return time.Time{}
-	}
-	var first time.Time
-	consider := func(moment time.Time) {
-		if moment.After(now) && moment.Sub(now) < settings.Never/2 && (first.IsZero() || moment.Before(first)) {
-			first = moment
-		}
-	}
-	if m.hasQuorum() {
-		consider(m.closesBy())
-	}
-	staleWait := m.staleWait()
-	for _, e := range m.in {
-		consider(m.dueAt(e))
-		if m.isStale(e) {
-			consider(e.completed.Add(staleWait))
-		}
-	}
-	for worker, member := range m.session.Members {
-		if isPresent(member) && m.in[worker] == nil {
-			consider(m.silentAt(worker))
-		}
-	}
-	return first
-}
