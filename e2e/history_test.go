@@ -24,7 +24,9 @@ func TestHistoryFromTheCommandLine(t *testing.T) {
 	require.Contains(t, c.table("retention", "run", "--keep-every", "100", "--keep-best", "val/loss=min"),
 		"keep every: 100\nkeep best: val/loss=min\n")
 	var metrics []client.StepOption
-	for name, value := range map[string]float64{"val/loss": 0.1, "=1+1": math.NaN(), "lr": 7, "a,\"b\"\n": math.Inf(-1)} {
+	for name, value := range map[string]float64{
+		"val/loss": 0.1, "=1+1": math.NaN(), "lr": 7, "a,\"b\";=2\n": math.Inf(-1),
+	} {
 		metrics = append(metrics, client.WithMetric(name, value))
 	}
 	_, err := run.Amend(t.Context(), metrics...)
@@ -42,7 +44,7 @@ func TestHistoryFromTheCommandLine(t *testing.T) {
 	require.Equal(t, [][]string{
 		{
 			"step", "time", "lr", "gradient_norm", "velocity_norm", "displacement_norm", "workers",
-			"loss", "'=1+1", `a,"b"\n`, "metrics.lr", "val/loss",
+			"loss", "'=1+1", `a,"b";'=2\n`, "metrics.lr", "val/loss",
 		},
 		{"1", "", "0.5", "4", "2", "2", "", "8", "", "", "", ""},
 		{"2", "", "0.5", "2", "2", "2", "", "2", "nan", "-inf", "7", "0.1"},

@@ -139,11 +139,16 @@ func TestTheCommandsShowAndSteerARound(t *testing.T) {
 
 	record := cli.table("workers", "fed", "a")
 	assert.Contains(t, record, "0 counted 1 40 3 0s loss=2 its norm was clipped to 2\n")
-	assert.Contains(t, record, `1 refused 1 0 0 0s - worker "a": the contribution lacks tensor "w"`)
+	assert.Contains(t, record, `1 refused 1 0 - - - worker "a": the contribution lacks tensor "w"`)
 	assert.Equal(t, "left", cli.json(words("workers fed"), "workers", 1, "state"))
 	assert.Equal(t, "trimmed", cli.json(words("rounds fed --clip none"), "rounds", "aggregate"))
 	cli.fails(2, "the quorum is 3", words("rounds fed --quorum 3")...)
 	cli.fails(3, `no worker "z"`, words("workers fed z")...)
+	cli.fails(3, `no worker "z"`, words("evict fed z")...)
+	assert.Contains(t, cli.table(words("rounds fed --worker-timeout 5")...), "worker timeout: 5s")
+	assert.NotContains(t, cli.table(words("rounds fed --worker-timeout 0")...), "worker timeout", "0 is none")
+	assert.Contains(t, cli.table(words("retention fed --keep-every 5")...), "keep every: 5")
+	assert.NotContains(t, cli.table(words("retention fed --keep-every none")...), "keep every")
 
 	file := filepath.Join(t.TempDir(), "fed.safetensors")
 	cli.ok("export", "fed", file)

@@ -56,6 +56,8 @@ func TestQuotasAreSetAndShownByTheCommand(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, 0o600, info.Mode().Perm())
 	assert.Contains(t, cli{t: t}.table("token", "list", "--tokens", tokens), "team admin a.* 2.0 GiB 1\n")
+	cli{t: t}.ok(append(words("token create site-2 --role contributor --worker site --tokens"), tokens)...)
+	assert.Contains(t, cli{t: t}.table("token", "list", "--tokens", tokens), "site-2 contributor as site *")
 
 	p := servertest.StartProcess(t, "--tokens", tokens)
 	heavyBall(t, servertest.Connect(t, p.Address, client.WithTokenFile(tokenFile)), "a.run", 1)

@@ -7,6 +7,7 @@ import (
 	"iter"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -105,5 +106,8 @@ func metricHeading(name string) string {
 	if first, _ := utf8.DecodeRuneInString(name); !unicode.IsLetter(first) && first != '_' {
 		name = "'" + name
 	}
-	return printable(name)
+	return formulaAfterSemicolon.ReplaceAllString(printable(name), ";'$1")
 }
+
+// Where the comma is the decimal mark, a spreadsheet starts a cell at each semicolon, even within quotes.
+var formulaAfterSemicolon = regexp.MustCompile(`;([\s"]*[-+=@])`)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -86,15 +87,19 @@ func pointFlags(cmd *cobra.Command, point *client.Point) {
 func changeFlags(cmd *cobra.Command, changes *client.Changes) {
 	flags, rules := cmd.Flags(), each(append(optimizer.Rules(), client.NoRule), sprint)
 	flags.StringVar(&changes.Rule, "rule", "", "the new session's `rule`: "+strings.Join(rules, ", "))
-	flags.BoolVar(&changes.ConvertVelocity, "convert-velocity", false, "convert the velocity between momentum and heavy-ball")
+	flags.BoolVar(&changes.ConvertVelocity, "convert-velocity", false,
+		"convert the velocity between momentum and heavy-ball")
 	flags.BoolVar(&changes.ZeroVelocity, "zero-velocity", false, "keep only the parameters")
 	for _, name := range []string{"lr", "momentum"} {
-		flags.Func(name, "short for --set "+name+"=`number`", func(text string) error { return set(changes, name+"="+text) })
+		flags.Func(name, "short for --set "+name+"=`number`", func(text string) error {
+			return set(changes, name+"="+text)
+		})
 	}
 	flags.Func("set", "change a hyperparameter, as in `[GROUP:]NAME=VALUE`; may be repeated", func(text string) error {
 		return set(changes, text)
 	})
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("rule", cobra.FixedCompletions(rules, cobra.ShellCompDirectiveNoFileComp)))
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("rule",
+		cobra.FixedCompletions(rules, cobra.ShellCompDirectiveNoFileComp)))
 }
 
 func set(changes *client.Changes, assignment string) error {
@@ -116,7 +121,8 @@ func set(changes *client.Changes, assignment string) error {
 	if *target == nil {
 		*target = &client.Hyperparameters{}
 	}
-	return setField((*target).ProtoReflect(), strings.ReplaceAll(strings.TrimSpace(name), "-", "_"), strings.TrimSpace(text))
+	return setField((*target).ProtoReflect(), strings.ReplaceAll(strings.TrimSpace(name), "-", "_"),
+		strings.TrimSpace(text))
 }
 
 func setField(message protoreflect.Message, name, text string) (err error) {
@@ -132,8 +138,11 @@ func setField(message protoreflect.Message, name, text string) (err error) {
 	var value any
 	if field.Kind() != protoreflect.BoolKind {
 		value, err = quadratic.ParseFloat(text)
-	} else if value, err = strconv.ParseBool(text); err != nil {
-		return fmt.Errorf("%s is true or false", name)
+	} else {
+		value, err = strconv.ParseBool(text)
+		if err != nil {
+			return fmt.Errorf("%s is true or false", name)
+		}
 	}
 	message.Set(field, protoreflect.ValueOf(value))
 	return err
@@ -152,7 +161,10 @@ func retentionFlags(cmd *cobra.Command, retention *client.Retention) {
 		retention.Snapshots = new(uint32(snapshots))
 		return err
 	})
-	cmd.Flags().Func("keep-every", "also keep the state every so many `steps`, or 0 to stop", func(text string) error {
+	cmd.Flags().Func("keep-every", "also keep the state every so many `steps`, or none", func(text string) error {
+		if slices.Contains([]string{"none", "off"}, strings.TrimSpace(text)) {
+			text = "0"
+		}
 		steps, err := parseCount(text, 64)
 		retention.KeepEvery = &steps
 		return err

@@ -85,10 +85,10 @@ func (f *roundFlags) register(cmd *cobra.Command) {
 		return errors.New("a round needs at least 1 contribution")
 	})
 	add("deadline", "`time` after its first contribution at which a quorum closes a round, or none",
-		setDuration(&r.Deadline, 0))
+		setDuration(&r.Deadline, 0, time.Nanosecond))
 	add("max-staleness", "`number` of steps by which a contribution may be behind", setCount(&r.MaxStaleness))
 	add("worker-timeout", "`time` after which a silent worker is not waited for, or none",
-		setDuration(&r.WorkerTimeout, client.Forever))
+		setDuration(&r.WorkerTimeout, client.Forever, client.Forever))
 	add("aggregate", "`how` contributions are combined: mean, median or trimmed", func(text string) error {
 		for _, r.Aggregate = range []client.Aggregate{client.Mean, client.Median, client.Trimmed} {
 			if text == enumName(r.Aggregate) {
@@ -128,8 +128,9 @@ func setNumber(value *float64) func(string) error {
 	}
 }
 
-// setDuration takes a bare number for seconds, as the Python client does.
-func setDuration(value *time.Duration, none time.Duration) func(string) error {
+// setDuration takes a bare number for seconds, as the Python client does. It sets none and zero for "none" and "0",
+// since in client.Rounds a zero stands for the default.
+func setDuration(value *time.Duration, none, zero time.Duration) func(string) error {
 	return func(text string) error {
 		if text == "none" {
 			*value = none
@@ -142,7 +143,7 @@ func setDuration(value *time.Duration, none time.Duration) func(string) error {
 		if err != nil || duration < 0 {
 			return errors.New("write a time such as 30s or 5m, or none")
 		}
-		*value = cmp.Or(duration, time.Nanosecond) // Zero would stand for the default.
+		*value = cmp.Or(duration, zero)
 		return nil
 	}
 }

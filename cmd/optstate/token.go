@@ -98,7 +98,11 @@ func listTokensCommand() *cobra.Command {
 			row := func(cells ...any) { p.row(cells[:columns]...) }
 			row("NAME", "ROLE", "SESSIONS", "MAX BYTES", "MAX SESSIONS")
 			for _, g := range grants {
-				row(g.Name, g.Role, g.Prefix+"*", bound(uint64(g.MaxBytes), formatBytes),
+				role := sprint(g.Role)
+				if g.Worker != "" && g.Worker != g.Name {
+					role += " as " + g.Worker
+				}
+				row(g.Name, role, g.Prefix+"*", bound(uint64(g.MaxBytes), formatBytes),
 					bound(uint64(g.MaxSessions), sprint))
 			}
 		})

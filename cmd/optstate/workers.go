@@ -41,11 +41,18 @@ func evictCommand() *cobra.Command {
 		Use:   "evict SESSION NAME",
 		Short: "Stop waiting for a worker",
 		Long: "Free a worker's name, so that rounds that have their quorum no longer wait for it. Its " +
-			"contribution to the open round is taken out. A worker that is still running joins again with its next " +
-			"contribution: to keep it out, revoke its token.",
+			"contribution to the open round is taken out, with an error. A worker that is still running joins again " +
+			"with its next contribution: to keep it out, revoke its token.",
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: complete(sessionNames, workerNames),
 	}, func(ctx context.Context, in *invocation) error {
+		known, err := workerNames(ctx, in.client, in.args)
+		if err != nil {
+			return err
+		}
+		if !slices.Contains(known, in.args[1]) {
+			return noSuchWorker(in.args[0], in.args[1])
+		}
 		if err := in.session().Evict(ctx, in.args[1]); err != nil {
 			return err
 		}
@@ -54,10 +61,14 @@ func evictCommand() *cobra.Command {
 			return err
 		}
 		return in.print(roster, func(p *page) {
-			p.linef("Evicted worker %s from %s.", in.args[1], in.args[0])
+			p.linef("evicted worker %s from %s", in.args[1], in.args[0])
 			p.advice(roster.GetRound())
 		})
 	})
+}
+
+func noSuchWorker(session, name string) error {
+	return failf(client.ErrNotFound, "no worker %q has joined session %q", name, session)
 }
 
 func workerNames(ctx context.Context, c *client.Client, args []string) ([]string, error) {
@@ -84,7 +95,7 @@ func contributionsOf(
 		records, last = append(earlier, records...), first
 	}
 	if i < 0 && len(records) == 0 {
-		return nil, failf(client.ErrNotFound, "no worker %q has joined session %q", name, session.Name())
+		return nil, noSuchWorker(session.Name(), name)
 	}
 	if limit > 0 && count(len(records)) > limit {
 		records = records[count(len(records))-limit:]
@@ -114,7 +125,7 @@ func (p *page) workers(roster *client.Roster) {
 	for _, w := range roster.GetWorkers() {
 		outcome, norm := "-", "-"
 		if last := w.GetLast(); last != nil {
-			outcome, norm = enumName(last.GetOutcome()), formatNorm(last.GetNorm())
+			outcome, norm = enumName(last.GetOutcome()), normOf(last)
 		}
 		p.row(w.GetName(), enumName(w.GetState()), formatTime(w.GetSince()), formatTime(w.GetHeardTime()),
 			w.GetCounted(), w.GetLeftOut(), w.GetInnerSteps(),
@@ -132,8 +143,19 @@ func (p *page) advice(round *client.Round) {
 func (p *page) contributions(records []*client.Contributor) {
 	p.row("FROM STEP", "OUTCOME", "WEIGHT", "INNER STEPS", "NORM", "LATENESS", "METRICS", "REASON")
 	for _, r := range records {
+		lateness := "-"
+		if r.GetLateness() != nil {
+			lateness = r.GetLateness().AsDuration().Round(time.Millisecond).String()
+		}
 		p.row(r.GetStep(), enumName(cmp.Or(r.GetOutcome(), client.Counted)), r.GetWeight(), r.GetInnerSteps(),
-			formatNorm(r.GetNorm()), r.GetLateness().AsDuration().Round(time.Millisecond),
-			cmp.Or(formatPairs(r.GetMetrics()), "-"), cmp.Or(r.GetReason(), "-"))
+			normOf(r), lateness, cmp.Or(formatPairs(r.GetMetrics()), "-"), cmp.Or(r.GetReason(), "-"))
 	}
+}
+
+// normOf has no norm for a contribution that was refused before it was whole, or that version 0.1.0 recorded.
+func normOf(record *client.Contributor) string {
+	if record.GetNorm() == 0 && record.GetLateness() == nil {
+		return "-"
+	}
+	return formatNorm(record.GetNorm())
 }

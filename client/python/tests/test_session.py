@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter, OrderedDict
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -165,6 +166,17 @@ def test_create_and_resume(client, name):
     assert (first.resumed, again.resumed, again.parameters["w"], again.groups[0]["lr"]) == (False, True, -2, 2)
     changed = create(resume=True, override=True, lr=3)
     assert (changed.step_count, changed.parameters["w"], changed.groups[0]["lr"]) == (1, -2, 3)
+
+
+def test_a_bad_metric_or_worker_is_named(client, name):
+    s = client.create(name, {"w": [4]}, rule="sgd")
+    saved = client.create(name + ".saved", {"w": [4]}, rule=None)
+    for send in (partial(s.step, {"w": [1]}), s.amend, partial(saved.save, {"w": [1]})):
+        for metrics, message in [({"a": 1, "b": None}, "'b' is not one"), ({3: 1}, "3 needs a"), ([1], "is a list")]:
+            with pytest.raises(optstate.InvalidArgument, match=message):
+                send(metrics=metrics)
+    with pytest.raises(optstate.InvalidArgument, match="a name, such as '3'"):
+        client.open(name, worker=3)
 
 
 def test_a_stale_handle_is_refused_until_it_refreshes(client, name):

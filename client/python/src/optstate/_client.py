@@ -298,6 +298,8 @@ def _membership(
     override: bool,
 ) -> Membership | None:
     if worker is not None:
+        if not isinstance(worker, str):
+            raise InvalidArgument(f"worker is {worker!r}: it must be a name, such as {str(worker)!r}")
         return Membership(worker, wait_for, follow_rewinds, rounds, override)
     if wait_for is not None or follow_rewinds or ENCODINGS.keys() & read_wire(wire):
         raise InvalidArgument("wait_for, follow_rewinds and an int8 or int4 wire are a worker's; give worker=NAME too")

@@ -17,6 +17,7 @@ from optstate._state import (
     State,
     Tensors,
     named,
+    read_metrics,
     write_group,
     write_point,
     write_state,
@@ -104,8 +105,8 @@ class Session(Mirror):
         """
         header = step_pb2.StepHeader()
         if metrics or restart or inner_steps or weight is not None:
-            with errors.blame("metrics, restart, weight or inner_steps"):
-                numbers = {name: float(value) for name, value in (metrics or {}).items()}
+            numbers = read_metrics(metrics or {})
+            with errors.blame("restart, weight or inner_steps"):
                 header = step_pb2.StepHeader(metrics=numbers, restart=restart, weight=weight, inner_steps=inner_steps)
         if wait_for is not None:
             header.MergeFrom(step_pb2.StepHeader(wait_for=write_wait(wait_for)))
@@ -136,8 +137,7 @@ class Session(Mirror):
             raise errors.InvalidArgument("a worker's harness state commits with its contribution; give it to step()")
         header = step_pb2.StepHeader(amend=True, restart=bool(restart), unfinished=bool(unfinished))
         if metrics:
-            with errors.blame("metrics"):
-                header.metrics.update({name: float(value) for name, value in metrics.items()})
+            header.metrics.update(read_metrics(metrics))
         _write_removals(header, remove)
         self._send(header, {}, parameters, buffers, add, groups, extra, hyperparameters)
 

@@ -173,3 +173,18 @@ class Download:
             worker_extra={worker: _extra.decode(extra) for worker, extra in head.worker_extra.items()},
             **slots,
         )
+
+
+def read_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Takes each value as a number, and names the metric that is not one."""
+    if not hasattr(metrics, "items"):
+        raise InvalidArgument(f"metrics must map names to numbers, but is a {type(metrics).__name__}")
+    numbers = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str):
+            raise InvalidArgument(f"in metrics, {name!r} needs a string for its name")
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InvalidArgument(f"in metrics, {name!r} is not one number: {error}") from error
+    return numbers

@@ -74,7 +74,10 @@ func CheckDuration(name string, duration *durationpb.Duration) error {
 func checkClosing(rounds *pb.Rounds) error {
 	workers, quorum := rounds.GetWorkers(), rounds.GetQuorum()
 	switch {
-	case workers > state.MaxWorkers || workers == 0 && rounds.Quorum == nil:
+	case workers == 0 && rounds.Quorum == nil:
+		return fault.Invalid("rounds need workers or a quorum: give workers for a fixed number, from 1 to %d, "+
+			"or for any number of workers give only a quorum", state.MaxWorkers)
+	case workers > state.MaxWorkers:
 		return fault.Invalid("workers is %d, but must be from 1 to %d; for any number of workers, give only a quorum",
 			workers, state.MaxWorkers)
 	case workers == 0 && (quorum < 1 || quorum > state.MaxWorkers):

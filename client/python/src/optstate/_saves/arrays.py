@@ -7,7 +7,7 @@ from optstate._arrays import Array, as_array, frozen
 from optstate._connection import Connection, Writer
 from optstate._saves.staging import Staging
 from optstate._saves.streams import Notes, SaveStream, Stored, load
-from optstate._state import Tensors, named
+from optstate._state import Tensors, named, read_metrics
 from optstate.errors import TimelineChanged, blame
 from optstate.v1.session_pb2 import Point, Position
 
@@ -25,8 +25,7 @@ class ArraySaves:
         """Checks and copies a state. Returns the call that sends it, given the step and timeline that it follows."""
         with blame("step"):
             step = Position(step=operator.index(step)).step
-        with blame("metrics"):
-            notes = Notes(step, extra, {name: {step: float(value)} for name, value in metrics.items()})
+        notes = Notes(step, extra, {name: {step: value} for name, value in read_metrics(metrics).items()})
         self._staging.write_arrays({name: as_array(name, values) for name, values in named("arrays", arrays).items()})
         return lambda after, timeline: self._stream.send(Position(step=after, timeline=timeline), self._staging, notes)
 
