@@ -69,7 +69,8 @@ func (c *editCheck) result() error {
 func (c *editCheck) run() {
 	for _, array := range c.arrays {
 		if checksumOf(array.values) != array.want {
-			c.err = invalid("tensor %q was changed in place; send the change with WithParameters, or undo it with Refresh", array.tensor)
+			c.err = invalid("tensor %q was changed in place; send the change with WithParameters, "+
+				"or undo it with Refresh", array.tensor)
 			return
 		}
 	}

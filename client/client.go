@@ -89,7 +89,8 @@ func Connect(ctx context.Context, address string, options ...Option) (*Client, e
 func (c *Client) reach(ctx context.Context) error {
 	return c.retryFor(ctx, c.startupWait, &attempt{}, func() error {
 		_, err := c.fleet.locate(ctx, "")
-		if status.Code(err) == codes.Unauthenticated && !c.token.given() || isBusy(err) { // It is there, and a call will say more.
+		if status.Code(err) == codes.Unauthenticated && !c.token.given() || isBusy(err) {
+			// It is there, and a call will say more.
 			return nil
 		}
 		return err
@@ -124,7 +125,8 @@ func (c *Client) Sessions(ctx context.Context, prefix string) ([]*Info, error) {
 			return nil, err
 		}
 		sessions = append(sessions, page.GetSessions()...)
-		if request.PageToken = page.GetNextPageToken(); request.PageToken == "" {
+		request.PageToken = page.GetNextPageToken()
+		if request.PageToken == "" {
 			return sessions, nil
 		}
 	}

@@ -29,7 +29,8 @@ func WithTLS(config *tls.Config) Option {
 func LoadTLS(caFile, certFile, keyFile string) (config *tls.Config, err error) {
 	config = &tls.Config{}
 	if caFile != "" {
-		if config.RootCAs, err = pemfile.Pool(caFile); err != nil {
+		config.RootCAs, err = pemfile.Pool(caFile)
+		if err != nil {
 			return nil, invalid("%v", err)
 		}
 	}
@@ -50,8 +51,10 @@ func LoadTLS(caFile, certFile, keyFile string) (config *tls.Config, err error) {
 
 // dial makes every connection of the client, so that each has its credentials under the same rules.
 func (c *Client) dial(address string) (*grpc.ClientConn, error) {
-	if !strings.Contains(address, ":") || strings.HasPrefix(address, "http://") || strings.HasPrefix(address, "https://") {
-		return nil, invalid("%q is not a server's address: write HOST:PORT, such as %s, or unix:PATH", address, DefaultAddress)
+	if !strings.Contains(address, ":") || strings.HasPrefix(address, "http://") ||
+		strings.HasPrefix(address, "https://") {
+		return nil, invalid("%q is not a server's address: write HOST:PORT, such as %s, or unix:PATH",
+			address, DefaultAddress)
 	}
 	isUnix := strings.HasPrefix(address, "unix:")
 	encrypted, transport := c.tls != nil && !isUnix, insecure.NewCredentials()
@@ -64,7 +67,9 @@ func (c *Client) dial(address string) (*grpc.ClientConn, error) {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
 		// gRPC's own backoff grows to two minutes, long after a restarted server is back.
 		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: firstPause, Multiplier: 1.3, Jitter: 0.2, MaxDelay: longestPause},
+			Backoff: backoff.Config{
+				BaseDelay: firstPause, Multiplier: 1.3, Jitter: 0.2, MaxDelay: longestPause,
+			},
 			MinConnectTimeout: dialTimeout,
 		}),
 	)

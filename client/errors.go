@@ -119,7 +119,8 @@ func checkExtra(extra []byte) error {
 	if len(extra) <= limit {
 		return nil
 	}
-	message := fmt.Sprintf("the harness state has %d bytes, but at most %d fit; keep large arrays as buffers", len(extra), limit)
+	message := fmt.Sprintf("the harness state has %d bytes, but at most %d fit; keep large arrays as buffers",
+		len(extra), limit)
 	return &Error{Message: message, code: codes.ResourceExhausted, cause: ErrLimit}
 }
 
@@ -146,7 +147,9 @@ func (c *Client) describe(ctx context.Context, err error) *Error {
 	case e.code == codes.DeadlineExceeded: // The server can see the deadline pass before the context does.
 		e = interrupted(context.DeadlineExceeded, e.reason)
 	case e.code == codes.Unavailable:
-		e.Message, e.cause = fmt.Sprintf("the optstate server at %s is unavailable: %s%s", c.address, e.Message, c.hint(e.Message)), ErrUnavailable
+		e.Message = fmt.Sprintf("the optstate server at %s is unavailable: %s%s",
+			c.address, e.Message, c.hint(e.Message))
+		e.cause = ErrUnavailable
 	}
 	return e
 }

@@ -61,7 +61,10 @@ type node struct {
 }
 
 func newFleet(addresses []string, dial func(string) (*grpc.ClientConn, error)) (*fleet, error) {
-	f := &fleet{dial: dial, given: addresses, contacts: slices.Clone(addresses), open: map[string]*node{}, routes: map[string]string{}}
+	f := &fleet{
+		dial: dial, given: addresses, contacts: slices.Clone(addresses),
+		open: map[string]*node{}, routes: map[string]string{},
+	}
 	f.living, f.end = context.WithCancel(context.Background())
 	for _, address := range addresses {
 		if _, err := f.node(address, false); err != nil {
@@ -93,9 +96,12 @@ func (f *fleet) Invoke(ctx context.Context, method string, request, response any
 	return err
 }
 
-func (f *fleet) NewStream(ctx context.Context, kind *grpc.StreamDesc, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
+func (f *fleet) NewStream(
+	ctx context.Context, kind *grpc.StreamDesc, method string, options ...grpc.CallOption,
+) (grpc.ClientStream, error) {
 	if only := f.single.Load(); only != nil {
-		return only.NewStream(ctx, kind, method, append(options, grpc.OnFinish(func(err error) { _ = f.checkSingle(err) }))...)
+		return only.NewStream(ctx, kind, method,
+			append(options, grpc.OnFinish(func(err error) { _ = f.checkSingle(err) }))...)
 	}
 	var session string
 	for _, option := range options {
@@ -162,7 +168,8 @@ func (f *fleet) route(ctx context.Context, session string) (*node, error) {
 	}
 	if owner == "" {
 		var err error
-		if owner, err = f.locate(ctx, session); err != nil {
+		owner, err = f.locate(ctx, session)
+		if err != nil {
 			return nil, err
 		} else if only := f.single.Load(); only != nil {
 			return only, nil
@@ -207,7 +214,8 @@ func (f *fleet) locate(ctx context.Context, session string) (owner string, err e
 	var outdated *pb.LocateSessionResponse
 	for _, address := range contacts {
 		var n *node
-		if n, err = f.node(address, false); err != nil {
+		n, err = f.node(address, false)
+		if err != nil {
 			return "", err
 		}
 		asking, cancel := ctx, func() {}
@@ -258,7 +266,8 @@ func (f *fleet) learn(answer *pb.LocateSessionResponse, session string) {
 	}
 	gone := func(address string) bool { return !slices.Contains(nodes, address) }
 	for address, n := range f.open {
-		if n.listed = n.listed || !gone(address); n.listed && gone(address) {
+		n.listed = n.listed || !gone(address)
+		if n.listed && gone(address) {
 			delete(f.open, address)
 			n.leave()
 			f.background.Go(func() { n.Close() }) // It waits some seconds for a peer that does not read.

@@ -85,7 +85,8 @@ func (h *Handle) Digest(ctx context.Context, at Point) (string, error) {
 // If the session already has this state, it is left alone.
 func (h *Handle) Upload(ctx context.Context, state *State) (info *Info, err error) {
 	err = h.withID(ctx, func(id *pb.RequestId) error {
-		response, err := changeByStream(ctx, h.client, h.name, h.client.api.UploadState, func(send func(*pb.UploadStateRequest) error) error {
+		type sender = func(*pb.UploadStateRequest) error
+		response, err := changeByStream(ctx, h.client, h.name, h.client.api.UploadState, func(send sender) error {
 			return state.write(0, func(part *pb.State, first bool) error {
 				if first {
 					return send(&pb.UploadStateRequest{Session: h.name, State: part, Id: id, IfDifferent: true})
@@ -116,7 +117,9 @@ func (h *Handle) Delete(ctx context.Context) error {
 	if err != nil && !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrLimit) { // Those cannot be loaded.
 		return err
 	}
-	_, err = change(ctx, h.client, h.client.api.DeleteSession, &pb.DeleteSessionRequest{Session: h.name, SessionId: info.GetId()})
+	_, err = change(ctx, h.client, h.client.api.DeleteSession, &pb.DeleteSessionRequest{
+		Session: h.name, SessionId: info.GetId(),
+	})
 	if errors.Is(err, ErrNotFound) { // A try whose answer was lost has deleted it.
 		return nil
 	}

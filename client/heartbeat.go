@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// heartbeatPatience is how long one heartbeat may take. On a full link it waits behind the round's values.
-	heartbeatPatience = 30 * time.Second
+	// heartbeatTimeout is how long one heartbeat may take. On a full link it waits behind the round's values.
+	heartbeatTimeout = 30 * time.Second
 	// heartbeatRetry is the longest pause after one that failed, so that a restarted server soon hears the worker.
 	heartbeatRetry = 500 * time.Millisecond
 )
@@ -69,7 +69,7 @@ func (c *Client) sendHeartbeats(ctx context.Context, request *pb.HeartbeatReques
 }
 
 func (c *Client) sendHeartbeat(ctx context.Context, request *pb.HeartbeatRequest) (*pb.HeartbeatResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, heartbeatPatience)
+	ctx, cancel := context.WithTimeout(ctx, heartbeatTimeout)
 	defer cancel()
 	var response *pb.HeartbeatResponse
 	err := c.retryFor(ctx, 0, &attempt{}, func() (err error) {

@@ -101,7 +101,9 @@ func (h *Handle) steps(ctx context.Context, after *uint64) iter.Seq2[*StepSummar
 
 // Inspect shows what the step that led to the given step number did to count elements of a tensor, from
 // offset. The tensor may be "" if it is the only one, and a count of 0 stands for up to 16.
-func (h *Handle) Inspect(ctx context.Context, step uint64, tensor string, offset uint64, count uint32) (*Inspection, error) {
+func (h *Handle) Inspect(
+	ctx context.Context, step uint64, tensor string, offset uint64, count uint32,
+) (*Inspection, error) {
 	return read(ctx, h.client, h.client.api.InspectStep,
 		&pb.InspectStepRequest{Session: h.name, Step: step, Tensor: tensor, Offset: offset, Count: count})
 }

@@ -43,7 +43,8 @@ func (s *Session) Minimize(ctx context.Context, gradient GradientFunc, until Unt
 	m.GradientScale = until.GradientScale
 	for _, value := range []float64{until.AbsTol, until.RelTol, until.GradientScale} {
 		if !(value >= 0 && value <= math.MaxFloat64) {
-			return m.Minimized, invalid("tolerances and their scale must be finite and at least 0, but one is %v", value)
+			return m.Minimized, invalid("tolerances and their scale must be finite and at least 0, but one is %v",
+				value)
 		}
 	}
 	if until.Steps == 0 && !m.tests() {
@@ -51,7 +52,8 @@ func (s *Session) Minimize(ctx context.Context, gradient GradientFunc, until Unt
 	}
 	if until.Steps == 0 && slices.ContainsFunc(s.Groups(), decays) {
 		return m.Minimized, invalid("Minimize may never stop: under weight decay the function's gradient does not " +
-			"vanish where the run comes to rest; give a step count, or set weight_decay to 0 and add it to the function")
+			"vanish where the run comes to rest; give a step count, " +
+			"or set weight_decay to 0 and add it to the function")
 	}
 	err := m.run(ctx)
 	return m.Minimized, err
@@ -74,7 +76,8 @@ func (m *minimizer) run(ctx context.Context) error {
 	s := m.session
 	velocity, err := m.start(ctx)
 	for err == nil {
-		if m.Converged, err = m.converged(velocity); m.Converged || err != nil {
+		m.Converged, err = m.converged(velocity)
+		if m.Converged || err != nil {
 			break
 		}
 		if m.until.Steps > 0 && s.StepCount() >= m.until.Steps {
@@ -85,7 +88,7 @@ func (m *minimizer) run(ctx context.Context) error {
 	return err
 }
 
-// start settles the scale, and returns the norm of the velocity that the run begins with.
+// start chooses the scale, and returns the norm of the velocity that the run begins with.
 func (m *minimizer) start(ctx context.Context) (float64, error) {
 	if !m.tests() {
 		return 0, nil
@@ -107,7 +110,8 @@ func (m *minimizer) start(ctx context.Context) (float64, error) {
 func (m *minimizer) step(ctx context.Context) (velocity float64, err error) {
 	g := m.atX
 	if g == nil || m.session.Rule().Probes() {
-		if g, err = m.evaluate(m.session.Probe()); err != nil {
+		g, err = m.evaluate(m.session.Probe())
+		if err != nil {
 			return 0, err
 		}
 	}

@@ -110,7 +110,8 @@ func (m *mirror) begin() {
 }
 
 func (m *mirror) receive(chunk *pb.Chunk) (err error) {
-	e, slot := m.byName[chunk.GetTensor()], slices.Index(mirroredSlots[:], max(chunk.GetSlot(), pb.Slot_SLOT_PARAMETERS))
+	e := m.byName[chunk.GetTensor()]
+	slot := slices.Index(mirroredSlots[:], max(chunk.GetSlot(), pb.Slot_SLOT_PARAMETERS))
 	if e == nil { // Another writer added it, which the commit's count of tensors will show.
 		return nil
 	}
@@ -125,7 +126,8 @@ func (m *mirror) receive(chunk *pb.Chunk) (err error) {
 	if wire.IsPlain(chunk, e.parameter.DType) {
 		latest = chunk.GetData()
 	}
-	if b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk, m.bytes >= uncachedBytes); err == nil && !m.unwatched {
+	b.filled, err = fill(b.spare, b.filled, e.parameter.DType, chunk, m.bytes >= uncachedBytes)
+	if err == nil && !m.unwatched {
 		b.spareSum = b.spareSum.extend(b.spare, b.filled, latest)
 	}
 	return err

@@ -63,7 +63,8 @@ func newSessionConfig(options []SessionOption) (config sessionConfig, err error)
 	}
 	for _, encoding := range []DType{config.sendAs, config.replyAs} {
 		if encoding != 0 && !tensor.IsHalf(encoding) {
-			return config, invalid("the wire cannot round to %s, only to bfloat16 or float16", tensor.TypeName(encoding))
+			return config, invalid("the wire cannot round to %s, only to bfloat16 or float16",
+				tensor.TypeName(encoding))
 		}
 	}
 	if n := config.chunkBytes; n != 0 && (n < wire.MinChunkBytes || n > wire.MaxChunkBytes) {

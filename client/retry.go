@@ -86,7 +86,9 @@ func (c *Client) retryFor(ctx context.Context, timeout time.Duration, a *attempt
 type unary[Request, Response any] = func(context.Context, Request, ...grpc.CallOption) (Response, error)
 
 // read makes a call that changes nothing.
-func read[Request, Response any](ctx context.Context, c *Client, call unary[Request, Response], request Request) (response Response, err error) {
+func read[Request, Response any](
+	ctx context.Context, c *Client, call unary[Request, Response], request Request,
+) (response Response, err error) {
 	err = c.retry(ctx, &attempt{}, func() (err error) {
 		response, err = call(ctx, request)
 		return err
@@ -95,7 +97,9 @@ func read[Request, Response any](ctx context.Context, c *Client, call unary[Requ
 }
 
 // change makes a call that the server can tell from its own repeat.
-func change[Request, Response any](ctx context.Context, c *Client, call unary[Request, Response], request Request) (response Response, err error) {
+func change[Request, Response any](
+	ctx context.Context, c *Client, call unary[Request, Response], request Request,
+) (response Response, err error) {
 	var a attempt
 	err = c.retry(ctx, &a, func() (err error) {
 		var reached peer.Peer
@@ -106,11 +110,14 @@ func change[Request, Response any](ctx context.Context, c *Client, call unary[Re
 	return response, err
 }
 
-type upload[Request, Response any] = func(context.Context, ...grpc.CallOption) (grpc.ClientStreamingClient[Request, Response], error)
+type upload[Request, Response any] = func(
+	context.Context, ...grpc.CallOption,
+) (grpc.ClientStreamingClient[Request, Response], error)
 
 // changeByStream is change for a request of many messages, which write sends anew for each try.
 func changeByStream[Request, Response any](
-	ctx context.Context, c *Client, session string, open upload[Request, Response], write func(send func(*Request) error) error,
+	ctx context.Context, c *Client, session string, open upload[Request, Response],
+	write func(send func(*Request) error) error,
 ) (response *Response, err error) {
 	var a attempt
 	err = c.retry(ctx, &a, func() error {

@@ -57,13 +57,13 @@ func (s *Session) Save(ctx context.Context, tensors Tensors, options SaveOptions
 		return nil, err
 	}
 	var saved *Saved
-	a := attempt{unknown: s.unsettled}
+	a := attempt{unknown: s.inDoubt}
 	err = s.client.retry(ctx, &a, func() (err error) {
 		saved, err = r.try(ctx, s.client, &a)
 		return err
 	})
 	if err != nil {
-		s.unsettled = errors.Is(err, ErrOutcomeUnknown)
+		s.inDoubt = errors.Is(err, ErrOutcomeUnknown)
 		return nil, err
 	}
 	s.nextRequest()
@@ -71,7 +71,9 @@ func (s *Session) Save(ctx context.Context, tensors Tensors, options SaveOptions
 	for name, t := range copied {
 		copied[name] = Tensor{DType: t.DType, Shape: t.Shape, Data: t.Data, Buffer: true}
 	}
-	s.adopt(&download{State: State{Rule: NoRule, Parameters: copied, Extra: r.commit.GetExtra()}, position: saved.GetPosition()})
+	s.adopt(&download{
+		State: State{Rule: NoRule, Parameters: copied, Extra: r.commit.GetExtra()}, position: saved.GetPosition(),
+	})
 	return saved, nil
 }
 

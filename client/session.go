@@ -30,8 +30,8 @@ type Session struct {
 	writer string
 	// number stays until its request is known to be applied, so the next try finds the receipt of a lost one.
 	number uint64
-	// unsettled says that a step under the current number may have been applied.
-	unsettled bool
+	// inDoubt says that a step under the current number may have been applied.
+	inDoubt bool
 
 	rule       optimizer.Rule
 	position   *Position
@@ -53,7 +53,8 @@ func (c *Client) Create(ctx context.Context, name string, state *State, options 
 	h := c.Handle(name)
 	var response *pb.CreateSessionResponse
 	err = h.withID(ctx, func(id *pb.RequestId) (err error) {
-		response, err = changeByStream(ctx, c, name, c.api.CreateSession, func(send func(*pb.CreateSessionRequest) error) error {
+		type sender = func(*pb.CreateSessionRequest) error
+		response, err = changeByStream(ctx, c, name, c.api.CreateSession, func(send sender) error {
 			return state.write(uint32(config.chunkBytes), func(part *pb.State, first bool) error {
 				if !first {
 					return send(&pb.CreateSessionRequest{State: part})
@@ -90,7 +91,9 @@ func (c *Client) Open(ctx context.Context, name string, options ...SessionOption
 
 func open(ctx context.Context, h *Handle, config sessionConfig, resumed bool) (*Session, error) {
 	s := &Session{Handle: h, config: config, writer: rand.Text(), number: 1, resumed: resumed}
-	s.stream = stepStream{api: h.client.api, format: config.format(config.sendAs), mayShare: strings.HasPrefix(h.client.address, "unix:")}
+	s.stream = stepStream{
+		api: h.client.api, format: config.format(config.sendAs), mayShare: strings.HasPrefix(h.client.address, "unix:"),
+	}
 	load := s.Refresh
 	if config.worker != "" {
 		load = s.Join
@@ -158,7 +161,7 @@ func (s *Session) load(ctx context.Context, workerExtra bool) error {
 		return err
 	}
 	// A step that was sent from this very position may yet be applied, and must stay recognizable.
-	if !s.unsettled || !proto.Equal(s.position, d.position) {
+	if !s.inDoubt || !proto.Equal(s.position, d.position) {
 		s.nextRequest()
 	}
 	s.adopt(d)
@@ -191,7 +194,7 @@ func (s *Session) adopt(d *download) {
 	}
 }
 
-func (s *Session) nextRequest() { s.number, s.unsettled = s.number+1, false }
+func (s *Session) nextRequest() { s.number, s.inDoubt = s.number+1, false }
 
 func (s *Session) requestID() *pb.RequestId { return &pb.RequestId{Writer: s.writer, Number: s.number} }
 

@@ -46,7 +46,8 @@ func (t *stepStream) exchangeShared(r *stepRequest, answer *mirror, onWait func(
 	receive := func() (*pb.StepResponse, error) {
 		part, err := t.receivePart(r, answer, onWait)
 		if returned := part.GetReturned(); returned != nil {
-			if _, inside := t.region.Slice(returned.GetOffset(), returned.GetLength()); !inside || returned.GetLength() != length {
+			_, inside := t.region.Slice(returned.GetOffset(), returned.GetLength())
+			if !inside || returned.GetLength() != length {
 				return nil, badReply("the server returned shared memory that it was not lent")
 			}
 			free = append(free, returned)
@@ -62,7 +63,8 @@ func (t *stepStream) exchangeShared(r *stepRequest, answer *mirror, onWait func(
 		}
 		return extent, err
 	})
-	if r.delivered = err == nil; err != nil && !errors.Is(err, io.EOF) { // After a failed send, receiving reports why.
+	r.delivered = err == nil
+	if err != nil && !errors.Is(err, io.EOF) { // After a failed send, receiving reports why.
 		return nil, err
 	}
 	for {

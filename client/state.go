@@ -156,7 +156,8 @@ func (d *download) begin(head *pb.DownloadStateResponse) (err error) {
 	state := head.GetState()
 	d.position, d.probe, d.sizes = head.GetPosition(), Tensors{}, map[string]int{}
 	d.State = State{
-		Rule: optimizer.Rule(state.GetRule()), Step: state.GetStep(), Groups: state.GetGroups(), Extra: state.GetExtra(),
+		Rule: optimizer.Rule(state.GetRule()), Step: state.GetStep(),
+		Groups: state.GetGroups(), Extra: state.GetExtra(),
 		WorkerExtra: map[string][]byte{},
 	}
 	for _, field := range d.stored() {
@@ -164,7 +165,8 @@ func (d *download) begin(head *pb.DownloadStateResponse) (err error) {
 	}
 	for _, description := range state.GetTensors() {
 		name := description.GetName()
-		if d.Parameters[name], d.sizes[name], err = declared(description); err != nil {
+		d.Parameters[name], d.sizes[name], err = declared(description)
+		if err != nil {
 			return err
 		}
 	}

@@ -69,7 +69,7 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 			s.mirror = before
 		}
 	}()
-	r.runs, r.unknown = s.runs, s.unsettled
+	r.runs, r.unknown = s.runs, s.inDoubt
 	if err := r.gather(m); err != nil {
 		return nil, err
 	}
@@ -82,7 +82,8 @@ func (s *Session) submit(ctx context.Context, r *stepRequest) (commit *Commit, e
 	onWait := s.waitReporter(ctx)
 	err = s.client.retry(ctx, &r.attempt, func() (err error) {
 		m.begin()
-		if commit, err = s.stream.exchange(ctx, r, m, onWait); err != nil {
+		commit, err = s.stream.exchange(ctx, r, m, onWait)
+		if err != nil {
 			return err
 		}
 		return s.accept(ctx, r, commit)
@@ -201,8 +202,9 @@ func (s *Session) accept(ctx context.Context, r *stepRequest, commit *Commit) er
 func (r *stepRequest) outlived() error {
 	r.unknown = true
 	return &Error{
-		Message: fmt.Sprintf("session %q was rewound or replaced after this step; Refresh continues from there", r.header.GetSession()),
-		code:    codes.FailedPrecondition, cause: ErrTimelineChanged,
+		Message: fmt.Sprintf("session %q was rewound or replaced after this step; Refresh continues from there",
+			r.header.GetSession()),
+		code: codes.FailedPrecondition, cause: ErrTimelineChanged,
 	}
 }
 
@@ -211,15 +213,15 @@ func (s *Session) failed(r *stepRequest, err error) error {
 	e, _ := errors.AsType[*Error](err)
 	switch e.reason {
 	case pb.Reason_REASON_REQUEST_REUSED:
-		s.unsettled = false
-		e.Message = "an earlier request whose outcome was unknown had reached the server, so this one was not applied; " +
-			"call Refresh and take the gradient again"
+		s.inDoubt = false
+		e.Message = "an earlier request whose outcome was unknown had reached the server, " +
+			"so this one was not applied; call Refresh and take the gradient again"
 	case pb.Reason_REASON_ROUND_DISCARDED, pb.Reason_REASON_BELOW_QUORUM:
 		s.nextRequest()
 	case pb.Reason_REASON_STALE_STEP, pb.Reason_REASON_TIMELINE_CHANGED:
 		e.Message += " (Refresh continues from there)"
 	default:
-		s.unsettled = s.unsettled || r.unknown && !r.header.GetAmend()
+		s.inDoubt = s.inDoubt || r.unknown && !r.header.GetAmend()
 	}
 	return e
 }

@@ -41,7 +41,9 @@ func (t *stepStream) close() {
 
 // exchange makes one try at a step. It hands the provisional answer to the mirror, and has finished with the
 // request's memory when it returns.
-func (t *stepStream) exchange(ctx context.Context, r *stepRequest, answer *mirror, onWait func(*Round)) (commit *Commit, err error) {
+func (t *stepStream) exchange(
+	ctx context.Context, r *stepRequest, answer *mirror, onWait func(*Round),
+) (commit *Commit, err error) {
 	var streamCtx context.Context
 	if t.stream == nil {
 		// The stream outlives this call, whose context ends it only while the call lasts.
@@ -54,7 +56,8 @@ func (t *stepStream) exchange(ctx context.Context, r *stepRequest, answer *mirro
 		}
 	}()
 	if t.stream == nil {
-		if t.stream, err = t.api.Step(streamCtx, about{session: r.header.GetSession()}); err != nil {
+		t.stream, err = t.api.Step(streamCtx, about{session: r.header.GetSession()})
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -98,7 +101,8 @@ func (t *stepStream) pack(r *stepRequest, borrow func() (*pb.Extent, error)) err
 		message.Header = nil
 		return err
 	}
-	if packer = wire.NewPacker(t.format, send); borrow != nil {
+	packer = wire.NewPacker(t.format, send)
+	if borrow != nil {
 		packer.Share(t.region.Bytes, borrow)
 	}
 	for _, run := range r.runs {

@@ -95,7 +95,8 @@ func Elements[T Element](t Tensor) []T {
 		panic("client: the elements of a zero Tensor were asked for; is its name misspelled?")
 	}
 	if want := dtypeOf[T](); t.DType != want {
-		panic(fmt.Sprintf("client: the %s elements of a %s tensor were asked for", tensor.TypeName(want), tensor.TypeName(t.DType)))
+		panic(fmt.Sprintf("client: the %s elements of a %s tensor were asked for",
+			tensor.TypeName(want), tensor.TypeName(t.DType)))
 	}
 	return tensor.View[T](t.Data)
 }

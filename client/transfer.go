@@ -63,7 +63,8 @@ type export struct {
 	checksum uint32
 }
 
-var errExportChanged = errors.New("the export was interrupted, and its state changed before it could go on; export it again")
+var errExportChanged = errors.New("the export was interrupted, and its state changed before it could go on; " +
+	"export it again")
 
 func (e *export) try(ctx context.Context, api pb.OptimizerServiceClient) error {
 	ctx, cancel := context.WithCancel(ctx)
@@ -90,7 +91,8 @@ func (e *export) try(ctx context.Context, api pb.OptimizerServiceClient) error {
 		if skip > 0 {
 			n := min(skip, int64(len(data)))
 			skippedChecksum = crc32.Update(skippedChecksum, crc32.IEEETable, data[:n])
-			if skip, data = skip-n, data[n:]; skip == 0 && skippedChecksum != e.checksum {
+			skip, data = skip-n, data[n:]
+			if skip == 0 && skippedChecksum != e.checksum {
 				return errExportChanged
 			}
 		}
@@ -150,7 +152,8 @@ func (c *Client) Import(ctx context.Context, name string, r io.Reader, options I
 	err = c.Handle(name).withID(ctx, func(id *pb.RequestId) error {
 		response, err := changeByStream(ctx, c, name, c.api.Import, func(send func(*pb.ImportRequest) error) error {
 			return file.write(send, options.Progress, &pb.ImportRequest{
-				Session: name, Id: id, Changes: options.Changes, Settings: options.Settings.message(), Buffers: options.Buffers,
+				Session: name, Id: id, Changes: options.Changes,
+				Settings: options.Settings.message(), Buffers: options.Buffers,
 			})
 		})
 		info = response.GetSession()
@@ -187,7 +190,9 @@ func (s *importSource) write(send func(*pb.ImportRequest) error, progress Progre
 			return fmt.Errorf("rewinding the file to import: %w", err)
 		}
 	} else if s.sent > 0 {
-		return &Error{Message: "the connection broke during the import, and a pipe cannot be read again", cause: ErrUnavailable}
+		return &Error{
+			Message: "the connection broke during the import, and a pipe cannot be read again", cause: ErrUnavailable,
+		}
 	}
 	buffer := make([]byte, wire.DefaultChunkBytes)
 	for s.sent = 0; ; request = (&pb.ImportRequest{}) {

@@ -70,7 +70,8 @@ func New(config Config) (*Server, error) {
 		return nil, err
 	}
 	if config.Store == nil {
-		if config.Store, err = local.Open(config.Data); err != nil {
+		config.Store, err = local.Open(config.Data)
+		if err != nil {
 			s.edge.Close()
 			return nil, err
 		}

@@ -17,7 +17,8 @@ func checkpointCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(createCheckpointCommand(), listCheckpointsCommand(), restoreCheckpointCommand(), deleteCheckpointCommand())
+	cmd.AddCommand(createCheckpointCommand(), listCheckpointsCommand(), restoreCheckpointCommand(),
+		deleteCheckpointCommand())
 	return cmd
 }
 
@@ -36,7 +37,8 @@ func createCheckpointCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return in.printLine(checkpoint, "created checkpoint %s of %s at step %d", checkpoint.GetName(), in.args[0], checkpoint.GetStep())
+		return in.printLine(checkpoint, "created checkpoint %s of %s at step %d",
+			checkpoint.GetName(), in.args[0], checkpoint.GetStep())
 	})
 	cmd.Flags().BoolVar(&replace, "replace", false, "move the name if it exists")
 	return cmd
@@ -93,11 +95,14 @@ func deleteCheckpointCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		i := slices.IndexFunc(checkpoints, func(checkpoint *client.Checkpoint) bool { return checkpoint.GetName() == name })
+		i := slices.IndexFunc(checkpoints, func(checkpoint *client.Checkpoint) bool {
+			return checkpoint.GetName() == name
+		})
 		if i < 0 {
 			return failf(client.ErrCheckpointNotFound, "session %s has no checkpoint %q", session.Name(), name)
 		}
-		if err := c.ask(ctx, "delete checkpoint %s of %s (at step %d)", name, session.Name(), checkpoints[i].GetStep()); err != nil {
+		err = c.ask(ctx, "delete checkpoint %s of %s (at step %d)", name, session.Name(), checkpoints[i].GetStep())
+		if err != nil {
 			return err
 		}
 		if err := session.DeleteCheckpoint(ctx, name); err != nil {

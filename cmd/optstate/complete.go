@@ -24,7 +24,9 @@ func complete(positions ...completer) cobra.CompletionFunc {
 	}
 }
 
-func (list completer) complete(cmd *cobra.Command, args []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+func (list completer) complete(
+	cmd *cobra.Command, args []string, _ string,
+) (names []string, _ cobra.ShellCompDirective) {
 	if list == nil {
 		return nil, cobra.ShellCompDirectiveDefault
 	}
@@ -34,7 +36,8 @@ func (list completer) complete(cmd *cobra.Command, args []string, _ string) (nam
 	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 	defer cancel()
-	err := target{address: cmd.Flag("server").Value.String(), credentials: credentialsOf(cmd)}.use(ctx, func(c *client.Client) (err error) {
+	server := target{address: cmd.Flag("server").Value.String(), credentials: credentialsOf(cmd)}
+	err := server.use(ctx, func(c *client.Client) (err error) {
 		names, err = list(ctx, c, args)
 		return err
 	})

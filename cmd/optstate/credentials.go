@@ -15,7 +15,8 @@ type credentials struct {
 
 func (c *credentials) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
-	flags.StringVar(&c.token, "token", "", "bearer `token`; other users can read a command line, so prefer the variable")
+	flags.StringVar(&c.token, "token", "",
+		"bearer `token`; other users can read a command line, so prefer the variable")
 	flags.StringVar(&c.tokenFile, "token-file", "", "`file` that holds the bearer token")
 	flags.BoolVar(&c.tls, "tls", false, "use TLS, and trust the system's authorities")
 	flags.StringVar(&c.ca, "ca", "", "use TLS, and trust the certificates in this PEM `file`")
@@ -27,7 +28,9 @@ func (c *credentials) register(cmd *cobra.Command) {
 // credentialsOf is for completion, which runs apart from the command.
 func credentialsOf(cmd *cobra.Command) credentials {
 	value := func(name string) string { return cmd.Flag(name).Value.String() }
-	return credentials{value("token"), value("token-file"), value("tls") == "true", value("ca"), value("cert"), value("key")}
+	return credentials{
+		value("token"), value("token-file"), value("tls") == "true", value("ca"), value("cert"), value("key"),
+	}
 }
 
 func (c credentials) options() ([]client.Option, error) {

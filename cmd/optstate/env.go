@@ -47,16 +47,16 @@ func nameEnv(cmd *cobra.Command, flag *pflag.Flag, scope string) {
 // applyEnv sets the flags that the command line leaves open. An empty variable counts as unset.
 func applyEnv(cmd *cobra.Command) (err error) {
 	flags := cmd.Flags()
-	var settled []string
+	var outranked []string
 	flags.Visit(func(flag *pflag.Flag) {
-		settled = append(settled, flag.Name)
+		outranked = append(outranked, flag.Name)
 		for _, rivals := range flag.Annotations[exclusiveAnnotation] {
-			settled = append(settled, strings.Fields(rivals)...)
+			outranked = append(outranked, strings.Fields(rivals)...)
 		}
 	})
 	flags.VisitAll(func(flag *pflag.Flag) {
 		for _, name := range flag.Annotations[envAnnotation] {
-			if value := strings.TrimSpace(os.Getenv(name)); value != "" && !slices.Contains(settled, flag.Name) {
+			if value := strings.TrimSpace(os.Getenv(name)); value != "" && !slices.Contains(outranked, flag.Name) {
 				if setErr := flags.Set(flag.Name, value); setErr != nil {
 					err = errors.Join(err, fmt.Errorf("%s: %w", name, setErr))
 				}

@@ -31,7 +31,8 @@ func exportCommand() *cobra.Command {
 			options.Progress = progress
 			exported, err = in.session().Export(ctx, w, options)
 			if err == nil && exported.Excluded > 0 {
-				fmt.Fprintf(os.Stderr, "left out tensors that the script excluded from the session: %d\n", exported.Excluded)
+				fmt.Fprintf(os.Stderr, "left out tensors that the script excluded from the session: %d\n",
+					exported.Excluded)
 			}
 			return err
 		}
@@ -47,15 +48,18 @@ func exportCommand() *cobra.Command {
 		}
 		step := exported.Position.GetStep()
 		if options.Weights != "" {
-			return in.printLine(object{"file": path, "step": step, "bytes": exported.Bytes, "excluded": exported.Excluded},
+			result := object{"file": path, "step": step, "bytes": exported.Bytes, "excluded": exported.Excluded}
+			return in.printLine(result,
 				"exported the weights of %s at step %d of %s to %s (%s)",
 				options.Weights, step, in.args[0], path, formatBytes(uint64(exported.Bytes)))
 		}
 		return in.printLine(object{"file": path, "step": step, "bytes": exported.Bytes, "digest": exported.Digest},
-			"exported step %d of %s to %s (%s, digest %s)", step, in.args[0], path, formatBytes(uint64(exported.Bytes)), exported.Digest)
+			"exported step %d of %s to %s (%s, digest %s)", step, in.args[0], path,
+			formatBytes(uint64(exported.Bytes)), exported.Digest)
 	})
 	pointFlags(cmd, &options.At)
-	cmd.Flags().Func("weights", "write only the attached `module` of this name, such as model", func(name string) error {
+	usage := "write only the attached `module` of this name, such as model"
+	cmd.Flags().Func("weights", usage, func(name string) error {
 		if name == "" {
 			return errors.New("name a module, such as model")
 		}

@@ -32,10 +32,13 @@ type fleetOptions struct {
 }
 
 func (f *fleetOptions) register(flags *pflag.FlagSet) {
-	flags.StringSliceVar(&f.endpoints, "etcd", nil, "join the fleet that shares --data, through etcd at these `endpoints`")
-	flags.StringVar(&f.advertise, "advertise", "", "`HOST:PORT` at which clients and other nodes reach this one (default that of --listen)")
+	flags.StringSliceVar(&f.endpoints, "etcd", nil,
+		"join the fleet that shares --data, through etcd at these `endpoints`")
+	flags.StringVar(&f.advertise, "advertise", "",
+		"`HOST:PORT` at which clients and other nodes reach this one (default that of --listen)")
 	flags.DurationVar(&f.lease, "lease", 0, "how long a silent node keeps its sessions (default 5s)")
-	flags.StringVar(&f.peerCA, "tls-peer-ca", "", "PEM `file` of the authority that signed the nodes' --tls-cert (default the system's)")
+	flags.StringVar(&f.peerCA, "tls-peer-ca", "",
+		"PEM `file` of the authority that signed the nodes' --tls-cert (default the system's)")
 	flags.StringVar(&f.etcdCA, "etcd-ca", "", "reach etcd with TLS, and trust the authority in this PEM `file`")
 	flags.StringVar(&f.etcdCert, "etcd-cert", "", "PEM `file` with a client certificate for etcd")
 	flags.StringVar(&f.etcdKey, "etcd-key", "", "PEM `file` with the key of --etcd-cert")
@@ -54,7 +57,8 @@ func (o *serveOptions) newServer(ctx context.Context, listening net.Addr) (*serv
 	inFleet := len(f.endpoints) > 0
 	switch {
 	case inFleet && !isURL(o.Data):
-		return nil, failf(errUsage, "the nodes of a fleet share an object store; with --etcd, give --data s3://BUCKET/PREFIX")
+		return nil, failf(errUsage,
+			"the nodes of a fleet share an object store; with --etcd, give --data s3://BUCKET/PREFIX")
 	case !inFleet && (f.advertise != "" || f.lease != 0):
 		return nil, failf(errUsage, "--advertise and --lease go with --etcd")
 	case !isURL(o.Data):
@@ -76,7 +80,8 @@ func (o *serveOptions) newServer(ctx context.Context, listening net.Addr) (*serv
 		return server.New(config)
 	}
 	node.Fleet = objects.Location()
-	if config.Placement, err = cluster.Join(ctx, node); err != nil {
+	config.Placement, err = cluster.Join(ctx, node)
+	if err != nil {
 		return nil, err
 	}
 	srv, err := server.New(config)
@@ -98,24 +103,30 @@ func (o *serveOptions) nodeConfig(listening net.Addr, config *server.Config) (no
 	}
 	node.Bound = node.Address == listening.String()
 	host, port, err := net.SplitHostPort(node.Address)
-	if err != nil || host == "" || port == "" || port == "0" || strings.Contains(port, "/") || net.ParseIP(host).IsUnspecified() {
-		return node, failf(errUsage, "other machines cannot reach this node at %s; give its HOST:PORT with --advertise", node.Address)
+	if err != nil || host == "" || port == "" || port == "0" || strings.Contains(port, "/") ||
+		net.ParseIP(host).IsUnspecified() {
+		return node, failf(errUsage, "other machines cannot reach this node at %s; give its HOST:PORT with --advertise",
+			node.Address)
 	}
 	encrypted := f.etcdCA != "" || f.etcdCert != "" || f.etcdKey != ""
 	for _, endpoint := range f.endpoints {
-		if endpoint = strings.TrimSpace(endpoint); endpoint != "" {
-			node.Endpoints, encrypted = append(node.Endpoints, endpoint), encrypted || strings.HasPrefix(endpoint, "https://")
+		endpoint = strings.TrimSpace(endpoint)
+		if endpoint != "" {
+			node.Endpoints = append(node.Endpoints, endpoint)
+			encrypted = encrypted || strings.HasPrefix(endpoint, "https://")
 		}
 	}
 	if encrypted {
-		if node.TLS, err = client.LoadTLS(f.etcdCA, f.etcdCert, f.etcdKey); err != nil {
+		node.TLS, err = client.LoadTLS(f.etcdCA, f.etcdCert, f.etcdKey)
+		if err != nil {
 			return node, err
 		}
 	}
 	if o.TLS.Cert == "" {
 		return node, nil
 	}
-	if config.PeerTLS, err = client.LoadTLS(f.peerCA, o.TLS.Cert, o.TLS.Key); err != nil {
+	config.PeerTLS, err = client.LoadTLS(f.peerCA, o.TLS.Cert, o.TLS.Key)
+	if err != nil {
 		return node, err
 	}
 	return node, o.checkCertificate(host, config.PeerTLS.RootCAs)
@@ -132,7 +143,8 @@ func (o *serveOptions) checkCertificate(host string, roots *x509.CertPool) error
 		return err
 	}
 	if _, err := pair.Leaf.Verify(x509.VerifyOptions{DNSName: host, Roots: roots, Intermediates: chain}); err != nil {
-		return fmt.Errorf("other nodes would not accept --tls-cert for %s: %w; check --advertise and --tls-peer-ca", host, err)
+		return fmt.Errorf("other nodes would not accept --tls-cert for %s: %w; check --advertise and --tls-peer-ca",
+			host, err)
 	}
 	return nil
 }

@@ -28,7 +28,8 @@ func forkCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return in.printLine(info, "forked %s from %s at step %d", info.GetName(), in.args[0], info.GetPosition().GetStep())
+		return in.printLine(info, "forked %s from %s at step %d",
+			info.GetName(), in.args[0], info.GetPosition().GetStep())
 	})
 	pointFlags(cmd, &options.At)
 	changeFlags(cmd, options.Changes)

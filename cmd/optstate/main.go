@@ -100,7 +100,8 @@ func rootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("optstate {{.Version}}\n")
 	root.AddCommand(
-		serveCommand(), localCommand(), layoutCommand(), pageCommand(), tokenCommand(), traceCommand(), versionCommand(),
+		serveCommand(), localCommand(), layoutCommand(), pageCommand(),
+		tokenCommand(), traceCommand(), versionCommand(),
 		sessionsCommand(), showCommand(), stateCommand(), digestCommand(), deleteCommand(),
 		checkpointCommand(), rewindCommand(), forkCommand(), exportCommand(), importCommand(),
 		backupCommand(), restoreCommand(),

@@ -95,7 +95,9 @@ func formatTime(t *timestamppb.Timestamp) string {
 func formatNorm(norm float64) string { return strconv.FormatFloat(norm, 'g', 5, 64) }
 
 func formatPairs[T any](values map[string]T) string {
-	return join(slices.Sorted(maps.Keys(values)), " ", func(name string) string { return fmt.Sprintf("%s=%v", name, values[name]) })
+	return join(slices.Sorted(maps.Keys(values)), " ", func(name string) string {
+		return fmt.Sprintf("%s=%v", name, values[name])
+	})
 }
 
 // formatHyperparameters uses the notation of --set, in the order of the message's fields.

@@ -14,8 +14,9 @@ func recoverCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "recover SESSION",
 		Short: "Put a damaged session back in service at its last good step",
-		Long:  "Put a damaged session back in service at its last good step. The damaged files are kept.\nWith --data it needs no server.",
-		Args:  cobra.ExactArgs(1),
+		Long: "Put a damaged session back in service at its last good step. " +
+			"The damaged files are kept.\nWith --data it needs no server.",
+		Args: cobra.ExactArgs(1),
 	}
 	c.register(cmd)
 	cmd.Flags().Var(&step, "step", "go on without asking, but only if this is the last good step")
@@ -30,7 +31,8 @@ func recoverCommand() *cobra.Command {
 		case !cmd.Flags().Changed("step"):
 			step = count(v.GetLastGoodStep())
 			if len(v.GetProblems()) > 0 {
-				if err := c.ask(ctx, "return %s to step %d, which %s", session.Name(), step, recoveryCost(v)); err != nil {
+				err := c.ask(ctx, "return %s to step %d, which %s", session.Name(), step, recoveryCost(v))
+				if err != nil {
 					return err
 				}
 			}
@@ -42,7 +44,8 @@ func recoverCommand() *cobra.Command {
 		if recovery.GetKeptIn() == "" {
 			return in.printLine(recovery, "%s is whole at step %d; there is nothing to recover", session.Name(), step)
 		}
-		return in.printLine(recovery, "recovered %s at step %d; the damaged files are in %s", session.Name(), step, recovery.GetKeptIn())
+		return in.printLine(recovery, "recovered %s at step %d; the damaged files are in %s",
+			session.Name(), step, recovery.GetKeptIn())
 	})
 }
 

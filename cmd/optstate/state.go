@@ -20,8 +20,9 @@ func stateCommand() *cobra.Command {
 	cmd := withClient(&cobra.Command{
 		Use:   "state SESSION [TENSOR...]",
 		Short: "Print the current state or a kept one",
-		Long:  "Print the current state or a kept one. The table shows the first values of each array, and --json all of them.",
-		Args:  cobra.MinimumNArgs(1),
+		Long: "Print the current state or a kept one. The table shows the first values of each array, " +
+			"and --json all of them.",
+		Args: cobra.MinimumNArgs(1),
 	}, func(ctx context.Context, in *invocation) error {
 		names := in.args[1:]
 		state, err := readState(ctx, in, at, names)
@@ -92,13 +93,19 @@ func plainState(state *client.State, names []string) object {
 	tensors := object{}
 	for _, name := range names {
 		t := state.Parameters[name]
-		fields := object{"dtype": tensor.TypeName(t.DType), "shape": t.Shape, "group": t.Group, "buffer": t.Buffer, "updates": t.Updates}
+		fields := object{
+			"dtype": tensor.TypeName(t.DType), "shape": t.Shape, "group": t.Group, "buffer": t.Buffer,
+			"updates": t.Updates,
+		}
 		for slot, values := range state.Slots(name) {
 			fields[slot] = elements(values)
 		}
 		tensors[name] = fields
 	}
-	return object{"rule": state.Rule, "step": state.Step, "groups": each(state.Groups, plain), "tensors": tensors, "extra": state.Extra}
+	return object{
+		"rule": state.Rule, "step": state.Step, "groups": each(state.Groups, plain), "tensors": tensors,
+		"extra": state.Extra,
+	}
 }
 
 func (p *page) state(state *client.State, names []string) {

@@ -34,10 +34,12 @@ func traceCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "trace",
 		Short: "Run a momentum rule on a quadratic, and print every step",
-		Long: "Run a momentum rule on f(x) = ½ Σ curvature·(x − center)², and print every step. The steps go through a\n" +
+		Long: "Run a momentum rule on f(x) = ½ Σ curvature·(x − center)², and print every step. " +
+			"The steps go through a\n" +
 			"real session, on a server of the command's own unless --server is given. Numbers are written as 0.8 or\n" +
 			"4/5, and vectors as 2,1. A row's probe and g belong to the update that led to it.",
-		Example: "  optstate trace --rule heavy-ball --start 4 --center 0 --curvature 1 --lr 0.5 --momentum 0.5 --steps 4\n" +
+		Example: "  optstate trace --rule heavy-ball --start 4 --center 0 --curvature 1 --lr 0.5 --momentum 0.5 " +
+			"--steps 4\n" +
 			"  optstate trace --rule momentum --start 2,1 --curvature 1,4 --lr 1/4 --momentum 4/5 --steps 2 --exact",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.trace(cmd.Context()) },
@@ -88,7 +90,9 @@ type traceInputs[N any] struct {
 	lr, momentum                       N
 }
 
-func parseTrace[N any](o *traceOptions, number func(string) (N, error), vector func(string) ([]N, error)) (in traceInputs[N], err error) {
+func parseTrace[N any](
+	o *traceOptions, number func(string) (N, error), vector func(string) ([]N, error),
+) (in traceInputs[N], err error) {
 	check := func(flag string, parseErr error) {
 		if err == nil && parseErr != nil {
 			err = failf(errUsage, "--%s: %v", flag, parseErr)
@@ -105,7 +109,9 @@ func parseTrace[N any](o *traceOptions, number func(string) (N, error), vector f
 		check(flag, parseErr)
 		return values
 	}
-	in.center, in.curvature, in.velocity = filled("center", o.center, "0"), filled("curvature", o.curvature, "1"), filled("velocity", o.velocity, "0")
+	in.center = filled("center", o.center, "0")
+	in.curvature = filled("curvature", o.curvature, "1")
+	in.velocity = filled("velocity", o.velocity, "0")
 	in.lr, parseErr = number(o.lr)
 	check("lr", parseErr)
 	in.momentum, parseErr = number(o.momentum)
@@ -128,7 +134,8 @@ func (o *traceOptions) solveExact() (fmt.Stringer, error) {
 		return nil, err
 	}
 	problem := quadratic.ExactProblem{
-		Rule: optimizer.Rule(o.rule), Start: in.start, Center: in.center, Curvature: in.curvature, Velocity: in.velocity,
+		Rule: optimizer.Rule(o.rule), Start: in.start, Center: in.center,
+		Curvature: in.curvature, Velocity: in.velocity,
 		LR: in.lr, Momentum: in.momentum, Steps: o.stepCount(), NoGuard: o.noGuard,
 	}
 	if err := problem.Validate(); err != nil {
@@ -143,7 +150,8 @@ func (o *traceOptions) solve(ctx context.Context) (result fmt.Stringer, err erro
 		return nil, err
 	}
 	problem := quadratic.Problem{
-		Rule: optimizer.Rule(o.rule), Start: in.start, Center: in.center, Curvature: in.curvature, Velocity: in.velocity,
+		Rule: optimizer.Rule(o.rule), Start: in.start, Center: in.center,
+		Curvature: in.curvature, Velocity: in.velocity,
 		LR: in.lr, Momentum: in.momentum, Steps: o.stepCount(), NoGuard: o.noGuard,
 	}
 	if err := problem.Validate(); err != nil {
@@ -166,7 +174,9 @@ func (o *traceOptions) solve(ctx context.Context) (result fmt.Stringer, err erro
 	return result, err
 }
 
-func (o *traceOptions) solveThrough(ctx context.Context, c *client.Client, p quadratic.Problem) (result quadratic.Result, err error) {
+func (o *traceOptions) solveThrough(
+	ctx context.Context, c *client.Client, p quadratic.Problem,
+) (result quadratic.Result, err error) {
 	session, err := c.Create(ctx, cmp.Or(o.session, "trace-"+rand.Text()), &client.State{
 		Rule:       p.Rule,
 		Groups:     []*client.Hyperparameters{{Lr: &p.LR, Momentum: &p.Momentum}},

@@ -58,8 +58,10 @@ func (d *Daemon) Start() {
 	d.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	require.NoError(d.t, d.cmd.Start())
 	prober := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Second}
-	for deadline := time.Now().Add(servertest.Patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		if answer, err := prober.Get(d.health); err == nil && answer.Body.Close() == nil && answer.StatusCode == http.StatusOK {
+	deadline := time.Now().Add(servertest.Patience)
+	for ; time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		answer, err := prober.Get(d.health)
+		if err == nil && answer.Body.Close() == nil && answer.StatusCode == http.StatusOK {
 			return
 		}
 	}
@@ -85,15 +87,19 @@ func StartEtcd(t testing.TB, host string) *Daemon { return startEtcd(t, host, ""
 // StartSecureEtcd starts a member that also serves mutual TLS, at the URL that it returns.
 func StartSecureEtcd(t testing.TB, authority, own servertest.Certificate) (*Daemon, string) {
 	url := "https://" + FreeAddress(t, "127.0.0.1")
-	return startEtcd(t, "127.0.0.1", ","+url, "--cert-file", own.Cert, "--key-file", own.Key, "--client-cert-auth", "--trusted-ca-file", authority.Cert), url
+	return startEtcd(t, "127.0.0.1", ","+url, "--cert-file", own.Cert, "--key-file", own.Key, "--client-cert-auth",
+		"--trusted-ca-file", authority.Cert), url
 }
 
 func startEtcd(t testing.TB, host, moreURLs string, flags ...string) *Daemon {
 	address, peer := FreeAddress(t, host), "http://"+FreeAddress(t, "127.0.0.1")
-	return (&Daemon{Address: address, t: t, program: "etcd", health: "http://" + address + "/health", args: append(flags,
-		"--data-dir", t.TempDir(), "--listen-client-urls", "http://"+address+moreURLs, "--advertise-client-urls", "http://"+address,
+	flags = append(flags,
+		"--data-dir", t.TempDir(), "--listen-client-urls", "http://"+address+moreURLs,
+		"--advertise-client-urls", "http://"+address,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer,
-	)}).launch()
+	)
+	health := "http://" + address + "/health"
+	return (&Daemon{Address: address, t: t, program: "etcd", health: health, args: flags}).launch()
 }
 
 // NewServer prepares "optstate serve" on a location in the store at an address.

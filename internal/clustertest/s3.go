@@ -80,17 +80,22 @@ func NewLocation() string { return "s3://" + Bucket + "/" + strings.ToLower(rand
 // Env points the AWS SDK at an address, and away from whatever the user has configured.
 func Env(address string) []string {
 	return []string{
-		"AWS_ENDPOINT_URL=http://" + address, "AWS_ENDPOINT_URL_S3=http://" + address, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS=false",
-		"AWS_ACCESS_KEY_ID=" + accessKey, "AWS_SECRET_ACCESS_KEY=" + secretKey, "AWS_SESSION_TOKEN=", "AWS_REGION=" + region,
-		"AWS_PROFILE=", "AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull, "AWS_EC2_METADATA_DISABLED=true",
-		"AWS_WEB_IDENTITY_TOKEN_FILE=", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=", "AWS_CONTAINER_CREDENTIALS_FULL_URI=", "NO_PROXY=*",
+		"AWS_ENDPOINT_URL=http://" + address, "AWS_ENDPOINT_URL_S3=http://" + address,
+		"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS=false",
+		"AWS_ACCESS_KEY_ID=" + accessKey, "AWS_SECRET_ACCESS_KEY=" + secretKey,
+		"AWS_SESSION_TOKEN=", "AWS_REGION=" + region,
+		"AWS_PROFILE=", "AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
+		"AWS_EC2_METADATA_DISABLED=true",
+		"AWS_WEB_IDENTITY_TOKEN_FILE=", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=",
+		"AWS_CONTAINER_CREDENTIALS_FULL_URI=", "NO_PROXY=*",
 	}
 }
 
 // Keys lists the objects under a location, relative to it.
 func (s *Endpoint) Keys(t testing.TB, location string) (keys []string) {
 	prefix := strings.TrimPrefix(location, "s3://"+Bucket+"/") + "/"
-	for pages := sdk.NewListObjectsV2Paginator(s.Client, &sdk.ListObjectsV2Input{Bucket: new(Bucket), Prefix: &prefix}); pages.HasMorePages(); {
+	pages := sdk.NewListObjectsV2Paginator(s.Client, &sdk.ListObjectsV2Input{Bucket: new(Bucket), Prefix: &prefix})
+	for pages.HasMorePages() {
 		page, err := pages.NextPage(t.Context())
 		require.NoError(t, err)
 		for _, object := range page.Contents {

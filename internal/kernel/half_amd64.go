@@ -10,7 +10,8 @@ import (
 // Float16 takes F16C, which came before AVX2 and is in every CPU that has that.
 
 func widenVectors[T Float](dst []T, src []uint16, half Half) (done int) {
-	switch done = fours(dst) &^ 7; {
+	done = fours(dst) &^ 7
+	switch {
 	case done == 0:
 	case half == BFloat16:
 		widenBFloat16(start(dst), &src[0], done)
@@ -22,7 +23,8 @@ func widenVectors[T Float](dst []T, src []uint16, half Half) (done int) {
 
 func narrowVectors(dst []uint16, src []uint32, half Half) (largest uint32, done int) {
 	var lanes [8]uint32
-	switch done = len(src) &^ 7; {
+	done = len(src) &^ 7
+	switch {
 	case done == 0 || vectorBytes == 0:
 		return 0, 0
 	case half == BFloat16:

@@ -30,7 +30,8 @@ func Pair(certFile, keyFile string) (tls.Certificate, error) {
 	}
 	pair, err := tls.X509KeyPair(cert, key)
 	if err != nil {
-		return pair, fmt.Errorf("%s and %s are not a certificate and its unencrypted key in PEM form: %w", certFile, keyFile, err)
+		return pair, fmt.Errorf("%s and %s are not a certificate and its unencrypted key in PEM form: %w",
+			certFile, keyFile, err)
 	}
 	return pair, nil
 }

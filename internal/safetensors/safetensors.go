@@ -64,7 +64,9 @@ func (h *Header) Encode() ([]byte, error) {
 	fields := map[string]any{metadataKey: h.Metadata}
 	var offset int64
 	for _, entry := range h.Entries {
-		fields[entry.Name] = jsonEntry{typeNames[entry.DType], append([]uint64{}, entry.Shape...), []int64{offset, offset + entry.Bytes}}
+		fields[entry.Name] = jsonEntry{
+			typeNames[entry.DType], append([]uint64{}, entry.Shape...), []int64{offset, offset + entry.Bytes},
+		}
 		offset += entry.Bytes
 	}
 	text, err := json.Marshal(fields)
@@ -105,10 +107,11 @@ func guessKind(prefix []byte) string {
 		"\x80":       "a pickle; save it with the safetensors library",
 		"version h":  "a Git LFS pointer; fetch the real file with git lfs pull",
 		"\x1f\x8b":   "a gzip file; unpack it first",
-		"{":          "JSON, such as the index of a sharded model; import that by its path, or import the model's folder",
-		"<":          "a web page; download the raw file",
-		"GGUF":       "a GGUF file",
-		"\x89HDF":    "an HDF5 file",
+		"{": "JSON, such as the index of a sharded model; import that by its path, " +
+			"or import the model's folder",
+		"<":       "a web page; download the raw file",
+		"GGUF":    "a GGUF file",
+		"\x89HDF": "an HDF5 file",
 	} {
 		if bytes.HasPrefix(prefix, []byte(magic)) {
 			return ": it looks like " + kind
@@ -126,14 +129,16 @@ func parse(text io.Reader) (*Header, error) {
 		err = errors.New("it is not an object")
 	}
 	for err == nil && decoder.More() {
-		if token, err = decoder.Token(); err != nil {
+		token, err = decoder.Token()
+		if err != nil {
 			break
 		}
 		name, _ := token.(string)
 		if seen[name] {
 			return nil, malformed("the header has %.600q twice", name)
 		}
-		if seen[name] = true; name == metadataKey {
+		seen[name] = true
+		if name == metadataKey {
 			err = decoder.Decode(&header.Metadata)
 		} else {
 			var entry jsonEntry
@@ -172,7 +177,8 @@ func arrange(placed map[string]jsonEntry) ([]Entry, error) {
 		case !countable || offset+size > 1<<60:
 			return nil, malformed("tensor %.600q has an impossible size", name)
 		case !slices.Equal(found.Offsets, []int64{offset, offset + size}):
-			return nil, malformed("tensor %.600q should lie at bytes %d to %d, but its offsets say otherwise", name, offset, offset+size)
+			return nil, malformed("tensor %.600q should lie at bytes %d to %d, but its offsets say otherwise",
+				name, offset, offset+size)
 		}
 		entries[i] = Entry{name, dtype, found.Shape, size}
 		offset += size

@@ -28,7 +28,9 @@ type Certificate struct {
 
 // NewAuthority returns a certificate that signs itself, and can sign others.
 func NewAuthority(t testing.TB) Certificate {
-	return Certificate{}.sign(t, &x509.Certificate{IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign})
+	return Certificate{}.sign(t, &x509.Certificate{
+		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+	})
 }
 
 // Issue returns a certificate for a client, or for a server at 127.0.0.1, localhost and the given names.
@@ -50,7 +52,8 @@ func (c Certificate) sign(t testing.TB, template *x509.Certificate) Certificate 
 	dir := t.TempDir()
 	made := Certificate{Cert: filepath.Join(dir, "cert.pem"), Key: filepath.Join(dir, "key.pem"), signer: key}
 	require.NoError(t, os.WriteFile(made.Cert, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), 0o600))
-	require.NoError(t, os.WriteFile(made.Key, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: encodedKey}), 0o600))
+	require.NoError(t,
+		os.WriteFile(made.Key, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: encodedKey}), 0o600))
 	made.parsed, err = x509.ParseCertificate(cert)
 	require.NoError(t, err)
 	return made

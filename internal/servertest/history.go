@@ -77,9 +77,9 @@ func seen(s *client.Session) counter {
 }
 
 // Compete takes one step, of which it may tire, and refreshes the session if that failed.
-func (h *History) Compete(ctx context.Context, s *client.Session, patience time.Duration) error {
+func (h *History) Compete(ctx context.Context, s *client.Session, timeout time.Duration) error {
 	step, call := add{seen(s), float64(h.amounts.Add(1))}, h.now()
-	stepCtx, cancel := context.WithTimeout(ctx, patience)
+	stepCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	gradient := client.Tensors{"x": client.NewTensor(slices.Repeat([]float64{-step.amount}, counterSize))}
 	_, err := s.Step(stepCtx, gradient, client.WithMetric("amount", step.amount))
@@ -130,7 +130,8 @@ func (h *History) Check(t testing.TB, run *client.Session) {
 		logged[summary.GetMetrics()["amount"]] = true
 	}
 	for _, operation := range h.unknown {
-		if operation.Return = h.now(); logged[operation.Input.(add).amount] {
+		operation.Return = h.now()
+		if logged[operation.Input.(add).amount] {
 			h.operations = append(h.operations, operation)
 		}
 	}

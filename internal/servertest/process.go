@@ -40,11 +40,13 @@ var build = sync.OnceValues(func() (binary string, err error) {
 	if _, err := os.ReadDir(source); err != nil {
 		return "", err
 	}
-	if buildDirectory, err = os.MkdirTemp("", "optstate-test-"); err != nil {
+	buildDirectory, err = os.MkdirTemp("", "optstate-test-")
+	if err != nil {
 		return "", err
 	}
 	binary = filepath.Join(buildDirectory, "optstate")
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-race="+strconv.FormatBool(Race()), "-o", binary)
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-race="+strconv.FormatBool(Race()), "-o",
+		binary)
 	cmd.Dir = source
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("building optstate: %w\n%s", err, output)

@@ -94,14 +94,17 @@ func Serve(config server.Config) (address string, stop func() error, err error) 
 
 // Connect returns a client that closes when the test ends.
 func Connect(t testing.TB, address string, options ...client.Option) *client.Client {
-	c, err := client.Connect(t.Context(), address, append([]client.Option{client.WithRetryTimeout(Patience)}, options...)...)
+	c, err := client.Connect(t.Context(), address,
+		append([]client.Option{client.WithRetryTimeout(Patience)}, options...)...)
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	return c
 }
 
 // Create starts a session, or fails the test.
-func Create(t testing.TB, c *client.Client, name string, state *client.State, options ...client.SessionOption) *client.Session {
+func Create(
+	t testing.TB, c *client.Client, name string, state *client.State, options ...client.SessionOption,
+) *client.Session {
 	t.Helper()
 	s, err := c.Create(t.Context(), name, state, options...)
 	require.NoError(t, err)

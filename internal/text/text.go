@@ -8,6 +8,7 @@ import (
 
 // Decode reads UTF-8, or what a byte order mark announces, as Windows PowerShell's ">" writes one.
 func Decode(contents []byte) string {
-	decoded, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), contents) // These decoders replace what they cannot read.
+	// These decoders replace what they cannot read.
+	decoded, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), contents)
 	return string(decoded)
 }

@@ -125,7 +125,8 @@ func (p ExactProblem) loss(x []*big.Rat) *big.Rat {
 	total := new(big.Rat)
 	for j, a := range p.Curvature {
 		offset := sub(x[j], p.Center[j])
-		if total.Add(total, mul(a, mul(offset, offset))); digits(total) > 2*MaxDigits {
+		total.Add(total, mul(a, mul(offset, offset)))
+		if digits(total) > 2*MaxDigits {
 			break // the caller refuses it, and each further term would cost more than the last
 		}
 	}

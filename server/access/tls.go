@@ -33,7 +33,8 @@ func LoadCertificates(files TLSFiles, logger *slog.Logger) (c *Certificates, err
 		return nil, errors.New("TLS needs both a certificate (--tls-cert) and its key (--tls-key)")
 	}
 	c = &Certificates{files: files, logger: logger, loaded: files.version()}
-	if c.config, err = files.load(); err != nil {
+	c.config, err = files.load()
+	if err != nil {
 		return nil, err
 	}
 	return c, nil

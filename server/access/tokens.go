@@ -162,7 +162,8 @@ func parseEntry(fields []string) (e entry, err error) {
 		return e, fmt.Errorf("expected NAME ROLE SESSIONS HASH with spaces between, but found %d fields; "+
 			"`optstate token create` writes such a line", len(fields))
 	}
-	if e.Role, err = ParseRole(fields[1]); err != nil {
+	e.Role, err = ParseRole(fields[1])
+	if err != nil {
 		return e, err
 	}
 	prefix, isPattern := strings.CutSuffix(fields[2], "*")

@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// maxSettling is ample time for every node to find that etcd is back, and to claim its sessions again.
-const maxSettling = 3 * time.Second
+// maxReclaimTime is ample time for every node to find that etcd is back, and to claim its sessions again.
+const maxReclaimTime = 3 * time.Second
 
 // contact knows whether a node can count on its lease. While it cannot, the node is apart.
 type contact struct {
@@ -34,8 +34,8 @@ func (c *contact) renewed(asked time.Time) {
 		c.regained = asked
 	}
 	// After an outage every lease may have ended. Who is gone shows only once the others have had time to return.
-	settled := asked.Sub(c.regained) >= min(c.config.Lease/2, maxSettling)
-	if settled && c.remembered.Swap(nil) != nil {
+	allHaveReclaimed := asked.Sub(c.regained) >= min(c.config.Lease/2, maxReclaimTime)
+	if allHaveReclaimed && c.remembered.Swap(nil) != nil {
 		c.config.Logger.Info("in touch with etcd again")
 	}
 }

@@ -85,10 +85,14 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 	}
 	client, err := etcd.New(etcd.Config{
 		Endpoints: config.Endpoints, TLS: config.TLS, Username: config.Username, Password: config.Password,
-		DialTimeout: config.Lease, DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: requestTimeout, Logger: zap.NewNop(),
+		DialTimeout: config.Lease, DialKeepAliveTime: 10 * time.Second,
+		DialKeepAliveTimeout: requestTimeout, Logger: zap.NewNop(),
 		// gRPC's own backoff grows to two minutes, long after etcd is back.
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff: backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.5, Jitter: 0.2, MaxDelay: time.Second}, MinConnectTimeout: requestTimeout,
+			Backoff: backoff.Config{
+				BaseDelay: 100 * time.Millisecond, Multiplier: 1.5, Jitter: 0.2, MaxDelay: time.Second,
+			},
+			MinConnectTimeout: requestTimeout,
 		})},
 	})
 	if err != nil {
@@ -97,12 +101,12 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 	n := newNode(config, client)
 	var living context.Context
 	living, n.stop = context.WithCancel(context.WithoutCancel(ctx))
-	patience, cancel := context.WithTimeout(ctx, config.Lease+requestTimeout)
+	trying, cancel := context.WithTimeout(ctx, config.Lease+requestTimeout)
 	defer cancel()
 	if config.Bound {
 		n.evict(member{address: config.Address})
 	}
-	first, err := n.register(living, patience)
+	first, err := n.register(living, trying)
 	if err != nil {
 		n.stop()
 		return nil, errors.Join(config.joinError(err), client.Close())
@@ -128,8 +132,8 @@ func (c Config) joinError(err error) error {
 	return fmt.Errorf("cannot join the fleet through etcd at %s: %w", strings.Join(c.Endpoints, ","), err)
 }
 
-// register begins a term that lasts no longer than living. It tries until patience ends.
-func (n *Node) register(living, patience context.Context) (*term, error) {
+// register begins a term that lasts no longer than living. It gives up when trying ends.
+func (n *Node) register(living, trying context.Context) (*term, error) {
 	for {
 		t, err := n.beginTerm(living)
 		if err == nil {
@@ -137,7 +141,7 @@ func (n *Node) register(living, patience context.Context) (*term, error) {
 			return t, nil
 		}
 		select {
-		case <-patience.Done():
+		case <-trying.Done():
 			return nil, err
 		case <-time.After(rejoinPause):
 		}

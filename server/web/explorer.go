@@ -100,7 +100,8 @@ func traceRule(rule string, exact quadratic.ExactProblem) (run tracedRun, err er
 	}
 	exact.Steps = problem.Steps
 	run.Frames, run.Command = floatFrames(problem, solved.History), command(exact)
-	if run.Exact, err = exactFrames(exact); err != nil {
+	run.Exact, err = exactFrames(exact)
+	if err != nil {
 		return run, err
 	}
 	run.Stability, err = judge(problem)
@@ -133,7 +134,8 @@ func exactFrames(p quadratic.ExactProblem) ([]frame[[]*big.Rat], error) {
 	frames := make([]frame[[]*big.Rat], len(solved.History))
 	for k, row := range solved.History {
 		f := frame[[]*big.Rat]{
-			X: row.X, V: row.V, Loss: []*big.Rat{row.F}, Probe: row.Probe, Gradient: row.G, Displacement: row.Displacement,
+			X: row.X, V: row.V, Loss: []*big.Rat{row.F}, Probe: row.Probe,
+			Gradient: row.G, Displacement: row.Displacement,
 		}
 		for j, g := range row.G {
 			term := new(big.Rat).Mul(p.LR, g)
@@ -169,12 +171,15 @@ func judge(p quadratic.Problem) ([]stability, error) {
 // command is built from the parsed numbers, so nothing that a link's author typed reaches a shell.
 func command(p quadratic.ExactProblem) string {
 	vector := func(v []*big.Rat) string { return v[0].RatString() + "," + v[1].RatString() }
-	words := []string{fmt.Sprintf("optstate trace --rule %s --start %s --center %s --curvature %s --lr %s --momentum %s --steps %d",
-		p.Rule, vector(p.Start), vector(p.Center), vector(p.Curvature), p.LR.RatString(), p.Momentum.RatString(), p.Steps)}
+	words := []string{fmt.Sprintf(
+		"optstate trace --rule %s --start %s --center %s --curvature %s --lr %s --momentum %s --steps %d",
+		p.Rule, vector(p.Start), vector(p.Center), vector(p.Curvature),
+		p.LR.RatString(), p.Momentum.RatString(), p.Steps)}
 	if p.Velocity[0].Sign() != 0 || p.Velocity[1].Sign() != 0 {
 		words = append(words, "--velocity", vector(p.Velocity))
 	}
-	if p.NoGuard = false; p.Validate() != nil {
+	p.NoGuard = false
+	if p.Validate() != nil {
 		words = append(words, "--no-guard")
 	}
 	return strings.Join(append(words, "--exact"), " ")

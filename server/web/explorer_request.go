@@ -22,7 +22,9 @@ const (
 // descent names the momentum rule with β = 0, to compare the others with.
 const descent = "descent"
 
-var explorerRules = []string{string(optimizer.Momentum), string(optimizer.HeavyBall), string(optimizer.Nesterov), descent}
+var explorerRules = []string{
+	string(optimizer.Momentum), string(optimizer.HeavyBall), string(optimizer.Nesterov), descent,
+}
 
 // parseTraceRequest returns the rules to run, and the problem for them. A vector is a key given twice.
 func parseTraceRequest(query url.Values) (rules []string, problem quadratic.ExactProblem, err error) {
@@ -32,11 +34,14 @@ func parseTraceRequest(query url.Values) (rules []string, problem quadratic.Exac
 	}
 	for i, rule := range rules {
 		if !slices.Contains(explorerRules, rule) || slices.Contains(rules[:i], rule) {
-			return nil, problem, invalid("rule is %.32q, but must be one of %s, each at most once", rule, strings.Join(explorerRules, ", "))
+			return nil, problem, invalid("rule is %.32q, but must be one of %s, each at most once",
+				rule, strings.Join(explorerRules, ", "))
 		}
 	}
-	if problem.Steps, err = strconv.Atoi(strings.TrimSpace(query.Get("steps"))); err != nil || problem.Steps < 1 || problem.Steps > maxTraceSteps {
-		return nil, problem, invalid("steps is %.32q, but must be a whole number from 1 to %d", query.Get("steps"), maxTraceSteps)
+	problem.Steps, err = strconv.Atoi(strings.TrimSpace(query.Get("steps")))
+	if err != nil || problem.Steps < 1 || problem.Steps > maxTraceSteps {
+		return nil, problem, invalid("steps is %.32q, but must be a whole number from 1 to %d",
+			query.Get("steps"), maxTraceSteps)
 	}
 	var lr, momentum []*big.Rat
 	for _, input := range []struct {
@@ -45,9 +50,11 @@ func parseTraceRequest(query url.Values) (rules []string, problem quadratic.Exac
 		into  *[]*big.Rat
 	}{
 		{"lr", 1, &lr}, {"momentum", 1, &momentum},
-		{"start", 2, &problem.Start}, {"velocity", 2, &problem.Velocity}, {"curvature", 2, &problem.Curvature}, {"center", 2, &problem.Center},
+		{"start", 2, &problem.Start}, {"velocity", 2, &problem.Velocity},
+		{"curvature", 2, &problem.Curvature}, {"center", 2, &problem.Center},
 	} {
-		if *input.into, err = parseInput(input.name, query[input.name], input.count); err != nil {
+		*input.into, err = parseInput(input.name, query[input.name], input.count)
+		if err != nil {
 			return nil, problem, err
 		}
 	}
@@ -70,7 +77,8 @@ func parseInput(name string, texts []string, count int) ([]*big.Rat, error) {
 			label = fmt.Sprintf("%s[%d]", name, i)
 		}
 		var err error
-		if values[i], err = quadratic.ParseNumber(text); err != nil {
+		values[i], err = quadratic.ParseNumber(text)
+		if err != nil {
 			return nil, invalid("%s: %v", label, err)
 		}
 		if bits(values[i]) > maxInputBits {
@@ -93,6 +101,7 @@ func rounded(p quadratic.ExactProblem) quadratic.Problem {
 	}
 	return quadratic.Problem{
 		Rule: p.Rule, Start: nearest(p.Start...), Center: nearest(p.Center...), Curvature: nearest(p.Curvature...),
-		Velocity: nearest(p.Velocity...), LR: nearest(p.LR)[0], Momentum: nearest(p.Momentum)[0], Steps: p.Steps, NoGuard: p.NoGuard,
+		Velocity: nearest(p.Velocity...), LR: nearest(p.LR)[0], Momentum: nearest(p.Momentum)[0],
+		Steps: p.Steps, NoGuard: p.NoGuard,
 	}
 }

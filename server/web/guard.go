@@ -14,8 +14,9 @@ import (
 )
 
 var securityHeaders = map[string]string{
-	"Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
-		"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+	"Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; " +
+		"connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; " +
+		"require-trusted-types-for 'script'; trusted-types 'none'",
 	"Cross-Origin-Resource-Policy": "same-origin",
 	"Referrer-Policy":              "no-referrer",
 	"X-Content-Type-Options":       "nosniff",
@@ -36,7 +37,8 @@ func (p *page) guard(next http.Handler) http.Handler {
 		}
 		host := withoutPort(r.Host)
 		if _, err := netip.ParseAddr(host); err != nil && known.VerifyHostname(host) != nil {
-			http.Error(w, fmt.Sprintf("This server does not know itself as %.255q. Use its IP address, or add the name to its HTTP hosts.", host),
+			http.Error(w, fmt.Sprintf("This server does not know itself as %.255q. Use its IP address, "+
+				"or add the name to its HTTP hosts.", host),
 				http.StatusMisdirectedRequest)
 			return
 		}

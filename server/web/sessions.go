@@ -38,7 +38,9 @@ type sessionPage struct {
 
 // listSessions returns a page of the list, which loads no session.
 func (p *page) listSessions(r *http.Request) (any, error) {
-	listed, err := p.Client.ListSessions(r.Context(), &pb.ListSessionsRequest{PageToken: sendable(r.URL.Query().Get("page"))})
+	listed, err := p.Client.ListSessions(r.Context(), &pb.ListSessionsRequest{
+		PageToken: sendable(r.URL.Query().Get("page")),
+	})
 	if err != nil {
 		return nil, err
 	}

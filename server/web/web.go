@@ -52,7 +52,9 @@ func New(config Config) http.Handler {
 // routes lists every route. Only the page's own files need no token, since they hold the sign-in form.
 func (p *page) routes() map[string]http.HandlerFunc {
 	return map[string]http.HandlerFunc{
-		"/{$}":                         func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, assets, "assets/index.html") },
+		"/{$}": func(w http.ResponseWriter, r *http.Request) {
+			http.ServeFileFS(w, r, assets, "assets/index.html")
+		},
 		"/assets/":                     http.FileServerFS(assets).ServeHTTP,
 		"/api/sessions":                p.api(p.listSessions),
 		"/api/sessions/{name}":         p.api(p.getSession),

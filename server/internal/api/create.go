@@ -49,7 +49,8 @@ func (s *Service) create(ctx context.Context, c creation) (described *pb.Session
 	defer release()
 	entry, err := s.sessions.Acquire(ctx, c.name)
 	if fault.Has(err, pb.Reason_REASON_SESSION_NOT_FOUND) {
-		if entry, err = s.createNew(ctx, c); err == nil {
+		entry, err = s.createNew(ctx, c)
+		if err == nil {
 			defer entry.Release()
 			described, err = describe(ctx, entry)
 			return described, false, err
@@ -77,8 +78,9 @@ func (s *Service) create(ctx context.Context, c creation) (described *pb.Session
 
 func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.Entry, err error) {
 	if key := access.KeyOf(ctx); key != nil && key.Role == access.Contributor {
-		return nil, fault.New(pb.Reason_REASON_FORBIDDEN, "there is no session %q, and token %q has the role contributor, "+
-			"which may not create one; start it first with a token of the role worker", c.name, key.Name)
+		return nil, fault.New(pb.Reason_REASON_FORBIDDEN,
+			"there is no session %q, and token %q has the role contributor, "+
+				"which may not create one; start it first with a token of the role worker", c.name, key.Name)
 	}
 	if c.store != nil {
 		return c.store()
@@ -94,7 +96,8 @@ func (s *Service) createNew(ctx context.Context, c creation) (entry *registry.En
 		return nil, err
 	}
 	defer seed.State.Release()
-	if seed.Request, err = c.request(); err != nil {
+	seed.Request, err = c.request()
+	if err != nil {
 		return nil, err
 	}
 	return s.sessions.Create(ctx, c.name, seed, memory)
@@ -148,7 +151,8 @@ func resume(ctx context.Context, run *committer.Session, in *stateStream[*pb.Cre
 		return err
 	}
 	defer wanted.Abort()
-	if err := run.CheckResume(ctx, wanted.Next()); !fault.Has(err, pb.Reason_REASON_RESUME_MISMATCH) || !in.first.GetOverride() {
+	err = run.CheckResume(ctx, wanted.Next())
+	if !fault.Has(err, pb.Reason_REASON_RESUME_MISMATCH) || !in.first.GetOverride() {
 		return err
 	}
 	if in.ended {
@@ -234,7 +238,8 @@ func (r *importReader) Read(p []byte) (int, error) {
 		}
 		r.message.Release()
 		r.message.Message = &pb.ImportRequest{}
-		if r.err = r.stream.RecvMsg(&r.message); r.err == nil {
+		r.err = r.stream.RecvMsg(&r.message)
+		if r.err == nil {
 			r.data = r.message.Message.GetData()
 		}
 	}

@@ -23,13 +23,15 @@ import (
 )
 
 const (
-	// listingPatience keeps a node that hangs from holding up the others' listings.
-	listingPatience = 2 * time.Second
-	forwardPatience = 30 * time.Second
-	peerCalls       = 32
+	// listingTimeout keeps a node that hangs from holding up the others' listings.
+	listingTimeout = 2 * time.Second
+	forwardTimeout = 30 * time.Second
+	peerCalls      = 32
 )
 
-func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRequest) (response *pb.LocateSessionResponse, err error) {
+func (s *Service) LocateSession(
+	ctx context.Context, request *pb.LocateSessionRequest,
+) (response *pb.LocateSessionResponse, err error) {
 	response, fleet := &pb.LocateSessionResponse{}, s.sessions.Placement
 	if fleet == nil {
 		return response, nil
@@ -42,7 +44,8 @@ func (s *Service) LocateSession(ctx context.Context, request *pb.LocateSessionRe
 		if err := fault.CheckName("session", name); err != nil {
 			return nil, err
 		}
-		if response.Node, err = fleet.Locate(ctx, name); err != nil {
+		response.Node, err = fleet.Locate(ctx, name)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -80,7 +83,9 @@ func NewPeers(fleet placement.Placement, config *tls.Config) *Peers {
 	return p
 }
 
-func (p *Peers) invoke(ctx context.Context, node, method string, request, response any, options ...grpc.CallOption) (err error) {
+func (p *Peers) invoke(
+	ctx context.Context, node, method string, request, response any, options ...grpc.CallOption,
+) (err error) {
 	p.mu.Lock()
 	conn := p.conns[node]
 	if conn == nil {
@@ -107,7 +112,10 @@ func (p *Peers) Close() {
 }
 
 // Forward is an interceptor that makes a call at the node that owns its session.
-func (p *Peers) Forward(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func (p *Peers) Forward(
+	ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker,
+	options ...grpc.CallOption,
+) error {
 	named, isNamed := request.(interface{ GetSession() string })
 	if p.fleet == nil || !isNamed {
 		return invoke(ctx, method, request, response, conn, options...)
@@ -116,7 +124,7 @@ func (p *Peers) Forward(ctx context.Context, method string, request, response an
 		if node == "" || node == p.fleet.Address() {
 			return invoke(ctx, method, request, response, conn, options...)
 		}
-		ctx, cancel := context.WithTimeout(ctx, forwardPatience)
+		ctx, cancel := context.WithTimeout(ctx, forwardTimeout)
 		defer cancel()
 		return p.invoke(ctx, node, method, request, response, options...)
 	}
@@ -130,8 +138,10 @@ func (p *Peers) Forward(ctx context.Context, method string, request, response an
 // completeListing asks for the sessions that only their owners can describe. If one does not answer, its
 // session keeps just a name and a node.
 func (p *Peers) completeListing(ctx context.Context, sessions []*pb.Session) {
-	ctx = metadata.NewOutgoingContext(ctx, metadata.MD{"authorization": metadata.ValueFromIncomingContext(ctx, "authorization")})
-	ctx, cancel := context.WithTimeout(ctx, listingPatience)
+	ctx = metadata.NewOutgoingContext(ctx, metadata.MD{
+		"authorization": metadata.ValueFromIncomingContext(ctx, "authorization"),
+	})
+	ctx, cancel := context.WithTimeout(ctx, listingTimeout)
 	defer cancel()
 	var calls errgroup.Group
 	calls.SetLimit(peerCalls)
@@ -142,7 +152,8 @@ func (p *Peers) completeListing(ctx context.Context, sessions []*pb.Session) {
 		calls.Go(func() error {
 			response := &pb.GetSessionResponse{}
 			if p.invoke(ctx, listed.GetNode(), pb.OptimizerService_GetSession_FullMethodName,
-				&pb.GetSessionRequest{Session: listed.GetName()}, response, grpc.MaxCallRecvMsgSize(math.MaxInt32)) == nil {
+				&pb.GetSessionRequest{Session: listed.GetName()}, response,
+				grpc.MaxCallRecvMsgSize(math.MaxInt32)) == nil {
 				found := response.GetSession()
 				found.Groups, found.Tensors, found.Kept, found.Checkpoints, found.Round = nil, nil, nil, nil, nil
 				found.TimelineCause, found.StoredBytes, sessions[i] = "", 0, found

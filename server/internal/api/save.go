@@ -82,7 +82,9 @@ func beginSave(ctx context.Context, run *committer.Session, header *pb.SaveHeade
 	return run.Pool().Shelf.NewWriter(current.State.Values)
 }
 
-func receiveSave(ctx context.Context, run *committer.Session, in *saveio.Saves, header *pb.SaveHeader) (*pb.Saved, error) {
+func receiveSave(
+	ctx context.Context, run *committer.Session, in *saveio.Saves, header *pb.SaveHeader,
+) (*pb.Saved, error) {
 	writer, err := beginSave(ctx, run, header)
 	if err != nil {
 		return nil, err
@@ -110,7 +112,9 @@ func receiveSave(ctx context.Context, run *committer.Session, in *saveio.Saves, 
 }
 
 // assembleSave returns the state that a stream's own tensors and the contributions make together.
-func assembleSave(pool *state.Pool, writer *parts.Writer, header *pb.SaveHeader, commit *pb.SaveCommit) (*state.State, error) {
+func assembleSave(
+	pool *state.Pool, writer *parts.Writer, header *pb.SaveHeader, commit *pb.SaveCommit,
+) (*state.State, error) {
 	own, err := writer.Finish()
 	if err != nil {
 		return nil, err
@@ -124,7 +128,9 @@ func assembleSave(pool *state.Pool, writer *parts.Writer, header *pb.SaveHeader,
 }
 
 // requestOfSave identifies a save by what it commits, however that travelled.
-func requestOfSave(header *pb.SaveHeader, content string, series *ledger.Series, commit *pb.SaveCommit) *ledger.Request {
+func requestOfSave(
+	header *pb.SaveHeader, content string, series *ledger.Series, commit *pb.SaveCommit,
+) *ledger.Request {
 	var fingerprint stepio.Fingerprint
 	messages := []proto.Message{
 		&pb.SaveHeader{After: header.GetAfter(), Step: header.GetStep(), Previous: content},
@@ -177,7 +183,9 @@ func (s *Service) Load(call pb.OptimizerService_LoadServer) error {
 		if first.GetAt() != nil {
 			return fault.Invalid("a ticket names its own state; leave out either the ticket or the point")
 		}
-		return s.underTicket(ctx, first, func(t *ticketed) error { return saveio.ServeLoad(call, first, t.state, t.position) })
+		return s.underTicket(ctx, first, func(t *ticketed) error {
+			return saveio.ServeLoad(call, first, t.state, t.position)
+		})
 	}
 	return s.reading(ctx, first, first.GetAt(), func(kept found) error {
 		if !kept.State.IsSaved() {

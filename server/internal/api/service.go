@@ -20,6 +20,8 @@ type Service struct {
 
 // New serves the sessions of a registry. Stopping is closed when the server begins to stop, and stepped is told of
 // each step that succeeds.
-func New(sessions *registry.Registry, peers *Peers, stopping <-chan struct{}, stepped func(*pb.StepHeader, time.Time)) *Service {
+func New(
+	sessions *registry.Registry, peers *Peers, stopping <-chan struct{}, stepped func(*pb.StepHeader, time.Time),
+) *Service {
 	return &Service{sessions: sessions, peers: peers, stopping: stopping, stepped: stepped}
 }

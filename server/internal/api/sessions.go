@@ -12,7 +12,9 @@ import (
 const maxPageSize = 1000
 
 // with runs use on the session that a request names.
-func with[T any](ctx context.Context, s *Service, request interface{ GetSession() string }, use func(*registry.Entry) (T, error)) (T, error) {
+func with[T any](
+	ctx context.Context, s *Service, request interface{ GetSession() string }, use func(*registry.Entry) (T, error),
+) (T, error) {
 	entry, err := s.sessions.Acquire(ctx, request.GetSession())
 	if err != nil {
 		var nothing T
@@ -40,7 +42,9 @@ func describeChanged(ctx context.Context, entry *registry.Entry, err error) (*pb
 }
 
 func (s *Service) GetSession(ctx context.Context, request *pb.GetSessionRequest) (*pb.GetSessionResponse, error) {
-	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) { return describe(ctx, entry) })
+	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) {
+		return describe(ctx, entry)
+	})
 	return &pb.GetSessionResponse{Session: described}, err
 }
 
@@ -51,13 +55,17 @@ func (s *Service) ListSessions(ctx context.Context, request *pb.ListSessionsRequ
 	return &pb.ListSessionsResponse{Sessions: sessions, NextPageToken: next}, err
 }
 
-func (s *Service) UpdateSession(ctx context.Context, request *pb.UpdateSessionRequest) (*pb.UpdateSessionResponse, error) {
+func (s *Service) UpdateSession(
+	ctx context.Context, request *pb.UpdateSessionRequest,
+) (*pb.UpdateSessionResponse, error) {
 	described, err := with(ctx, s, request, func(entry *registry.Entry) (*pb.Session, error) {
 		return describeChanged(ctx, entry, entry.Run.Update(ctx, stepio.RequestOf(request), request))
 	})
 	return &pb.UpdateSessionResponse{Session: described}, err
 }
 
-func (s *Service) DeleteSession(ctx context.Context, request *pb.DeleteSessionRequest) (*pb.DeleteSessionResponse, error) {
+func (s *Service) DeleteSession(
+	ctx context.Context, request *pb.DeleteSessionRequest,
+) (*pb.DeleteSessionResponse, error) {
 	return &pb.DeleteSessionResponse{}, s.sessions.Delete(ctx, request.GetSession(), request.GetSessionId())
 }

@@ -55,7 +55,8 @@ func (in *stateStream[M]) consume(attempt *state.Attempt) error {
 	defer in.message.Release()
 	for !in.ended {
 		for _, chunk := range in.chunks {
-			if in.print.AddChunk(chunk); attempt == nil {
+			in.print.AddChunk(chunk)
+			if attempt == nil {
 				continue
 			}
 			if err := attempt.Decode(chunk, attempt.Apply); err != nil {
@@ -70,11 +71,13 @@ func (in *stateStream[M]) consume(attempt *state.Attempt) error {
 			return err
 		}
 		more := in.message.Message.GetState()
-		if in.chunks = more.GetChunks(); more.GetRule() != "" || len(more.GetTensors())+len(more.GetGroups())+len(more.GetExtra()) > 0 {
+		in.chunks = more.GetChunks()
+		if more.GetRule() != "" || len(more.GetTensors())+len(more.GetGroups())+len(more.GetExtra()) > 0 {
 			return fault.Invalid("only the first message of a state may hold more than chunks and worker_extra")
 		}
 		if extra := more.GetWorkerExtra(); len(extra) > 0 {
-			if in.print.AddMessage(&pb.State{WorkerExtra: extra}); attempt == nil {
+			in.print.AddMessage(&pb.State{WorkerExtra: extra})
+			if attempt == nil {
 				continue
 			}
 			if err := attempt.AddWorkerExtra(extra); err != nil {

@@ -74,7 +74,8 @@ func (v *Values) findExtents() *extents {
 	var last *extent
 	for _, id := range blocks {
 		part, bytes := v.place(id)
-		if last == nil || part != last.part || bytes.start > last.bytes.end+maxGap || bytes.end > last.bytes.start+blockBytes {
+		if last == nil || part != last.part || bytes.start > last.bytes.end+maxGap ||
+			bytes.end > last.bytes.start+blockBytes {
 			last = &extent{part: part, bytes: bytes}
 			found.list = append(found.list, last)
 		}
@@ -229,7 +230,8 @@ func (a *Audit) Check(v *Values) ([]*store.DamageError, error) {
 		}
 		for _, id := range e.blocks {
 			damage := a.results[locate(id)]
-			if damage != nil && !slices.ContainsFunc(found, func(d *store.DamageError) bool { return d.File == damage.File }) {
+			sameFile := func(d *store.DamageError) bool { return d.File == damage.File }
+			if damage != nil && !slices.ContainsFunc(found, sameFile) {
 				found = append(found, damage)
 			}
 		}

@@ -72,7 +72,8 @@ func boxBytes(name string, dtype pb.DType, shape []uint64, box *pb.Box) (int64, 
 }
 
 func isWhole(box *pb.Box, shape []uint64) bool {
-	return box == nil || slices.Equal(box.GetSizes(), shape) && slices.Equal(box.GetOffsets(), make([]uint64, len(shape)))
+	return box == nil || slices.Equal(box.GetSizes(), shape) &&
+		slices.Equal(box.GetOffsets(), make([]uint64, len(shape)))
 }
 
 func shardBytes(shard *Shard) (int64, error) {
@@ -135,13 +136,15 @@ func checkCover(shards []*Shard, sizes []int64) error {
 	for i, shard := range shards {
 		if shard.GetDtype() != first.GetDtype() || !slices.Equal(shard.GetShape(), first.GetShape()) {
 			return fault.Invalid("tensor %.600q is given as %s of shape %v, and as %s of shape %v", name,
-				tensor.TypeName(first.GetDtype()), first.GetShape(), tensor.TypeName(shard.GetDtype()), shard.GetShape())
+				tensor.TypeName(first.GetDtype()), first.GetShape(),
+				tensor.TypeName(shard.GetDtype()), shard.GetShape())
 		}
 		if sizes[i] == 0 {
 			continue
 		}
 		if len(shards) > 1 && overlapsAny(shard, shards[i+1:]) {
-			return fault.Invalid("tensor %.600q, or a part of it, is given twice; a tied or replicated weight is saved once", name)
+			return fault.Invalid("tensor %.600q, or a part of it, is given twice; "+
+				"a tied or replicated weight is saved once", name)
 		}
 		covered += sizes[i]
 	}

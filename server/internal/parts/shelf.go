@@ -196,8 +196,8 @@ func (s *Shelf) Collect(ask func() (Kept, bool)) error {
 	for _, object := range list {
 		pack := packOf(object.Name)
 		kind, seq := parsePack(pack)
-		settled := kind == ownKind && seq <= kept.Seq || kind != "" && seq < kept.StateSeq
-		if settled && pins[pack] == 0 && !kept.Packs[pack] {
+		isDecided := kind == ownKind && seq <= kept.Seq || kind != "" && seq < kept.StateSeq
+		if isDecided && pins[pack] == 0 && !kept.Packs[pack] {
 			needless = append(needless, object.Name)
 		}
 	}

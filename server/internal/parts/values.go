@@ -47,7 +47,9 @@ type Tensor struct {
 // Open checks a manifest, and pins its parts.
 func (s *Shelf) Open(manifest *Manifest) (*Values, error) {
 	shards := manifest.GetShards()
-	v := &Values{Manifest: manifest, shelf: s, sizes: make([]int64, len(shards)), byName: make(map[string]int, len(shards))}
+	v := &Values{
+		Manifest: manifest, shelf: s, sizes: make([]int64, len(shards)), byName: make(map[string]int, len(shards)),
+	}
 	blocks := 0
 	for i, shard := range shards {
 		bytes, err := shardBytes(shard)
@@ -88,7 +90,8 @@ func (s *Shelf) Open(manifest *Manifest) (*Values, error) {
 }
 
 func tooManyBlocks() error {
-	return fault.Limit("the state has more than %d blocks, where a block is a tensor or shard, or 4 MiB of one", maxBlocks)
+	return fault.Limit("the state has more than %d blocks, where a block is a tensor or shard, or 4 MiB of one",
+		maxBlocks)
 }
 
 // Retain keeps the values readable until one more Release.

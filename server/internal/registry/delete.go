@@ -24,7 +24,8 @@ func (g *Registry) Delete(ctx context.Context, name, id string) error {
 	}
 	g.whileReserved(e, func() bool {
 		if e.Run != nil {
-			switch err = e.Run.Confirm(); {
+			err = e.Run.Confirm()
+			switch {
 			case errors.Is(err, store.ErrConflict):
 				g.unload(e)
 			case err != nil:
@@ -60,7 +61,8 @@ func (g *Registry) deleteUnopened(name, id string) error {
 		return g.Store.Delete(name)
 	}
 	another := isAnother(run, id)
-	if _ = run.Discard(nil); another { // It was only read.
+	_ = run.Discard(nil) // It was only read.
+	if another {
 		return store.ErrNotFound
 	}
 	return run.Delete()

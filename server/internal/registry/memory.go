@@ -43,7 +43,7 @@ func (g *Registry) NewMemory() *Memory {
 	m := &Memory{registry: g, since: time.Now()}
 	m.Pool = &state.Pool{
 		Admit: m.admit,
-		AdmitBeside: func(use state.Use, bytes int64) error {
+		AdmitOverhead: func(use state.Use, bytes int64) error {
 			return m.grow(&m.beside[use], bytes-sessionOverhead/8)
 		},
 		MaxTensors:    g.MaxTensors,

@@ -31,7 +31,9 @@ type read struct {
 }
 
 // ServeLoad describes a state, and answers a stream's first request and those after it.
-func ServeLoad(stream pb.OptimizerService_LoadServer, request *pb.LoadRequest, held *state.State, at *pb.Position) error {
+func ServeLoad(
+	stream pb.OptimizerService_LoadServer, request *pb.LoadRequest, held *state.State, at *pb.Position,
+) error {
 	l := &load{stream: stream, values: held.Values}
 	defer l.memory.close()
 	guard := limit.GuardOf(stream.Context())

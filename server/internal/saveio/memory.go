@@ -35,7 +35,8 @@ func (m *clientMemory) close() {
 func (m *clientMemory) holding(tensor string, offset uint64, bytes int64) (*shm.Region, error) {
 	region := m.loan.Region()
 	if region == nil {
-		return nil, fault.Invalid("tensor %.600q is said to be in shared memory, but this stream was handed none", tensor)
+		return nil, fault.Invalid("tensor %.600q is said to be in shared memory, but this stream was handed none",
+			tensor)
 	}
 	if !region.Holds(offset, bytes) {
 		return nil, fault.Invalid("the %d bytes of tensor %.600q at offset %d do not fit the %d of shared memory",

@@ -51,7 +51,8 @@ func (s *Saves) Next() (*pb.SaveHeader, error) {
 		case !message.GetShare() && message.GetHeader() != nil:
 			return message.GetHeader(), nil
 		case !proto.Equal(message, &pb.SaveRequest{Share: true}):
-			return nil, fault.Invalid("a save begins with a header, and shared memory is offered in a message of its own")
+			return nil, fault.Invalid("a save begins with a header, " +
+				"and shared memory is offered in a message of its own")
 		}
 		socket := s.memory.ask(s.stream.Context(), false)
 		if err := s.stream.SendMsg(&pb.SaveResponse{Answer: &pb.SaveResponse_Socket{Socket: socket}}); err != nil {
@@ -174,7 +175,8 @@ func (r *reception) declare(t *pb.SavedTensor) (*parts.Incoming, error) {
 func (r *reception) takeData(data []byte) error {
 	for len(data) > 0 {
 		if len(r.awaited) == 0 {
-			return fault.Invalid("%d bytes were sent beyond those of the tensors that the server is waiting for", len(data))
+			return fault.Invalid("%d bytes were sent beyond those of the tensors that the server is waiting for",
+				len(data))
 		}
 		in := r.awaited[0]
 		n := min(int64(len(data)), in.Missing)

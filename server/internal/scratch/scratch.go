@@ -56,7 +56,8 @@ func (s *Space) Reserve(size int64) (*Buffer, error) {
 			return s.onDisk(size)
 		}
 		var err error
-		if memory, err = offheap.Allocate(size); err != nil {
+		memory, err = offheap.Allocate(size)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -133,7 +134,8 @@ func (b *Buffer) Close() error {
 		s.free.Put(b.memory)
 		return nil
 	}
-	if b.file.buffers--; b.file.buffers > 0 {
+	b.file.buffers--
+	if b.file.buffers > 0 {
 		return nil
 	}
 	if s.file == b.file {

@@ -22,8 +22,8 @@ type Spilled interface {
 type Pool struct {
 	// Admit may refuse to let a state grow to a size, before anything is allocated for it.
 	Admit func(stateBytes int64) error
-	// AdmitBeside, if set, may refuse memory that the session holds beside its tensors.
-	AdmitBeside func(use Use, bytes int64) error
+	// AdmitOverhead, if set, may refuse memory that the session holds beside its tensors.
+	AdmitOverhead func(use Use, bytes int64) error
 	// MaxTensors, if set, bounds the tensors in a state.
 	MaxTensors int
 	// Shelf holds the values of saved states. For a session that is being created, NewShelf makes it when needed.
@@ -62,10 +62,10 @@ const (
 
 // Reserve asks for room for a use to grow to a size.
 func (p *Pool) Reserve(use Use, bytes int64) error {
-	if p.AdmitBeside == nil {
+	if p.AdmitOverhead == nil {
 		return nil
 	}
-	return p.AdmitBeside(use, bytes)
+	return p.AdmitOverhead(use, bytes)
 }
 
 const (

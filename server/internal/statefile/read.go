@@ -93,7 +93,8 @@ func Import(r io.Reader, pool *state.Pool, changes *pb.Changes, buffers []string
 
 func readExport(r io.Reader, header *safetensors.Header, pool *state.Pool) (*state.State, *storagev1.Origin, error) {
 	if _, isSnapshot := header.Metadata[ledgerKey]; isSnapshot {
-		return nil, nil, fault.Invalid("the file is a snapshot from a data directory, and cannot be checked by itself; export the session instead")
+		return nil, nil, fault.Invalid("the file is a snapshot from a data directory, " +
+			"and cannot be checked by itself; export the session instead")
 	}
 	description, origin := &pb.State{}, &storagev1.Origin{}
 	if err := cmp.Or(parse(header, stateKey, description), parse(header, originKey, origin)); err != nil {
@@ -104,7 +105,8 @@ func readExport(r io.Reader, header *safetensors.Header, pool *state.Pool) (*sta
 		return nil, nil, err
 	}
 	digest, err := state.Digest()
-	if err == nil && (digest != header.Metadata[digestKey] || checksum(header.Metadata, state) != header.Metadata[checksumKey]) {
+	if err == nil && (digest != header.Metadata[digestKey] ||
+		checksum(header.Metadata, state) != header.Metadata[checksumKey]) {
 		err = fault.Invalid("the file does not match its digest: it was damaged or edited after the export")
 	}
 	if err != nil {
@@ -137,16 +139,19 @@ func parse(header *safetensors.Header, key string, message proto.Message) error 
 
 func describeWeights(header *safetensors.Header, changes *pb.Changes, buffers []string) (*pb.State, error) {
 	switch {
-	case slices.ContainsFunc(header.Entries, func(e safetensors.Entry) bool { return strings.HasPrefix(e.Name, "optstate/") }):
-		return nil, fault.Invalid("the file is an export that has lost its metadata; export it again, or save its weights alone")
+	case slices.ContainsFunc(header.Entries, isOurs):
+		return nil, fault.Invalid("the file is an export that has lost its metadata; export it again, " +
+			"or save its weights alone")
 	case changes.GetRule() == string(state.NoRule):
 		return describePlainSave(header, changes)
 	case !changes.GetZeroVelocity() || changes.GetConvertVelocity():
-		return nil, fault.Invalid("the file holds weights and no optimizer state; to start from it, ask for zero velocity and name a rule")
+		return nil, fault.Invalid("the file holds weights and no optimizer state; to start from it, " +
+			"ask for zero velocity and name a rule")
 	case changes.GetRule() == "":
 		return nil, fault.Invalid("the file holds weights and names no rule; name one")
 	case len(changes.GetGroups()) > 1:
-		return nil, fault.Invalid("there are changes for %d groups, but a file of weights makes one", len(changes.GetGroups()))
+		return nil, fault.Invalid("there are changes for %d groups, but a file of weights makes one",
+			len(changes.GetGroups()))
 	}
 	group := &pb.Hyperparameters{}
 	for _, h := range append([]*pb.Hyperparameters{changes.GetHyperparameters()}, changes.GetGroups()...) {
@@ -154,7 +159,9 @@ func describeWeights(header *safetensors.Header, changes *pb.Changes, buffers []
 	}
 	description := &pb.State{Rule: changes.GetRule(), Groups: []*pb.Hyperparameters{group}}
 	for _, entry := range header.Entries {
-		description.Tensors = append(description.Tensors, &pb.Tensor{Name: entry.Name, Dtype: entry.DType, Shape: entry.Shape, Buffer: !tensor.IsFloat(entry.DType)})
+		description.Tensors = append(description.Tensors, &pb.Tensor{
+			Name: entry.Name, Dtype: entry.DType, Shape: entry.Shape, Buffer: !tensor.IsFloat(entry.DType),
+		})
 	}
 	for _, pattern := range buffers {
 		matcher, err := regexp.Compile("(?s)^" + strings.ReplaceAll(regexp.QuoteMeta(pattern), `\*`, ".*") + "$")
@@ -177,7 +184,9 @@ func describeWeights(header *safetensors.Header, changes *pb.Changes, buffers []
 }
 
 // load reads the bytes after the header into a state of the given description.
-func load(r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool, stored bool) (*state.State, error) {
+func load(
+	r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool, stored bool,
+) (*state.State, error) {
 	attempt, err := pool.Load(description, stored)
 	if err != nil {
 		return nil, err
@@ -228,21 +237,26 @@ func loadSlot(r io.Reader, entry safetensors.Entry, attempt *state.Attempt) erro
 			chunk.Tensor, chunk.Slot = name, slot
 		}
 	}
-	if index, ok := attempt.Next().Find(chunk.GetTensor()); ok && !slices.Equal(attempt.Next().Tensors[index].Shape, entry.Shape) {
+	index, ok := attempt.Next().Find(chunk.GetTensor())
+	if ok && !slices.Equal(attempt.Next().Tensors[index].Shape, entry.Shape) {
 		return fault.Invalid("%q has not the shape that the file's description gives", entry.Name)
 	}
 	buffer := bufpool.Get(int(min(entry.Bytes, state.PieceBytes)))
 	defer bufpool.Put(buffer)
 	for done := int64(0); ; {
-		chunk.Offset, chunk.Data = uint64(done)/uint64(tensor.Size(entry.DType)), (*buffer)[:min(entry.Bytes-done, state.PieceBytes)]
+		chunk.Offset = uint64(done) / uint64(tensor.Size(entry.DType))
+		chunk.Data = (*buffer)[:min(entry.Bytes-done, state.PieceBytes)]
 		if _, err := io.ReadFull(r, chunk.GetData()); err != nil {
 			return err
 		}
 		if err := attempt.Decode(chunk, attempt.Apply); err != nil {
 			return err
 		}
-		if done += int64(len(chunk.GetData())); done == entry.Bytes {
+		done += int64(len(chunk.GetData()))
+		if done == entry.Bytes {
 			return nil
 		}
 	}
 }
+
+func isOurs(entry safetensors.Entry) bool { return strings.HasPrefix(entry.Name, "optstate/") }

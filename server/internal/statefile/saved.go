@@ -27,7 +27,9 @@ func layOutManifest(held *state.State, metadata map[string]string) (*File, error
 	return file, file.encodeHeader(metadata)
 }
 
-func loadManifest(r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool) (*state.State, error) {
+func loadManifest(
+	r io.Reader, header *safetensors.Header, description *pb.State, pool *state.Pool,
+) (*state.State, error) {
 	contents := map[string][]byte{}
 	for _, entry := range header.Entries {
 		data, err := io.ReadAll(io.LimitReader(r, entry.Bytes)) // The size has not been checked for damage yet.
@@ -50,9 +52,13 @@ func describePlainSave(header *safetensors.Header, changes *pb.Changes) (*pb.Sta
 	}
 	all := &pb.Hyperparameters{}
 	proto.Merge(all, changes.GetHyperparameters())
-	description := &pb.State{Rule: changes.GetRule(), Groups: append([]*pb.Hyperparameters{all}, changes.GetGroups()...)}
+	description := &pb.State{
+		Rule: changes.GetRule(), Groups: append([]*pb.Hyperparameters{all}, changes.GetGroups()...),
+	}
 	for _, entry := range header.Entries {
-		description.Tensors = append(description.Tensors, &pb.Tensor{Name: entry.Name, Dtype: entry.DType, Shape: entry.Shape})
+		description.Tensors = append(description.Tensors, &pb.Tensor{
+			Name: entry.Name, Dtype: entry.DType, Shape: entry.Shape,
+		})
 	}
 	return description, nil
 }

@@ -96,7 +96,8 @@ func Export(state *state.State, origin *storagev1.Origin, rounds *pb.Rounds) (*F
 	if rounds == nil && !state.IsSaved() {
 		metadata[formatKey] = firstFormat
 	}
-	if metadata[digestKey], err = state.Digest(); err != nil {
+	metadata[digestKey], err = state.Digest()
+	if err != nil {
 		return nil, err
 	}
 	metadata[checksumKey] = checksum(metadata, state)
@@ -156,7 +157,9 @@ func layOut(held *state.State, metadata map[string]string) (*File, error) {
 		t := &held.Tensors[i]
 		for _, slot := range state.StoredSlots {
 			if t.Holds(slot) {
-				entry := safetensors.Entry{Name: entryName(t.Name, slot), DType: t.DType, Shape: t.Shape, Bytes: t.Bytes()}
+				entry := safetensors.Entry{
+					Name: entryName(t.Name, slot), DType: t.DType, Shape: t.Shape, Bytes: t.Bytes(),
+				}
 				file.parts = append(file.parts, part{Entry: entry, tensor: t, slot: slot})
 			}
 		}
@@ -168,7 +171,9 @@ func layOut(held *state.State, metadata map[string]string) (*File, error) {
 		file.addBytes(workerExtraPrefix+worker, held.WorkerExtra[worker])
 	}
 	// Wide types come first, so that every tensor is aligned for readers that map the file.
-	slices.SortStableFunc(file.parts, func(a, b part) int { return cmp.Compare(tensor.Size(b.DType), tensor.Size(a.DType)) })
+	slices.SortStableFunc(file.parts, func(a, b part) int {
+		return cmp.Compare(tensor.Size(b.DType), tensor.Size(a.DType))
+	})
 	return file, file.encodeHeader(metadata)
 }
 

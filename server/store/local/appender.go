@@ -45,7 +45,8 @@ func (a *appender) rest() error {
 		return nil
 	}
 	err := errors.Join(a.file.Sync(), a.file.Close())
-	if a.file = nil; err != nil {
+	a.file = nil
+	if err != nil {
 		a.segment = nil // One seal may be torn on disk, so the other must not be overwritten.
 	}
 	return err

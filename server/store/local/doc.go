@@ -17,7 +17,7 @@
 //	         data: the note), then zeros up to a block boundary
 //
 // A frame's chain is the XXH3-64 of the previous frame's chain (at first, the salt), its own first 8 bytes,
-// the XXH3-64 of its data, and its label. So a commit frame vouches for its whole record and all before it,
+// the XXH3-64 of its data, and its label. So a commit frame checks its whole record and all before it,
 // and bytes left by an abandoned attempt never pass for current.
 //
 // A commit goes in this order:

@@ -117,7 +117,9 @@ func parseSnapshotName(name string) (snapshotFile, bool) {
 	if match == nil {
 		return snapshotFile{}, false
 	}
-	return snapshotFile{seq: parseMatched(match[1], 10), step: parseMatched(match[2], 10), checksum: parseMatched(match[3], 16)}, true
+	return snapshotFile{
+		seq: parseMatched(match[1], 10), step: parseMatched(match[2], 10), checksum: parseMatched(match[3], 16),
+	}, true
 }
 
 func parseMatched(digits string, base int) uint64 {

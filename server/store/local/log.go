@@ -79,7 +79,9 @@ func (l *sessionLog) Snapshots() []store.Snapshot {
 	defer l.mu.Unlock()
 	list := make([]store.Snapshot, len(l.snapshots))
 	for i, file := range l.snapshots {
-		list[i] = store.Snapshot{Seq: file.seq, Step: file.step, Bytes: file.size, Checksum: file.checksum, Through: file.seq}
+		list[i] = store.Snapshot{
+			Seq: file.seq, Step: file.step, Bytes: file.size, Checksum: file.checksum, Through: file.seq,
+		}
 		for _, s := range l.segments {
 			if s.first <= list[i].Through+1 {
 				list[i].Through = max(list[i].Through, s.last)
@@ -109,7 +111,9 @@ func (l *sessionLog) read(after, through uint64, skim bool, visit func(*segmentR
 	for after < through {
 		s, ok := l.segmentWith(after + 1)
 		if !ok {
-			return &store.DamageError{File: l.dir, Offset: -1, Cause: fmt.Sprintf("entry %d is missing or unreadable", after+1)}
+			return &store.DamageError{
+				File: l.dir, Offset: -1, Cause: fmt.Sprintf("entry %d is missing or unreadable", after+1),
+			}
 		}
 		if err := s.read(l.store.fs, after, min(through, s.last), skim, visit); err != nil {
 			return err
@@ -162,13 +166,16 @@ func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
 // SetAside does not sync either: a file that a crash brings back is found by the next verification.
 func (l *sessionLog) SetAside(damage []*store.DamageError, good uint64) (string, error) {
 	base := l.Last()
-	place := filepath.Join(l.store.data, "damaged", fmt.Sprintf("%s-%d-%s", filepath.Base(l.dir), base, time.Now().UTC().Format("20060102T150405Z")))
+	place := filepath.Join(l.store.data, "damaged",
+		fmt.Sprintf("%s-%d-%s", filepath.Base(l.dir), base, time.Now().UTC().Format("20060102T150405Z")))
 	if err := l.store.fs.MkdirAll(place); err != nil {
 		return "", classify(err)
 	}
 	var errs []error
 	for _, path := range l.forget(func(path string, first, last uint64, _ bool) bool {
-		return last > good && first < base || slices.ContainsFunc(damage, func(d *store.DamageError) bool { return d.File == path })
+		return last > good && first < base || slices.ContainsFunc(damage, func(d *store.DamageError) bool {
+			return d.File == path
+		})
 	}) {
 		errs = append(errs, l.store.fs.Rename(path, filepath.Join(place, filepath.Base(path))))
 	}

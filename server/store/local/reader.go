@@ -72,7 +72,8 @@ func (r *segmentReader) Next() (label, data []byte, err error) {
 		return nil, nil, io.EOF
 	}
 	offset := r.offset
-	if label, err = r.frame(); err != nil || r.header.kind() == dataFrame {
+	label, err = r.frame()
+	if err != nil || r.header.kind() == dataFrame {
 		return label, *r.data, err
 	}
 	// The note has a checksum of its own, since skimming takes the chain on trust.
@@ -196,7 +197,8 @@ func (s *segment) read(files vfs.FS, after, through uint64, skim bool, visit fun
 		if err := r.begin(); err != nil {
 			return err
 		}
-		if r.skim = skim || r.seq <= after; r.seq > after {
+		r.skim = skim || r.seq <= after
+		if r.seq > after {
 			if err := visit(r); err != nil {
 				return err
 			}

@@ -18,11 +18,15 @@ import (
 // a spare keeps the spare's length.
 func (l *sessionLog) writeTemp(extension string, write func(io.Writer) error) (temp string, size int64, err error) {
 	var file vfs.File
-	if temp = l.takeSpare(extension); temp == "" {
+	temp = l.takeSpare(extension)
+	if temp == "" {
 		temp = tempPath(l.dir)
 		file, err = l.store.fs.Create(temp)
-	} else if size, err = l.store.fs.Size(temp); err == nil {
-		file, err = l.store.fs.Open(temp, true)
+	} else {
+		size, err = l.store.fs.Size(temp)
+		if err == nil {
+			file, err = l.store.fs.Open(temp, true)
+		}
 	}
 	if err != nil {
 		return "", 0, l.failure(err)

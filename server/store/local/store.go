@@ -81,7 +81,8 @@ func (s *Store) prepare() error {
 	}
 	for _, name := range names {
 		if name != formatDir && name != formatMark && anyFormatDir.MatchString(name) {
-			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", filepath.Join(s.data, name))
+			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it",
+				filepath.Join(s.data, name))
 		}
 	}
 	s.marked = slices.Contains(names, formatMark)
@@ -203,7 +204,9 @@ func (s *Store) Names() ([]string, error) {
 	names := slices.DeleteFunc(dirs, func(dir string) bool { return strings.HasPrefix(dir, ".") })
 	for i, dir := range names {
 		if strings.Contains(dir, "!") {
-			names[i] = escaped.ReplaceAllStringFunc(dir, func(letter string) string { return strings.ToUpper(letter[1:]) })
+			names[i] = escaped.ReplaceAllStringFunc(dir, func(letter string) string {
+				return strings.ToUpper(letter[1:])
+			})
 		} else if strings.ToLower(dir) != dir {
 			names[i] = "" // We made no such directory, and could not open it under that name.
 		}

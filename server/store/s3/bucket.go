@@ -133,7 +133,8 @@ func (b *bucket) put(key string, data []byte, replaces string, options ...func(*
 // are spared the cost of MD5.
 func asksForDigest(err error) bool {
 	text := strings.ToLower(err.Error())
-	return statusOf(err) == http.StatusBadRequest && (strings.Contains(text, "md5") || strings.Contains(text, "checksum"))
+	return statusOf(err) == http.StatusBadRequest &&
+		(strings.Contains(text, "md5") || strings.Contains(text, "checksum"))
 }
 
 // get returns an object, or its last bytes if suffix is not 0, in a buffer of bufpool.
@@ -172,7 +173,9 @@ func (b *bucket) readAt(key string, p []byte, offset int64) error {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
 	wanted := fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)
-	answer, err := b.client.GetObject(ctx, &sdk.GetObjectInput{Bucket: &b.name, Key: new(b.prefix + key), Range: &wanted})
+	answer, err := b.client.GetObject(ctx, &sdk.GetObjectInput{
+		Bucket: &b.name, Key: new(b.prefix + key), Range: &wanted,
+	})
 	if statusOf(err) == http.StatusRequestedRangeNotSatisfiable {
 		return b.damage(key, "the object ends too soon")
 	} else if err != nil {
@@ -205,7 +208,9 @@ func (b *bucket) copy(from, to string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
 	source := (&url.URL{Path: b.name + "/" + b.prefix + from}).EscapedPath()
-	_, err := b.client.CopyObject(ctx, &sdk.CopyObjectInput{Bucket: &b.name, Key: new(b.prefix + to), CopySource: &source})
+	_, err := b.client.CopyObject(ctx, &sdk.CopyObjectInput{
+		Bucket: &b.name, Key: new(b.prefix + to), CopySource: &source,
+	})
 	return classify(err)
 }
 
@@ -258,7 +263,8 @@ func (b *bucket) remove(keys []string) error {
 		answer, err := b.client.DeleteObjects(ctx, request, sdk.WithAPIOptions(useContentMD5))
 		cancel()
 		if err == nil && len(answer.Errors) > 0 {
-			err = fmt.Errorf("deleting %s: %s", aws.ToString(answer.Errors[0].Key), aws.ToString(answer.Errors[0].Message))
+			err = fmt.Errorf("deleting %s: %s",
+				aws.ToString(answer.Errors[0].Key), aws.ToString(answer.Errors[0].Message))
 		}
 		if err != nil {
 			return classify(err)

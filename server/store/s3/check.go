@@ -24,7 +24,8 @@ func (b *bucket) checkFormat() error {
 		} else if found.name == markDir {
 			b.marked.Store(true)
 		} else if found.name != formatDir && anyFormatDir.MatchString(found.name) {
-			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it", b.url(found.name))
+			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it",
+				b.url(found.name))
 		}
 	}
 	return nil
@@ -106,7 +107,8 @@ func (b *bucket) race(key, replaces, condition string) (string, error) {
 		}
 	}
 	if winners > 1 {
-		return "", fmt.Errorf("the store does not honour %s on writes, so two servers could overwrite each other's steps; use one that does", condition)
+		return "", fmt.Errorf("the store does not honour %s on writes, "+
+			"so two servers could overwrite each other's steps; use one that does", condition)
 	}
 	etag, err := b.etag(key)
 	if errors.Is(err, errMissing) || err == nil && etag == replaces {

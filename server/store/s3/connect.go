@@ -57,13 +57,15 @@ func OpenToRead(ctx context.Context, location string, options ...func(*config.Lo
 	b := &bucket{name: name, uploads: make(chan struct{}, transfers)}
 	for element := range strings.SplitSeq(prefix, "/") {
 		if element == "." || element == ".." {
-			return nil, fmt.Errorf("the prefix of %q has the element %q, which object stores do not agree on", location, element)
+			return nil, fmt.Errorf("the prefix of %q has the element %q, which object stores do not agree on",
+				location, element)
 		} else if element != "" {
 			b.prefix += element + "/"
 		}
 	}
 	var err error
-	if b.client, err = newClient(ctx, options); err != nil {
+	b.client, err = newClient(ctx, options)
+	if err != nil {
 		return nil, err
 	}
 	if err := b.checkFormat(); err != nil {
@@ -96,8 +98,8 @@ func newClient(ctx context.Context, options []func(*config.LoadOptions) error) (
 		return nil, fmt.Errorf("reading the AWS settings: %w", err)
 	}
 	if _, err := settings.Credentials.Retrieve(ctx); err != nil {
-		return nil, fmt.Errorf("there are no credentials for S3: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "+
-			"or AWS_EC2_METADATA_DISABLED=false to use an EC2 instance's role (%w)", err)
+		return nil, fmt.Errorf("there are no credentials for S3: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "+
+			"or AWS_PROFILE, or AWS_EC2_METADATA_DISABLED=false to use an EC2 instance's role (%w)", err)
 	}
 	return sdk.NewFromConfig(settings, func(o *sdk.Options) {
 		o.UsePathStyle = o.BaseEndpoint != nil // Other stores seldom have a host name for each bucket.

@@ -31,7 +31,9 @@ func (h *head) cut(last uint64) {
 
 // addSnapshot puts a snapshot in the run of records that reaches it.
 func (h *head) addSnapshot(s snapshot) {
-	i, exists := slices.BinarySearchFunc(h.Snapshots, s.Seq, func(s snapshot, seq uint64) int { return cmp.Compare(s.Seq, seq) })
+	i, exists := slices.BinarySearchFunc(h.Snapshots, s.Seq, func(s snapshot, seq uint64) int {
+		return cmp.Compare(s.Seq, seq)
+	})
 	if exists {
 		return
 	}
@@ -122,7 +124,8 @@ func (l *sessionLog) change(edit func(*head)) error {
 func (l *sessionLog) replaceHead(object []byte, replaces string, revision uint64) (etag string, err error) {
 	for try := range writeTries {
 		time.Sleep(pause(try))
-		if etag, err = l.bucket.put(headsDir+l.name, object, replaces); err == nil {
+		etag, err = l.bucket.put(headsDir+l.name, object, replaces)
+		if err == nil {
 			return etag, nil
 		} else if errors.Is(err, errThrottled) && errors.Is(err, errUnsent) { // It has been waited for long enough.
 			return "", err

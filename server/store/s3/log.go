@@ -102,7 +102,8 @@ func (l *sessionLog) commit(e *entry, rest []byte) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.last = e; e.Base != nil {
+	l.last = e
+	if e.Base != nil {
 		l.head.addBase(*e.Base)
 	}
 	return nil
@@ -128,7 +129,8 @@ func (l *sessionLog) create(e *entry, rest []byte) (ours bool, err error) {
 		if _, err = l.bucket.put(key, object, ""); err == nil {
 			return true, nil
 		}
-		if sent = sent || !errors.Is(err, errUnsent); !sent && !errors.Is(err, errCondition) {
+		sent = sent || !errors.Is(err, errUnsent)
+		if !sent && !errors.Is(err, errCondition) {
 			return false, storeError(err)
 		}
 		// Absence settles nothing, since a request that was given up may be on its way still.
@@ -197,8 +199,11 @@ func (l *sessionLog) uploadSnapshot(seq, step uint64, write func(io.Writer) erro
 func (l *sessionLog) Rebase(step uint64, summary []byte, write func(io.Writer) error) error {
 	before := l.latest()
 	u, base, err := l.uploadSnapshot(before.Seq+1, step, write)
-	if base.Position = before.Position; err == nil {
-		err = l.commit(&entry{blob: base.blob, Position: base.Position, Summary: slices.Clone(summary), Base: &base}, nil)
+	base.Position = before.Position
+	if err == nil {
+		err = l.commit(&entry{
+			blob: base.blob, Position: base.Position, Summary: slices.Clone(summary), Base: &base,
+		}, nil)
 	}
 	u.end(err)
 	if err != nil {
@@ -222,7 +227,8 @@ func (l *sessionLog) Snapshot(seq, step uint64, write func(io.Writer) error) err
 		return err
 	}
 	u, taken, err := l.uploadSnapshot(seq, step, write)
-	if u.end(err); err != nil {
+	u.end(err)
+	if err != nil {
 		return err
 	}
 	taken.Position = at.Position

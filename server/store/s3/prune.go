@@ -22,7 +22,9 @@ func (l *sessionLog) Prune(floor uint64, keep []uint64) error {
 	var kept []snapshot
 	if err := l.change(func(h *head) {
 		h.Floor = max(h.Floor, min(floor, h.Last))
-		h.Snapshots = slices.DeleteFunc(h.Snapshots, func(s snapshot) bool { return s.Seq < floor && !slices.Contains(keep, s.Seq) })
+		h.Snapshots = slices.DeleteFunc(h.Snapshots, func(s snapshot) bool {
+			return s.Seq < floor && !slices.Contains(keep, s.Seq)
+		})
 		for i, s := range h.Snapshots {
 			if s.Seq < h.Floor {
 				h.Snapshots[i].Through = s.Seq
@@ -45,7 +47,9 @@ func (l *sessionLog) sweep(floor uint64, kept []snapshot) error {
 			if err != nil {
 				return err
 			}
-			isKept := slices.ContainsFunc(kept, func(s snapshot) bool { return strings.HasPrefix(found.name, s.stem()) })
+			isKept := slices.ContainsFunc(kept, func(s snapshot) bool {
+				return strings.HasPrefix(found.name, s.stem())
+			})
 			if seq := seqOf(found.name); seq > 0 && seq < floor && !isKept {
 				keys = append(keys, dir+found.name)
 			}
@@ -81,7 +85,8 @@ func (l *sessionLog) bury() error {
 	etag, err := l.bucket.put(key, encodeHead(key, &tombstone), replaces)
 	if err != nil {
 		var stored head
-		if stored, etag, _ = l.readHead(); stored.Floor != tombstone.Floor || stored.Owner != "" {
+		stored, etag, _ = l.readHead()
+		if stored.Floor != tombstone.Floor || stored.Owner != "" {
 			return storeError(err)
 		}
 	}
@@ -118,7 +123,8 @@ func (l *sessionLog) SetAside(damage []*store.DamageError, good uint64) (string,
 				return "", err
 			}
 			seq := seqOf(found.name)
-			if isNeedless(seq) || seq > 0 && slices.ContainsFunc(damaged, func(name string) bool { return seqOf(name) == seq }) {
+			sameEntry := func(name string) bool { return seqOf(name) == seq }
+			if isNeedless(seq) || seq > 0 && slices.ContainsFunc(damaged, sameEntry) {
 				if err := l.bucket.copy(dir+found.name, place+found.name); err != nil && !errors.Is(err, errMissing) {
 					return "", err
 				}
@@ -128,7 +134,9 @@ func (l *sessionLog) SetAside(damage []*store.DamageError, good uint64) (string,
 	return l.bucket.url(place), l.change(func(h *head) {
 		for _, name := range damaged {
 			count := len(h.Snapshots)
-			h.Snapshots = slices.DeleteFunc(h.Snapshots, func(s snapshot) bool { return strings.HasPrefix(name, s.stem()) })
+			h.Snapshots = slices.DeleteFunc(h.Snapshots, func(s snapshot) bool {
+				return strings.HasPrefix(name, s.stem())
+			})
 			if seq := seqOf(name); seq > 0 && len(h.Snapshots) == count {
 				h.cut(seq - 1)
 			}

@@ -100,7 +100,8 @@ func (l *sessionLog) newBlobReader(b blob, rest *[]byte) *blobReader {
 			return nil, err
 		}
 		data, ok := unseal(key, *part)
-		if *part = data; !ok {
+		*part = data
+		if !ok {
 			return nil, l.corrupt(key)
 		}
 		return part, nil
@@ -113,7 +114,8 @@ func (r *blobReader) Read(p []byte) (int, error) {
 			return 0, r.err
 		}
 		bufpool.Put(r.held)
-		if r.held, r.err = r.parts.next(); errors.Is(r.err, io.EOF) {
+		r.held, r.err = r.parts.next()
+		if errors.Is(r.err, io.EOF) {
 			r.held = r.rest
 		}
 		if r.held != nil {
@@ -189,7 +191,9 @@ func (l *sessionLog) checkRecord(e *entry) error {
 }
 
 // visitAll fetches the entries after one sequence number and up to another, and visits them in order.
-func visitAll[T any](l *sessionLog, after, through uint64, fetch func(seq uint64) (T, error), visit func(T) error) error {
+func visitAll[T any](
+	l *sessionLog, after, through uint64, fetch func(seq uint64) (T, error), visit func(T) error,
+) error {
 	l.mu.Lock()
 	pruned := after+1 < l.head.Floor
 	l.mu.Unlock()
@@ -198,11 +202,14 @@ func visitAll[T any](l *sessionLog, after, through uint64, fetch func(seq uint64
 	} else if pruned {
 		return l.bucket.damage(l.entryKey(after+1), "the entry has been pruned")
 	}
-	entries := ahead[T]{count: int(through - after), fetch: func(index int) (T, error) { return fetch(after + 1 + uint64(index)) }}
+	entries := ahead[T]{
+		count: int(through - after), fetch: func(index int) (T, error) { return fetch(after + 1 + uint64(index)) },
+	}
 	var err error
 	for range entries.count {
 		var found T
-		if found, err = entries.next(); err == nil {
+		found, err = entries.next()
+		if err == nil {
 			err = visit(found)
 		}
 		if err != nil {

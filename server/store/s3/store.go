@@ -111,7 +111,8 @@ func (s *Store) survey(name string, force bool) (*sessionLog, error) {
 		return l, nil
 	}
 	// A session with a damaged end must still open, to be recovered. Replay will find the damage again.
-	if l.last, err = l.describe(last); isDamage(err) || errors.Is(err, errMissing) {
+	l.last, err = l.describe(last)
+	if isDamage(err) || errors.Is(err, errMissing) {
 		l.last = &entry{blob: blob{Seq: last}, Position: l.head.positionBefore(last)}
 	} else if err != nil {
 		return nil, err
@@ -153,7 +154,8 @@ func (s *Store) Open(name string) (store.Log, error) {
 
 func (s *Store) takeOver(name string, force bool) (l *sessionLog, err error) {
 	for range takeoverTries {
-		if l, err = s.survey(name, force); err != nil {
+		l, err = s.survey(name, force)
+		if err != nil {
 			return nil, err
 		}
 		if l.last.Deletion {
@@ -165,7 +167,9 @@ func (s *Store) takeOver(name string, force bool) (l *sessionLog, err error) {
 			err = l.endBackup()
 		}
 		if err == nil {
-			err = l.commit(&entry{blob: l.newBlob(), Position: l.last.Position + leastRecordBytes, Summary: l.last.Summary}, nil)
+			err = l.commit(&entry{
+				blob: l.newBlob(), Position: l.last.Position + leastRecordBytes, Summary: l.last.Summary,
+			}, nil)
 		}
 		if errors.Is(err, store.ErrUnknown) { // A takeover changes nothing that a client could be in doubt of.
 			return nil, fmt.Errorf("%w: taking the session over: %s", store.ErrUnavailable, err.Error())

@@ -98,7 +98,8 @@ func (u *upload) end(outcome error) {
 	}
 	u.sending.Wait()
 	bufpool.Put(u.rest)
-	if u.rest = nil; outcome == nil || errors.Is(outcome, store.ErrUnknown) {
+	u.rest = nil
+	if outcome == nil || errors.Is(outcome, store.ErrUnknown) {
 		return
 	}
 	var keys []string

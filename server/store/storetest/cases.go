@@ -135,8 +135,10 @@ func testFrames(t *testing.T, open func() store.Store) {
 	log := Create(t, s, "run", "base")
 	want := map[uint64]Record{
 		2: {Note: "only a note"},
-		3: {Note: strings.Repeat("a long note ", 20_000), Labels: [][]byte{{}, Bytes(1, 255)}, Data: [][]byte{Bytes(2, 1), {}}},
-		4: {Note: "large", Labels: [][]byte{{1}, {2}, {3}}, Data: [][]byte{Bytes(3, 100), Bytes(4, large), Bytes(5, 1<<20)}},
+		3: {Note: strings.Repeat("a long note ", 20_000), Labels: [][]byte{{}, Bytes(1, 255)},
+			Data: [][]byte{Bytes(2, 1), {}}},
+		4: {Note: "large",
+			Labels: [][]byte{{1}, {2}, {3}}, Data: [][]byte{Bytes(3, 100), Bytes(4, large), Bytes(5, 1<<20)}},
 	}
 	for seq := uint64(2); seq <= 4; seq++ {
 		record, err := log.Append(seq == 2)
@@ -226,7 +228,8 @@ func testPruning(t *testing.T, open func() store.Store) {
 	defer log.Close()
 	snapshots := log.Snapshots()
 	require.Equal(t, []uint64{4, 6}, Seqs(log))
-	assert.Equal(t, store.Snapshot{Seq: 4, Step: 4, Bytes: 6, Checksum: xxh3.HashString("pinned"), Through: 4}, snapshots[0])
+	assert.Equal(t, store.Snapshot{Seq: 4, Step: 4, Bytes: 6, Checksum: xxh3.HashString("pinned"), Through: 4},
+		snapshots[0])
 	assert.Equal(t, log.Last(), snapshots[1].Through)
 	RequireSnapshot(t, log, 4, []byte("pinned"))
 	RequireSnapshot(t, log, 6, Bytes(6, large))

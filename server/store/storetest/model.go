@@ -75,7 +75,8 @@ func (m *model) requireLayout(t *testing.T, log store.Log) {
 			through++
 		}
 		require.Equal(t, through, snapshot.Through, "the records after %d", snapshot.Seq)
-		require.True(t, through == snapshot.Seq || snapshot.LogBytes > 0, "the records after %d take no room", snapshot.Seq)
+		require.True(t, through == snapshot.Seq || snapshot.LogBytes > 0, "the records after %d take no room",
+			snapshot.Seq)
 		require.Len(t, m.snapshots[snapshot.Seq], int(snapshot.Bytes))
 	}
 }

@@ -105,7 +105,8 @@ func Replay(log store.Log, after, through uint64) (map[uint64]Record, error) {
 			} else if err != nil {
 				return err
 			}
-			found.Labels, found.Data = append(found.Labels, append([]byte{}, label...)), append(found.Data, append([]byte{}, data...))
+			found.Labels = append(found.Labels, append([]byte{}, label...))
+			found.Data = append(found.Data, append([]byte{}, data...))
 		}
 	})
 }
@@ -132,7 +133,8 @@ func RequireSnapshot(t testing.TB, log store.Log, seq uint64, want []byte) {
 		got, err = io.ReadAll(r)
 		return err
 	}))
-	require.True(t, bytes.Equal(want, got), "the snapshot at %d has %d bytes, which are not the %d written", seq, len(got), len(want))
+	require.True(t, bytes.Equal(want, got), "the snapshot at %d has %d bytes, which are not the %d written",
+		seq, len(got), len(want))
 }
 
 // Seqs returns where a log's snapshots are.

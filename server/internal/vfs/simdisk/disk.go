@@ -96,7 +96,8 @@ func (d *Disk) Halt() {
 func (d *Disk) Restart(powerLoss bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.halted = false; powerLoss {
+	d.halted = false
+	if powerLoss {
 		d.root.losePower(d.random)
 	}
 }
@@ -141,7 +142,8 @@ func (d *Disk) do(operation, path string, changes bool, run func(failure error) 
 	var err error
 	if changes && !d.halted {
 		d.changes++
-		if d.countdown--; d.countdown == 0 {
+		d.countdown--
+		if d.countdown == 0 {
 			d.halted, err = d.fault == Halt, map[Fault]error{IOError: syscall.EIO, NoSpace: syscall.ENOSPC}[d.fault]
 		}
 	}
@@ -172,7 +174,8 @@ func (d *Disk) at(operation, path string, changes bool, run func(dir *node, name
 func (d *Disk) find(path string) *node {
 	found := d.root
 	for name := range strings.FieldsFuncSeq(path, func(r rune) bool { return r == '/' }) {
-		if found = found.entries[name]; found == nil {
+		found = found.entries[name]
+		if found == nil {
 			return nil
 		}
 	}
@@ -193,7 +196,8 @@ func (d *Disk) Create(path string) (vfs.File, error) {
 func (d *Disk) Open(path string, _ bool) (vfs.File, error) {
 	opened := &file{disk: d, path: path}
 	if err := d.at("open", path, false, func(dir *node, name string) error {
-		if opened.node = dir.entries[name]; opened.node == nil {
+		opened.node = dir.entries[name]
+		if opened.node == nil {
 			return fs.ErrNotExist
 		}
 		return nil
@@ -282,7 +286,8 @@ func (d *Disk) sync(path string, run func(failure error) error) error {
 	_, source, line, _ := runtime.Caller(2)
 	site := fmt.Sprintf("%s:%d", filepath.Base(source), line)
 	return d.do("sync", path, true, func(failure error) error {
-		if d.SyncSites[site] = true; site == d.SkipSync {
+		d.SyncSites[site] = true
+		if site == d.SkipSync {
 			return failure
 		}
 		return run(failure)

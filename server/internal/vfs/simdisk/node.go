@@ -29,7 +29,8 @@ type change struct {
 }
 
 func (c change) applyTo(entries map[string]*node) {
-	if delete(entries, c.from); c.to != "" {
+	delete(entries, c.from)
+	if c.to != "" {
 		entries[c.to] = c.node
 	}
 }
@@ -125,7 +126,8 @@ type file struct {
 
 func (f *file) ReadAt(p []byte, offset int64) (n int, err error) {
 	err = f.disk.do("read", f.path, false, func(error) error {
-		if n = copy(p, f.node.cached[min(int(offset), len(f.node.cached)):]); n < len(p) {
+		n = copy(p, f.node.cached[min(int(offset), len(f.node.cached)):])
+		if n < len(p) {
 			return io.EOF
 		}
 		return nil
@@ -147,7 +149,8 @@ func (f *file) WriteAt(p []byte, offset int64) (n int, err error) {
 				p, failure = p[:max(0, room)&^(blockSize-1)], syscall.ENOSPC
 			}
 		}
-		if n = len(p); n > 0 {
+		n = len(p)
+		if n > 0 {
 			f.node.cached = resize(f.node.cached, max(len(f.node.cached), int(offset)+n))
 			copy(f.node.cached[offset:], p)
 			for index := int(offset) / blockSize; index*blockSize < int(offset)+n; index++ {
