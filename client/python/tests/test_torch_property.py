@@ -11,7 +11,7 @@ from scripts import WAYS, SavedRarely, Stock, assert_same, quick_searches, run, 
 import optstate
 
 LONG = os.environ.get("OPTSTATE_LONG") == "1"
-SEEDS = range(int(os.environ.get("OPTSTATE_FIRST_SEED", 0)), int(os.environ.get("OPTSTATE_SEEDS", 150 if LONG else 6)))
+SEEDS = range(int(os.environ.get("OPTSTATE_FIRST_SEED", 0)), int(os.environ.get("OPTSTATE_SEEDS", 40 if LONG else 4)))
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

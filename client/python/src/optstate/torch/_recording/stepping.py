@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from optstate.torch._recording.optimizers import OWN, KeptOptimizer, inner_optimizers
+from optstate.torch._recording.optimizers import OWN, KeptOptimizer, KeptWrapper, inner_optimizers
 from optstate.torch._recording.script import Script, two_sessions
 
 _thread = threading.local()
@@ -97,7 +97,8 @@ class Steps:
         keeper.note_step()
         if not keeper.has_stepped:
             keeper.has_stepped = True
-            self._script.note_scaler(optimizer)
+            for stepped in self._script.of_kind(KeptWrapper):  # A scaler knows only the outermost wrapper.
+                self._script.note_scaler(stepped.target)
         if not keeper.required:  # One that the script made for a single epoch need not be there in a rerun.
             keeper.required = not keeper.late or self._first_epochs.setdefault(keeper.name, self.epoch) != self.epoch
 
