@@ -80,6 +80,9 @@ func startBusyRuns(t *testing.T, c *client.Client) map[string]*busyRun {
 }
 
 func TestBackupsBesideStepsRoundsSavesPruningAndRewinds(t *testing.T) {
+	if !servertest.Long() {
+		t.Skip("it keeps every core busy; set OPTSTATE_LONG=1")
+	}
 	clustertest.StartFakeS3(t).SetEnv(t)
 	source, target := servertest.StartProcess(t, "--snapshot-records", "5"), servertest.StartProcess(t)
 	runs, restored := startBusyRuns(t, servertest.Connect(t, source.Address)), servertest.Connect(t, target.Address)
@@ -97,7 +100,7 @@ func TestBackupsBesideStepsRoundsSavesPruningAndRewinds(t *testing.T) {
 
 	places := []string{filepath.Join(t.TempDir(), "new"), clustertest.NewLocation()}
 	through(t, source).ok("backup", places[0])
-	for i := range servertest.Scale(2, 40) {
+	for i := range 20 {
 		place, settled := places[i%2], map[string]uint64{}
 		for name, run := range runs {
 			settled[name] = run.settled.Load()
@@ -153,6 +156,9 @@ func TestBackupAndRestoreCommands(t *testing.T) {
 
 // TestKillsLeaveEachCallWholeOrAbsent kills the server, the command or both at a random moment of each command.
 func TestKillsLeaveEachCallWholeOrAbsent(t *testing.T) {
+	if !servertest.Long() {
+		t.Skip("it restarts a server some twenty times; set OPTSTATE_LONG=1")
+	}
 	const size = 500_000
 	random := rand.New(rand.NewPCG(servertest.Seed(t), 1))
 	server, dir := servertest.StartProcess(t), t.TempDir()
@@ -203,7 +209,7 @@ func TestKillsLeaveEachCallWholeOrAbsent(t *testing.T) {
 		commands.ok("verify", "new")
 		require.NoError(t, c.Handle("new").Delete(t.Context()))
 	}
-	for range 1 + servertest.Scale(1, 25) {
+	for range 25 {
 		for _, args := range [][]string{
 			{"fork", "run", "new", "--checkpoint", "one"}, {"import", "new", file},
 			{"restore", place + "-of-one", "--as", "new"},

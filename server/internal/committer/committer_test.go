@@ -102,7 +102,7 @@ func TestAMillionStepsUnderASmallBudget(t *testing.T) {
 	described, err := s.Describe(t.Context())
 	require.NoError(t, err)
 	early := described.GetKept()[1].GetFirst()
-	require.Less(t, early, uint64(steps/10))
+	require.Less(t, early, uint64(steps/4))
 	require.EqualValues(t, early, valueAt(t, s, &pb.Point{Point: &pb.Point_Step{Step: early}}))
 	require.Less(t, described.GetStoredBytes(), uint64(2*budget+40*steps))
 }

@@ -50,7 +50,7 @@ func checkpointWhole(name, label string) action {
 // iterations covers unfinished steps, blocks of the journal, keep_best and keep_every under the least retention.
 func iterations(size int) []action {
 	steps := func(count int) []action { return slices.Repeat([]action{iterate("a")}, count) }
-	keep := retain("a", &pb.Retention{
+	keep := retain(&pb.Retention{
 		Snapshots: new(uint32(1)), KeepEvery: new(uint64(iteration)), KeepBest: map[string]string{"score": "max"},
 	})
 	toWhole := goBack("a", func(r run) (*pb.Point, uint64) { return committer.Whole, r.lastWhole().Step })

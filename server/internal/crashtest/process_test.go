@@ -148,7 +148,8 @@ func (p process) checkHistory(want model) error {
 				got, err := p.read(name, atStep(step))
 				if r.iterates && step%iteration != 0 && fault.Has(err, pb.Reason_REASON_STEP_NOT_KEPT) {
 					continue
-				} else if err != nil {
+				}
+				if err != nil {
 					return err
 				} else if !got.equal(r.past[step]) {
 					return fmt.Errorf("step %d of %s reads back wrong", step, name)

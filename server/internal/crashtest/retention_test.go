@@ -14,10 +14,11 @@ import (
 	"github.com/optstate/optstate/server/store"
 )
 
-func retain(name string, retention *pb.Retention) action {
-	return action{"set the retention of " + name, func(p process, _ model, request *ledger.Request) error {
+// retain sets the retention of the session "a".
+func retain(retention *pb.Retention) action {
+	return action{"set the retention", func(p process, _ model, request *ledger.Request) error {
 		update := &pb.UpdateSessionRequest{Retention: retention}
-		return p.with(name, func(s *committer.Session) error { return s.Update(ctx, request, update) })
+		return p.with("a", func(s *committer.Session) error { return s.Update(ctx, request, update) })
 	}, func(m model, _ uint64) model { return m }}
 }
 
@@ -48,7 +49,7 @@ func fillDisk(t *testing.T, capacity int64, checkpointEvery uint64) *fullDisk {
 	t.Cleanup(func() { _ = f.p.Close() })
 	f.p.SnapshotRecords = 0
 	require.NoError(t, f.try(create("a", 1<<16, pb.Durability_DURABILITY_STEP)))
-	require.NoError(t, f.try(retain("a", &pb.Retention{Bytes: new(uint64(64 << 20))})))
+	require.NoError(t, f.try(retain(&pb.Retention{Bytes: new(uint64(64 << 20))})))
 	for steps := uint64(1); err == nil; steps++ {
 		err = f.try(step("a"))
 		if err == nil && steps%checkpointEvery == 2 {
@@ -67,7 +68,7 @@ func TestLoweringTheRetentionFreesAFullDisk(t *testing.T) {
 	}{{12 << 20, 0}, {40 << 20, 0}, {40 << 20, 1000}, {40 << 20, 20}} {
 		t.Run(fmt.Sprint(one), func(t *testing.T) {
 			f := fillDisk(t, one.capacity, max(one.checkpointEvery, 1))
-			require.NoError(t, f.try(retain("a", &pb.Retention{Bytes: new(uint64(2 << 20))})))
+			require.NoError(t, f.try(retain(&pb.Retention{Bytes: new(uint64(2 << 20))})))
 			const budget, slack = 2 << 20, 1<<20 + 1<<18 // The newest snapshot stays whatever its size.
 			require.Less(t, f.disk.Used(), int64(len(f.known["a"].checkpoints)<<20+budget+slack))
 
@@ -82,7 +83,7 @@ func TestLoweringTheRetentionFreesAFullDisk(t *testing.T) {
 
 func TestARetentionThatCannotFreeRoomSaysSo(t *testing.T) {
 	f := fillDisk(t, 30<<20, 3) // Each snapshot would take almost as much room as it frees.
-	err := f.try(retain("a", &pb.Retention{Bytes: new(uint64(0))}))
+	err := f.try(retain(&pb.Retention{Bytes: new(uint64(0))}))
 	require.True(t, fault.Has(err, pb.Reason_REASON_DISK_FULL), "%v", err)
 	require.NoError(t, f.p.checkHistory(f.known))
 }

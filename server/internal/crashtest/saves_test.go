@@ -213,7 +213,7 @@ func TestAFullDiskRefusesSavesAndHeals(t *testing.T) {
 	number := uint64(100)
 	keep := func(bytes uint64) error {
 		number++
-		return retain("a", &pb.Retention{Bytes: &bytes}).do(p, known, request(number))
+		return retain(&pb.Retention{Bytes: &bytes}).do(p, known, request(number))
 	}
 	try := func() error {
 		number++

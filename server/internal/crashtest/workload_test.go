@@ -187,7 +187,7 @@ func goBack(name string, to func(run) (*pb.Point, uint64)) action {
 }
 
 // rewind goes back by a number of steps.
-func rewind(name string, back uint64) action {
+func rewind(name string, back uint64) action { //nolint:unparam // Each action names its session.
 	return goBack(name, func(r run) (*pb.Point, uint64) { return atStep(r.now().Step - back), r.now().Step - back })
 }
 

@@ -44,7 +44,7 @@ func (g *Registry) restore(
 	}
 	checking := g.NewMemory()
 	summary, err := committer.FinishRestore(ctx, name, to, request, checking.Pool, g.Options.Options)
-	checking.Pool.Advance(nil, nil) // That gives back its spare memory.
+	checking.Advance(nil, nil) // That gives back its spare memory.
 	checking.Close()
 	if err != nil {
 		return nil, err

@@ -19,11 +19,12 @@ var anyFormatDir = regexp.MustCompile(`^v[0-9]+/$`)
 // checkFormat refuses a store that holds another format.
 func (b *bucket) checkFormat() error {
 	for found, err := range b.list("", "", maxKeys) {
-		if err != nil {
+		switch {
+		case err != nil:
 			return err
-		} else if found.name == markDir {
+		case found.name == markDir:
 			b.marked.Store(true)
-		} else if found.name != formatDir && anyFormatDir.MatchString(found.name) {
+		case found.name != formatDir && anyFormatDir.MatchString(found.name):
 			return fmt.Errorf("%s is in a storage format that this optstate does not know; upgrade it",
 				b.url(found.name))
 		}
