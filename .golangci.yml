@@ -18,6 +18,10 @@ linters:
       - path: (_test\.go|^server/internal/|^internal/)
         linters: [revive]
         text: ^exported
+      # A test's helper names its session even if all its callers use the same one.
+      - path: _test\.go
+        linters: [unparam]
+        text: always receives
 formatters:
   enable:
     - gofmt

@@ -21,7 +21,7 @@ test-go:
 	go test ./...
 
 test-python:
-	$(PYTHON_TASK) test
+	$(PYTHON_TASK) test --numprocesses 2
 
 # Needs a C compiler. The simulated disk's suite runs one goroutine at a time, so it is left out.
 test-race:

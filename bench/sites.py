@@ -27,11 +27,12 @@ def _run(*lines: str, route: Route = HUB) -> None:
 
 @contextmanager
 def shaped_sites(count: int, round_trip: float) -> Iterator[list[Route]]:
-    """Gives hosts with 100 Mbit/s each way, and the given seconds there and back between any two, or one and the hub."""
+    """Gives hosts with 100 Mbit/s each way, and a round trip of so many seconds between any two or to the hub."""
     with ExitStack() as stack:
         _run(f"ip link add name hub address {_HUB_MAC} type bridge", f"ip address add {HUB.host}/24 dev hub")
         stack.callback(_run, "ip link delete hub")
-        sites, ends = [], {}
+        sites = []
+        ends: dict[int, tuple[int, bool]] = {}
         for index in range(count):
             holder, _ = stack.enter_context(
                 started(["unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity"])

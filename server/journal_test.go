@@ -5,6 +5,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -69,7 +70,7 @@ func TestSummariesOutliveTheirStatesAndFollowTheLineage(t *testing.T) {
 		requireSummaries(t, first, h.allSteps("run"))
 
 		left := h.rewind("run", atCheckpoint("middle")).GetCheckpoints()[1]
-		other := append(first[:20:20], h.countWordily("run", 20, 38)...)
+		other := slices.Concat(first[:20], h.countWordily("run", 20, 38))
 		requireSummaries(t, other, h.allSteps("run"))
 
 		request := &pb.ForkRequest{Session: "run", NewSession: "fork", At: atCheckpoint(left.GetName())}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 
 import optstate.torch
 from bench.processes import Route
@@ -46,7 +47,7 @@ class Outcome(NamedTuple):
 class Seat(NamedTuple):
     """Who a worker is, and where it finds the others."""
 
-    index: int
+    number: int
     site: Route
     address: str
     model: nn.Sequential
@@ -64,7 +65,7 @@ def alone(setup: Setup, seat: Seat) -> Iterator[torch.optim.Optimizer]:
 @contextmanager
 def ours(setup: Setup, seat: Seat) -> Iterator[torch.optim.Optimizer]:
     options: dict[str, Any] = {"fragments": setup.fragments, "overlap": setup.overlap, "wire": setup.wire, **_OUTER}
-    options |= {"session": "run", "worker": seat.index, "workers": setup.workers, "every": EVERY}
+    options |= {"session": "run", "worker": seat.number, "workers": setup.workers, "every": EVERY}
     with (
         optstate.connect(seat.address) as client,
         optstate.torch.DiLoCo(seat.model, seat.inner, client=client, **options) as optimizer,
@@ -79,7 +80,7 @@ def theirs(setup: Setup, seat: Seat) -> Iterator[torch.optim.Optimizer]:
     from torchft.local_sgd import DiLoCo
 
     os.environ["GLOO_SOCKET_IFNAME"] = seat.site.interface
-    store = torch.distributed.TCPStore(seat.site.host, 0, is_master=True, wait_for_workers=False)
+    store = TCPStore(seat.site.host, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timedelta(minutes=2)),
         load_state_dict=None,
@@ -91,7 +92,7 @@ def theirs(setup: Setup, seat: Seat) -> Iterator[torch.optim.Optimizer]:
         store_addr=seat.site.host,
         store_port=store.port,
         lighthouse_addr=seat.address,
-        replica_id=f"site{seat.index}",
+        replica_id=f"site{seat.number}",
         hostname=seat.site.host,
         init_sync=False,
     )

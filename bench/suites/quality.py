@@ -63,8 +63,8 @@ def _train(windows: Tensor, seed: int, rounds: int, options: dict[str, Any]) -> 
     def work(index: int, model: nn.Module) -> nn.Module:
         shard, order = windows.chunk(_WORKERS)[index], torch.Generator().manual_seed(_WORKERS * seed + index)
         inner = torch.optim.AdamW(model.parameters(), fused=True)
-        joined = {"client": client, "session": "lm", "worker": index, "workers": _WORKERS, "every": _EVERY} | options
-        with optstate.torch.DiLoCo(model, inner, **joined) as optimizer:
+        joined: dict[str, Any] = {"session": "lm", "worker": index, "workers": _WORKERS, "every": _EVERY, **options}
+        with optstate.torch.DiLoCo(model, inner, client=client, **joined) as optimizer:
             for step in range(rounds * _EVERY):
                 inner.param_groups[0]["lr"] = 0.003 * (1 - step / (rounds * _EVERY))
                 optimizer.zero_grad()

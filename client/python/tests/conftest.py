@@ -1,3 +1,4 @@
+import fcntl
 import os
 import runpy
 import uuid
@@ -19,7 +20,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 @pytest.fixture(scope="session", autouse=True)
 def binary():
     """Builds the server from this checkout."""
-    runpy.run_path(PROJECT / "hatch_build.py")["build_server"](PROJECT)
+    with open(PROJECT / "hatch_build.py") as script:
+        fcntl.flock(script, fcntl.LOCK_EX)  # Each of pytest's processes comes here.
+        runpy.run_path(script.name)["build_server"](PROJECT)
 
 
 @pytest.fixture(scope="session")

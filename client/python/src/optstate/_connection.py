@@ -148,9 +148,10 @@ class Connection:
 
     def ask(self, method: str, session: str, request: bytes) -> bytes:
         """Makes a unary call that changes nothing, with messages that are encoded."""
-        return self.retry(
+        reply: bytes = self.retry(
             lambda: self._fleet.channel(session).unary_unary(_SERVICE + method)(request), session, mutates=False
         )
+        return reply
 
     def recipe(self) -> tuple[str, float, Access]:
         """Returns the arguments with which another process connects in the same way."""

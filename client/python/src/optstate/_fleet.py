@@ -137,7 +137,7 @@ class Fleet:
             contacts = list(self._contacts)
         if len(contacts) > 1:
             timeout = min(timeout or _LOCATE_SECONDS, _LOCATE_SECONDS)
-        outdated = []
+        outdated: list[tuple[Any, service_pb2.LocateSessionResponse]] = []
         for address in contacts:
             channel = self._open(address)
             try:
