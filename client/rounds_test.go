@@ -33,9 +33,9 @@ func together(t *testing.T, workers []*client.Session, gradients func(int) clien
 	return commits
 }
 
-func joinAll(t *testing.T, c *client.Client, count int, options ...client.SessionOption) (workers []*client.Session) {
+func joinAll(t *testing.T, c *client.Client, count int) (workers []*client.Session) {
 	for i := range count {
-		workers = append(workers, open(t, c, "fed", append(options, client.AsWorker(fmt.Sprint("w", i)))...))
+		workers = append(workers, open(t, c, "fed", client.AsWorker(fmt.Sprint("w", i))))
 	}
 	return workers
 }

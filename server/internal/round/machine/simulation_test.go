@@ -149,7 +149,7 @@ func (s *simulation) disturb() {
 }
 
 func (s *simulation) decide() {
-	if !s.store.isSame(s.observed) { // As in a server, so that the alarm is carried from one event to the next.
+	if !s.isSame(s.observed) { // As in a server, so that the alarm is carried from one event to the next.
 		s.observed = *s.store
 		s.m.Observe(s.session())
 	}
