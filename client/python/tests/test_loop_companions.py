@@ -214,3 +214,24 @@ def test_all_minilm_is_imported_and_trained(client, name):
         step(expected, torch.optim.SGD(expected.parameters(), lr=1e-3))
     assert_same(model, expected)
     client.delete(name)
+
+
+@both
+def test_an_optimizer_that_took_over_in_an_earlier_epoch_is_named(client, name, kind):
+    def script(way):
+        model = network()
+        optimizer = first = way.sgd(model)
+        loop, loader = way.keep(first, model=model), shuffled()
+        for epoch in loop.epochs(3):
+            if epoch == 1:
+                optimizer = torch.optim.Adam(model.parameters())
+            for batch in loop.batches(loader):
+                train(model, optimizer, batch)
+                way.may_die(epoch, loop.batch)
+            if epoch == 1 and hasattr(loop, "checkpoint"):
+                loop.checkpoint("switched", replace=True)
+        return model
+
+    check(script, kind, client, name, [(1, 2)])
+    with pytest.raises(optstate.ResumeMismatch, match="Adam optimizer"):
+        check(script, kind, client, name + "-later", [(2, 1)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from optstate.torch._recording.optimizers import OWN, KeptOptimizer, KeptWrapper, inner_optimizers
+from optstate.torch._recording.optimizers import OWN, KeptOptimizer, KeptWrapper, inner_optimizers, parameters_of
 from optstate.torch._recording.script import Script, two_sessions
 
 _thread = threading.local()
@@ -29,6 +29,7 @@ class Steps:
         self._reference = weakref.ref(self)
         self._keepers: dict[int, KeptOptimizer] = {}
         self._first_epochs: dict[str, int] = {}
+        self._last_epochs: dict[str, int] = {}
         self._waiting: list[tuple[int, int]] = []
         self._hooks: list[Any] = []
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -100,7 +101,15 @@ class Steps:
             for stepped in self._script.of_kind(KeptWrapper):  # A scaler knows only the outermost wrapper.
                 self._script.note_scaler(stepped.target)
         if not keeper.required:  # One that the script made for a single epoch need not be there in a rerun.
-            keeper.required = not keeper.late or self._first_epochs.setdefault(keeper.name, self.epoch) != self.epoch
+            is_lasting = self._first_epochs.setdefault(keeper.name, self.epoch) != self.epoch
+            keeper.required = not keeper.late or is_lasting or self._has_taken_over(optimizer)
+        self._last_epochs[keeper.name] = self.epoch
+
+    def _has_taken_over(self, optimizer: Any) -> bool:
+        """Reports whether an optimizer steps in place of an attached one, which a rerun would go back to."""
+        resting = [k for k in self._script.optimizers if k.attached and self._last_epochs.get(k.name) != self.epoch]
+        theirs = {id(p) for keeper in resting if keeper.target is not None for p in parameters_of(keeper.target)}
+        return bool(theirs) and any(id(parameter) in theirs for parameter in parameters_of(optimizer))
 
     def _adopt(self, optimizer: Any) -> KeptOptimizer | None:
         if inner_optimizers(optimizer):
