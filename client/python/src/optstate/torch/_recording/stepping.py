@@ -31,6 +31,8 @@ class Steps:
         self._first_epochs: dict[str, int] = {}
         self._last_epochs: dict[str, int] = {}
         self._waiting: list[tuple[int, int]] = []
+        self._left_over: list[tuple[int, int]] = []
+        """The gradients of other optimizers that the last iteration with a step left behind."""
         self._hooks: list[Any] = []
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
         _thread.current = None  # A loop that the script has left without closing it is over.
@@ -63,10 +65,12 @@ class Steps:
         _thread.current = self._reference
         if self.count != self.at_boundary:
             self.at_boundary, self._waiting = self.count, []
+            self._left_over = self._pending() if len(self._keepers) > 1 else []
             if self._hooks:
                 self._drop_hooks()
         else:
-            self._waiting = self._pending()
+            pending = self._pending()
+            self._waiting = [] if pending == self._left_over else pending
 
     @property
     def accumulating(self) -> bool:
@@ -75,7 +79,7 @@ class Steps:
 
     def worked(self) -> bool:
         """Reports whether the current iteration has got as far as its backward pass."""
-        return self.stepped or not self._keepers or self._pending() not in ([], self._waiting)
+        return self.stepped or not self._keepers or self._pending() not in ([], self._waiting, self._left_over)
 
     def note(self, optimizer: Any) -> None:
         keeper = self._keepers.get(id(optimizer))
