@@ -88,6 +88,36 @@ func TestAStepInsideAnIterationIsRefusedWithTheNearestThatEndsOne(t *testing.T) 
 	}
 }
 
+func TestGoingBackKeepsManyUnfinishedSteps(t *testing.T) {
+	for _, durability := range durabilities {
+		h := start(t, server.Config{SnapshotRecords: 2})
+		h.createWith("run", counter(), &pb.Settings{Durability: durability, Retention: nothingKept})
+		h.count("run", 0, 1)
+		h.checkpoint("run", "one")
+		h.count("run", 1, 2)
+		h.rewind("run", atCheckpoint("one"))
+		for steps := uint64(6); steps <= 9; steps++ {
+			for step := uint64(1); step < steps; step++ {
+				h.mark(&pb.StepHeader{Step: step, Unfinished: true}, "uncommitted")
+			}
+			h.rewind("run", lastWhole)
+		}
+		h.restart()
+
+		var steps []uint64
+		left := h.retain("run", &pb.Retention{}).GetCheckpoints()
+		for _, checkpoint := range left {
+			steps = append(steps, checkpoint.GetStep())
+		}
+		require.Equal(t, []uint64{1, 2, 7, 8, 9}, steps, "they evict only each other")
+		require.Contains(t, left[4].GetName(), "unfinished")
+		h.rewind("run", atCheckpoint(left[4].GetName()))
+		require.Equal(t, []float64{9}, h.w("run", nil))
+		require.Len(t, h.allSteps("run"), 9)
+		require.Empty(t, h.verify("run").GetProblems())
+	}
+}
+
 // moment is a state of a counter. Its word is its harness state, and a metric of the change that made it.
 type moment struct {
 	step  uint64

@@ -26,7 +26,7 @@ type replacement struct {
 	unfinished bool
 }
 
-// replace commits a replacement, and keeps the last whole state as an automatic checkpoint. It needs the turn.
+// replace commits a replacement, and keeps what it leaves as automatic checkpoints. It needs the turn.
 func (c *change) replace(r replacement, note *ledger.Note) error {
 	if err := c.checkSameKind(c.view.Load().State, r.state); err != nil {
 		return err
@@ -38,6 +38,14 @@ func (c *change) replace(r replacement, note *ledger.Note) error {
 		return err
 	}
 	view := c.view.Load()
+	// A kill in mid-iteration leaves one step, which runs again. More than that may be much work that was acknowledged.
+	keepsUnfinished := view.State.Step > view.LastWhole().GetStep()+1
+	if keepsUnfinished && view.StateSeq == 0 {
+		if err := c.save(&ledger.Note{}); err != nil {
+			return err
+		}
+		view = c.view.Load()
+	}
 	note.Summary.Position.Step = r.state.Step
 	note.Unsaved = new(false)
 	ledger.ReplaceState(note, r.cause, new(view.State.Step))
@@ -48,6 +56,10 @@ func (c *change) replace(r replacement, note *ledger.Note) error {
 	}
 	if !r.isLastWhole {
 		view.Ledger.AddAutomaticCheckpoint(note, r.kind, view.Seq, view.LastWhole())
+	}
+	if keepsUnfinished {
+		left := &ledger.Mark{Seq: view.StateSeq, Step: view.State.Step}
+		view.Ledger.AddAutomaticCheckpoint(note, r.kind+ledger.UnfinishedKind, view.Seq, left)
 	}
 	from := view.Version
 	if r.past != nil {

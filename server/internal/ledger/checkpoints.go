@@ -3,13 +3,18 @@ package ledger
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	pb "github.com/optstate/optstate/gen/optstate/v1"
 	"github.com/optstate/optstate/internal/storagev1"
 )
 
-// keptAutomatic is how many automatic checkpoints stay.
-const keptAutomatic = 3
+const (
+	// keptAutomatic is how many automatic checkpoints stay, of whole states and again of unfinished ones.
+	keptAutomatic = 3
+	// UnfinishedKind ends the kind of an automatic checkpoint whose state ends no iteration.
+	UnfinishedKind = "-unfinished"
+)
 
 // Mark names a state by the entry that rebuilds it.
 type Mark = storagev1.Mark
@@ -78,11 +83,12 @@ func (l *Ledger) AddAutomaticCheckpoint(note *Note, kind string, number uint64, 
 	AddCheckpoint(note, name, left).Automatic = true
 	var automatic []string
 	for _, checkpoint := range l.DescribeCheckpoints() {
-		if checkpoint.GetAutomatic() {
+		sameSort := strings.Contains(checkpoint.GetName(), UnfinishedKind) == strings.Contains(kind, UnfinishedKind)
+		if checkpoint.GetAutomatic() && sameSort {
 			automatic = append(automatic, checkpoint.GetName())
 		}
 	}
-	note.DeleteCheckpoints = automatic[:max(0, len(automatic)+1-keptAutomatic)]
+	note.DeleteCheckpoints = append(note.DeleteCheckpoints, automatic[:max(0, len(automatic)+1-keptAutomatic)]...)
 }
 
 func checkpointsAfter(before []*storagev1.Checkpoint, note *Note) []*storagev1.Checkpoint {
