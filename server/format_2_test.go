@@ -39,7 +39,7 @@ func (h *harness) writeSaves() {
 		},
 	})))
 
-	ticket := h.ticket("run")
+	ticket := h.ticket()
 	left := h.contributeShard(ticket, fixtureGrid, &pb.Box{Offsets: []uint64{0, 0, 0}, Sizes: []uint64{3, 2, 2}})
 	right := h.contributeShard(ticket, fixtureGrid, &pb.Box{Offsets: []uint64{0, 0, 2}, Sizes: []uint64{3, 2, 3}})
 	require.NoError(h.t, h.commitShards(ticket, 31, left, right))

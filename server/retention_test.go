@@ -93,7 +93,7 @@ func TestKeepEveryKeepsTheFirstSaveFromEachMultiple(t *testing.T) {
 	for step := uint64(4); step <= 36; step += 4 {
 		h.save("run", step, blobs{"w": blob(step, 100)})
 	}
-	require.Equal(t, []uint64{0, 12, 20, 32, 36}, h.keptSaves("run"))
+	require.Equal(t, []uint64{0, 12, 20, 32, 36}, h.keptSaves())
 	h.requireSaved("run", atStep(12), blobs{"w": blob(12, 100)})
 }
 

@@ -129,8 +129,8 @@ func (h *harness) requireSaved(name string, at *pb.Point, want blobs) {
 	require.True(h.t, maps.EqualFunc(want, got, bytes.Equal), "the values of %s at %v are wrong", name, at)
 }
 
-func (h *harness) keptSaves(name string) (steps []uint64) {
-	for _, kept := range h.show(name).GetKept() {
+func (h *harness) keptSaves() (steps []uint64) {
+	for _, kept := range h.show("run").GetKept() {
 		for step := kept.GetFirst(); step <= kept.GetLast(); step++ {
 			steps = append(steps, step)
 		}

@@ -53,8 +53,8 @@ func split(random *rand.Rand, box *pb.Box, depth int) []*pb.Box {
 
 func (g grid) whole() *pb.Box { return &pb.Box{Offsets: make([]uint64, 3), Sizes: g.shape} }
 
-func (h *harness) ticket(name string) string {
-	response, err := h.GetTicket(h.ctx, &pb.GetTicketRequest{Session: name})
+func (h *harness) ticket() string {
+	response, err := h.GetTicket(h.ctx, &pb.GetTicketRequest{Session: "run"})
 	require.NoError(h.t, err)
 	return response.GetTicket()
 }
@@ -99,7 +99,7 @@ func TestShardsAreReadBackInAnyOtherCut(t *testing.T) {
 		if step == 20 { // Its shards have several blocks, and its reads several messages.
 			g = newGrid(step, 9, 701, 1003)
 		}
-		ticket := h.ticket("run")
+		ticket := h.ticket()
 		var contributions []string
 		for _, box := range split(random, g.whole(), 1+random.IntN(3)) {
 			contributions = append(contributions, h.contributeShard(ticket, g, box))
@@ -130,7 +130,7 @@ func TestAShardedSaveIsWholeOrRefused(t *testing.T) {
 	h := start(t, server.Config{})
 	h.createSaved("run", &pb.Retention{Bytes: new(uint64(0)), Snapshots: new(uint32(1))})
 	g := newGrid(1, 4, 50, 50)
-	ticket := h.ticket("run")
+	ticket := h.ticket()
 	upper, lower := h.contributeShard(ticket, g, upperHalf), h.contributeShard(ticket, g, lowerHalf)
 	refused(t, h.commitShards(ticket, 1, upper), "INVALID", "every process")
 	refused(t, h.commitShards(ticket, 1, upper, upper), "INVALID", "twice")
@@ -164,10 +164,10 @@ func TestAnyNodeWritesAndReadsShardsOnS3(t *testing.T) {
 	g := newGrid(1, 4, 50, 50)
 	for step := uint64(1); step <= 3; step++ {
 		g.data[0]++ // Only the upper half changes.
-		ticket := owner.ticket("run")
+		ticket := owner.ticket()
 		upper, lower := owner.contributeShard(ticket, g, upperHalf), other.contributeShard(ticket, g, lowerHalf)
 		require.NoError(t, owner.commitShards(ticket, step, upper, lower))
-		other.requireBox(owner.ticket("run"), g, g.whole())
+		other.requireBox(owner.ticket(), g, g.whole())
 	}
 	require.NoError(t, second(owner.UpdateSession(owner.ctx, &pb.UpdateSessionRequest{Session: "run", Retention: &pb.Retention{}})))
 	assert.Len(t, values(), 2)
@@ -190,7 +190,7 @@ func TestAManifestMayOutgrowAFrame(t *testing.T) {
 	h := start(t, server.Config{})
 	h.createSaved("run", nil)
 	name := func(i int) string { return fmt.Sprintf("%0220d", i) }
-	ticket := h.ticket("run")
+	ticket := h.ticket()
 	var contributions []string
 	for rank := range uint64(ranks) {
 		request := &pb.SaveRequest{Header: &pb.SaveHeader{Session: "run", Ticket: ticket, Contribute: true}, Commit: &pb.SaveCommit{}}

@@ -32,7 +32,7 @@ func TestSavesComeBackAsTheyWere(t *testing.T) {
 		assert.Equal(t, step, h.save("run", step, states[step]).GetPosition().GetStep())
 	}
 	h.restart()
-	assert.Equal(t, []uint64{0, 7, 8, 900}, h.keptSaves("run"))
+	assert.Equal(t, []uint64{0, 7, 8, 900}, h.keptSaves())
 	for step, want := range states {
 		h.requireSaved("run", atStep(step), want)
 	}
@@ -201,7 +201,7 @@ func TestRetentionThinsSaves(t *testing.T) {
 		h.save("run", step, at(step), &pb.SaveRequest{Commit: commit})
 	}
 	h.restart()
-	kept := h.keptSaves("run")
+	kept := h.keptSaves()
 	assert.Subset(t, kept, []uint64{0, 37, 99, 100})
 	assert.Less(t, len(kept), 11)
 	assert.Greater(t, kept[len(kept)-4], uint64(80), "dense near the present: %v", kept)
@@ -214,14 +214,14 @@ func TestRetentionThinsSaves(t *testing.T) {
 
 	_, err := h.UpdateSession(h.ctx, &pb.UpdateSessionRequest{Session: "run", Retention: &pb.Retention{Bytes: new(uint64(0))}})
 	require.NoError(t, err)
-	assert.Equal(t, []uint64{37, 99, 100}, h.keptSaves("run"))
+	assert.Equal(t, []uint64{37, 99, 100}, h.keptSaves())
 	assert.EqualValues(t, 5*size, partBytes(t, h.config.Data), "the first save's part holds the frozen tensor")
 
 	h.rewind("run", atCheckpoint("good"))
 	h.save("run", 38, at(1038))
 	h.requireSaved("run", atStep(37), at(37))
 	h.requireSaved("run", atCheckpoint(h.show("run").GetCheckpoints()[1].GetName()), at(100))
-	assert.Equal(t, []uint64{37, 38}, h.keptSaves("run"))
+	assert.Equal(t, []uint64{37, 38}, h.keptSaves())
 }
 
 func TestTensorsThatStopChangingDoNotHoardRoom(t *testing.T) {
@@ -342,7 +342,7 @@ func TestDamageToASaveIsFoundAndRecovered(t *testing.T) {
 	require.NoError(t, err)
 	h.restart()
 	h.requireSaved("run", nil, at(2))
-	assert.Equal(t, []uint64{0, 2}, h.keptSaves("run"))
+	assert.Equal(t, []uint64{0, 2}, h.keptSaves())
 	assert.Empty(t, h.verify("run").GetProblems())
 
 	flip(files[0], 10)
