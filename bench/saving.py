@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench.contestants.savers import Saver, skip_checksums
 from bench.contestants.tuning import Tuning
@@ -33,6 +36,7 @@ class Trial:
     ranks: int = 1
     rank: int = 0
     rendezvous: str = ""
+    sharded: bool = False
 
 
 def tune() -> None:
@@ -42,7 +46,7 @@ def tune() -> None:
     logging.getLogger("optstate").setLevel(logging.ERROR)
 
 
-def build(model: Model) -> tuple[nn.ParameterList, torch.optim.Optimizer]:
+def build(model: Model, sharded: bool = False) -> tuple[nn.ParameterList, torch.optim.Optimizer]:
     """Returns parameters with gradients, and a fused AdamW that has no state yet."""
     torch.manual_seed(0)
     noise = torch.randn(max(torch.Size(shape).numel() for shape in model.shapes))
@@ -52,6 +56,11 @@ def build(model: Model) -> tuple[nn.ParameterList, torch.optim.Optimizer]:
         # No two tensors may be equal, since we would store them once.
         torch.add(values, index, out=parameter.data)
         parameter.grad = values * (1 + index / 64)
+    if sharded:
+        gradients, mesh = [each.grad for each in parameters], init_device_mesh("cpu", (dist.get_world_size(),))
+        fully_shard(parameters, mesh=mesh)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = distribute_tensor(gradient, mesh, [Shard(0)], src_data_rank=None)
     return parameters, torch.optim.AdamW(parameters.parameters(), fused=True)
 
 
@@ -96,13 +105,14 @@ def measure(saver: Saver, iterate: Callable[[bool], bool], model: Model) -> Cost
 def torch_trial(trial: Trial, make: Callable[[Any, Any, str], Saver], place: str) -> Cost:
     """Times a saver in a loop whose matrix product and step keep every core busy.
 
-    Several ranks hold the same state, as under DistributedDataParallel, and meet at each iteration's end.
+    Several ranks hold the same state, as under DistributedDataParallel, or FSDP2's shards of it. They meet at each
+    iteration's end.
     """
     tune()
     if trial.ranks > 1:
         torch.set_num_threads(max(torch.get_num_threads() // trial.ranks, 1))
         dist.init_process_group("gloo", f"file://{trial.rendezvous}", rank=trial.rank, world_size=trial.ranks)
-    model, optimizer = build(trial.model)
+    model, optimizer = build(trial.model, trial.sharded)
     square = torch.randn(512, 512)
 
     def iterate(could_stop: bool) -> bool:

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.serialization import config as serialization
 
@@ -86,10 +87,10 @@ class Ours:
 
     def check(self) -> None:
         self._run.flush()
+        tensors = _tensors(state_of(self._model, self._optimizer))
+        whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in tensors]
         if self._run._saver.leads:
-            check_session(
-                self._client, [tensor.numpy(force=True) for tensor in _tensors(state_of(self._model, self._optimizer))]
-            )
+            check_session(self._client, [tensor.numpy(force=True) for tensor in whole])
 
 
 def check_session(client: optstate.Client, arrays: list[Any]) -> None:

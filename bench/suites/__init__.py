@@ -14,6 +14,8 @@ SUITES: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "saves-250m-rest": saves.beside_pytorch(BLOCKS_250M, peers=slice(2, None)),
     "ranks-1m": saves.beside_pytorch(BLOCKS_1M, ranks=2),
     "ranks-23m": saves.beside_pytorch(BLOCKS_23M, ranks=2),
+    "shards-2": saves.sharded(2),
+    "shards-4": saves.sharded(4),
     "saves-jax": saves.jax_saves,
     "saves-jax-250m": saves.large_jax_saves,
     "pacing": saves.pacing,

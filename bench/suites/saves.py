@@ -14,15 +14,15 @@ from bench.processes import FORKS, SAME_HOST, fresh_server, isolated, scratch
 from bench.rows import Figure, Row
 from bench.saving import Cost, Trial, torch_trial
 
-_LOST_TARGET, _DURABLE_TARGET, _JAX_TARGET = 2.5, 1.5, 2.0
+_LOST_TARGET, _DURABLE_TARGET, _JAX_TARGET, _SHARDED_TARGET = 2.5, 1.5, 2.0, 2.0
 _SERVER_BYTES = 256 << 20
 _CLIENT_SLACK_BYTES = 32 << 20
 _TINY = Model("10k", ((100, 100),), 0, 0, 0)
 
 
-def _on_ranks(model: Model, ranks: int, make: Callable[..., savers.Saver], place: str) -> Cost:
+def _on_ranks(model: Model, ranks: int, make: Callable[..., savers.Saver], place: str, sharded: bool) -> Cost:
     with scratch() as meeting, ProcessPoolExecutor(ranks, FORKS) as processes:
-        trials = [Trial(model, ranks, rank, str(meeting / "ranks")) for rank in range(ranks)]
+        trials = [Trial(model, ranks, rank, str(meeting / "ranks"), sharded) for rank in range(ranks)]
         costs = [processes.submit(torch_trial, trial, make, place) for trial in trials]
         return [cost.result() for cost in costs][0]  # noqa: RUF015  Any rank's failure counts.
 
@@ -35,16 +35,18 @@ def _rows(case: str, ours: Cost, peers: dict[str, Cost], targets: Sequence[float
             yield Row(f"{case}, {figure}", Figure("`Run`", ours[index]), Figure(label, peers[label][index]), target)
 
 
-def _beside_pytorch(arena: Arena, size: Model, ranks: int, labels: Sequence[str]) -> Iterator[Row]:
+def _beside_pytorch(
+    arena: Arena, size: Model, ranks: int, labels: Sequence[str], sharded: bool = False
+) -> Iterator[Row]:
     for model in arena.models(size):
         with fresh_server(SAME_HOST) as server:
-            ours = _on_ranks(model, ranks, savers.Ours, server.address)
+            ours = _on_ranks(model, ranks, savers.Ours, server.address, sharded)
         peers = {}
         for label in labels:
             with scratch() as directory:
-                peers[label] = _on_ranks(model, ranks, savers.PEERS[label], str(directory))
+                peers[label] = _on_ranks(model, ranks, savers.PEERS[label], str(directory), sharded)
         case = model.name + (f" on {ranks} ranks" if ranks > 1 else "")
-        yield from _rows(case, ours, peers, (_LOST_TARGET, _DURABLE_TARGET))
+        yield from _rows(case, ours, peers, (_SHARDED_TARGET, None) if sharded else (_LOST_TARGET, _DURABLE_TARGET))
 
 
 def beside_pytorch(model: Model, ranks: int = 1, peers: slice = slice(None)) -> Callable[[Arena], Iterator[Row]]:
@@ -54,6 +56,15 @@ def beside_pytorch(model: Model, ranks: int = 1, peers: slice = slice(None)) -> 
         return _beside_pytorch(arena, model, ranks, list(savers.PEERS)[peers])
 
     suite.__doc__ = f"Saves at {model.name} beside PyTorch's" + (f", on {ranks} ranks" if ranks > 1 else "")
+    return suite
+
+
+def sharded(ranks: int) -> Callable[[Arena], Iterator[Row]]:
+    def suite(arena: Arena) -> Iterator[Row]:
+        labels = [label for label in savers.PEERS if "async_save" in label]
+        return _beside_pytorch(arena, BLOCKS_23M, ranks, labels, sharded=True)
+
+    suite.__doc__ = f"Saves of FSDP2's shards on {ranks} ranks, beside async_save"
     return suite
 
 
