@@ -89,8 +89,8 @@ class Link:
             if session.step_count > earlier.step_count + 1 and not committed(earlier).get("in a loop"):
                 warnings.warn(
                     f"session {session.name!r} is at step {session.step_count}, and returns to step "
-                    f"{earlier.step_count}, the last that commit() recorded; the later steps stay as an automatic "
-                    "checkpoint",
+                    f"{earlier.step_count}, the last that commit() recorded; the later steps stay as the "
+                    f"automatic checkpoint 'before-rewind-unfinished-{session.step_count}'",
                     stacklevel=1,
                 )
             session.rewind(**earlier.point)
