@@ -1,13 +1,16 @@
 """The loops that a training script runs in. They record it at the ends of iterations, and on resume yield only what
 is not done. They do not know who takes the step: that is behind their Store."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from optstate.errors import Error, InvalidArgument, ResumeMismatch, StepNotKept, Unsupported
 from optstate.torch._recording.commits import Commits
+from optstate.torch._recording.consumers import count_from
 from optstate.torch._recording.course import Stage
 from optstate.torch._recording.iterators import Lookahead
 from optstate.torch._recording.loaders import check_replayable
@@ -16,27 +19,52 @@ from optstate.torch._recording.passes import END, Pass
 
 T = TypeVar("T")
 
+_log = logging.getLogger("optstate")
+_NO_BATCHES = (
+    "epoch %d resumes with all its batches done. If the lines after them need a variable that the inner loop sets, "
+    "such as a total, keep it in an attached dict"
+)
+
 
 class Loop(Commits):
     def epochs(self, total: int) -> Iterator[int]:
         """Yields the epochs of `range(total)` that are not done."""
-        return self._epochs(_count("epochs", total))
+        return self._counted(self._epochs(_count("epochs", total)), "epochs")
 
     def batches(self, loader: Iterable[T], *, verify: bool = True) -> Iterator[T]:
         """Yields the batches of one epoch that are not done."""
         check_replayable(loader)
-        return self._batches(loader, verify)
+        return self._counted(self._batches(loader, verify), "batches")
 
     def steps(self, total: int) -> Iterator[int]:
         """Yields the numbers of `range(total)` that are not done. Within `epochs`, they count in each epoch."""
-        return self._numbers(_count("steps", total))
+        kind = "batches" if self.inside and self._loop_kind == "epochs" else "steps"
+        return self._counted(self._numbers(_count("steps", total)), kind)
 
     def cycle(self, loader: Iterable[T], steps: int, *, verify: bool = True) -> Iterator[T]:
         """Yields batches, over as many passes as it takes, until so many iterations are done."""
         check_replayable(loader)
-        return self._cycle(loader, _count("steps", steps), verify)
+        return self._counted(self._cycle(loader, _count("steps", steps), verify), "steps")
 
-    def _epochs(self, total: int) -> Iterator[int]:
+    def _counted(self, loop: Generator[T, None, None], kind: str) -> Iterator[T]:
+        """Has an `enumerate` around a resumed loop count the items that are skipped."""
+        is_informed = self._knows_count
+        with closing(loop):
+            first = list(islice(loop, 1))  # In a list, so that this frame does not keep a batch alive.
+            if first:
+                place = self._place
+                if kind == "epochs":
+                    skipped, known = cast(int, first[0]) - place.start[0], [place.epoch]
+                elif kind == "steps":
+                    skipped, known = place.iterations - place.start[1], [place.iterations]
+                else:
+                    skipped, known = place.batch - 1, [place.batch - 1, place.iterations]
+                if skipped > 0:
+                    count_from(skipped, [*known, *(count + 1 for count in known)] if is_informed else ())
+                yield first.pop()
+            yield from loop
+
+    def _epochs(self, total: int) -> Generator[int, None, None]:
         if self._passes_by(["epochs", total], lambda: self.epoch >= total):
             return
         with self._outermost(["epochs", total]) as token:
@@ -45,7 +73,7 @@ class Loop(Commits):
                 if place.epoch >= total:
                     break
                 epoch = self._open_epoch()
-                self._stage, self._has_pass = Stage.OPENING, False
+                self._stage, self._has_pass, self._knows_count = Stage.OPENING, False, False
                 yield epoch
                 if self._running is not token:
                     return
@@ -91,7 +119,7 @@ class Loop(Commits):
         else:
             self._is_recorded = False
 
-    def _batches(self, loader: Iterable[T], verify: bool) -> Iterator[T]:
+    def _batches(self, loader: Iterable[T], verify: bool) -> Generator[T, None, None]:
         if self.inside and self._loop_kind == "epochs":
             if self._has_pass:
                 raise Error("batches() was called twice in one epoch; loop over other loaders directly")
@@ -114,7 +142,7 @@ class Loop(Commits):
                     self._record_durably()
                 self._leave_epoch()
 
-    def _numbers(self, total: int) -> Iterator[int]:
+    def _numbers(self, total: int) -> Generator[int, None, None]:
         if self.inside and self._loop_kind == "epochs":
             yield from self._batches(range(total), verify=False)
             return
@@ -138,7 +166,7 @@ class Loop(Commits):
             if not self._is_recorded:
                 self._record_durably()
 
-    def _cycle(self, loader: Iterable[T], total: int, verify: bool) -> Iterator[T]:
+    def _cycle(self, loader: Iterable[T], total: int, verify: bool) -> Generator[T, None, None]:
         if self.inside and self._loop_kind == "epochs":
             raise Unsupported("cycle() counts the passes itself, so it cannot run within epochs()")
         if self._passes_by(["cycle", total], lambda: self.iterations >= total):
@@ -168,9 +196,12 @@ class Loop(Commits):
             self._data.set_random(again["random"])
             self._stage = Stage.CLOSING
             return
+        is_resumed = bool(self._journal.pending and place.batch)
         current = self._start_pass(loader, verify, is_cycle=until is not None)
         if place.batch == current.mark.offset + current.mark.fetched and not current.mark.ended:
             current.fetch(witnessed=True)
+        if is_resumed and current.batch is END and until is None and self._ranks.rank == 0:
+            _log.warning(_NO_BATCHES, place.epoch)
         self._decisions.begin()
         if self._awaits_step and current.batch is not END:
             trained = [p for keeper in self._script.optimizers if keeper.target for p in parameters_of(keeper.target)]
@@ -199,6 +230,7 @@ class Loop(Commits):
         if data.unsought and (data.unsought.fetched or data.unsought.ended):
             if journal.pending:
                 journal.check()
+                journal.restore_orders()
             data.refresh()
             random = data.random()
             place.batch = data.seek(loader, place.batch, place.epoch, journal.data_terms, verify=verify)
@@ -286,6 +318,8 @@ class Loop(Commits):
     @contextmanager
     def _outermost(self, loop: list[Any]) -> Iterator[object]:
         token = self._running = object()
+        if (self._loop_kind or self._has_ended or not self.resumed) and not self._journal.pending:
+            self._place.start = (self.epoch, self.iterations)
         self._loop, self._has_ended, self._steps.is_exclusive = loop, False, True
         try:
             if loop[0] in ("steps", "epochs") and self._data.current:

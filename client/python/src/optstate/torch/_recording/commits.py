@@ -201,6 +201,7 @@ class Commits(Course):
             self._go_on_from_break(None)
         self._place.loop, self._place.again, self._has_ended, self._is_broken = None, None, False, False
         self._end_iteration()
+        self._place.start = (self.epoch, self.iterations)
         self._boundary()
 
 

@@ -68,6 +68,8 @@ class Course:
         """The script has attached something, run a loop or committed."""
         self._knows_place = False
         """It has asked for the epoch or the step."""
+        self._knows_count = False
+        """It has asked for one of those or for the batch, since the current epoch opened."""
         self._is_reloaded = False
         """What the script changes now is meant to stay."""
         self._awaits_step = self._awaits_question = True
@@ -93,6 +95,7 @@ class Course:
 
     @property
     def batch(self) -> int:
+        self._knows_count = True
         return self._place.batch
 
     @property
@@ -143,7 +146,7 @@ class Course:
             self._journal.compare()
             if self._is_due_here():
                 self._journal.discover()
-            self._journal.restore()
+            self._journal.restore(in_setup=not self._is_due_here() or (self._place.asks and self._ranks.size == 1))
         self._journal.show_settings(as_before=True)
 
     def declare_group(self) -> None:
@@ -153,7 +156,7 @@ class Course:
             keeper.declare_group()
             if journal.pending:
                 journal.collect_edits(self.iterations)
-                journal.restore()
+                journal.restore(in_setup=True)
                 journal.show_settings(as_before=True)
 
     def loose_buffers(self) -> Mapping[str, Tensor]:
@@ -197,9 +200,9 @@ class Course:
 
     def asked(self) -> None:
         """Learns that the script has asked where it is, as a loop of its own does when it begins."""
-        self._knows_place = True
+        self._knows_place = self._knows_count = True
         if self._awaits_question and self._awaits_step and not self.inside:
-            self._awaits_question = False
+            self._awaits_question, self._place.asks = False, True
             self._journal.collect_edits(self.iterations, always=self._is_reloaded)
             if not self._is_used and self._ranks.size == 1 and self._is_due_here():
                 self._journal.discover()
@@ -301,7 +304,7 @@ class Course:
                     self._record()
                 return
             journal.check_modules()
-        journal.restore()
+        journal.restore(in_setup=self._place.loop is not None)
 
     def _arrive(self, *, only_new: bool = False) -> None:
         self._journal.arrive(only_new=only_new)

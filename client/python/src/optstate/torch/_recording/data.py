@@ -117,6 +117,7 @@ class Data:
         self.current, self.unsought = Pass(loader, self, mark), None
         self.current.start()
         self._last["size"] = self.current.mark.size if base_of(loader) in self._premade_list() else 0
+        self._last["description"] = self._premade[base_of(loader)][0] if self._last["size"] else None
         return self.current
 
     def seek(self, loader: Iterable[Any], done: int, epoch: int, terms: Terms, *, verify: bool) -> int:
@@ -230,7 +231,7 @@ class Data:
         batcher, size = batcher_of(loader)[0], self._last.get("size")
         if not size or batcher is None or batcher.batch_size == size or not self._premade_list():
             return
-        description = self._premade[base_of(loader)][0]
+        description = self._last.get("description") or self._premade[base_of(loader)][0]
         others = [batcher_of(other)[0] for other, (text, _) in self._premade.items() if text == description]
         if not any(other is not None and other.batch_size == size for other in others):
             terms.differs(f"the batch size was {size}, not {batcher.batch_size}")

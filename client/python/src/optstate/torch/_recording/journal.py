@@ -14,6 +14,7 @@ from optstate.torch._recording.iterators import OwnIterators
 from optstate.torch._recording.keeper import Terms
 from optstate.torch._recording.loaders import KeptLoader, base_of
 from optstate.torch._recording.modules import KeptModule
+from optstate.torch._recording.objects import KeptContainer
 from optstate.torch._recording.optimizers import OWN
 from optstate.torch._recording.packing import Packer, Unpacker
 from optstate.torch._recording.recorder import Recorder, Saved
@@ -35,6 +36,10 @@ class Place:
     """The kind and length of the outermost loop. None outside any, as in a loop of the script's own."""
     left: list[list[Any]] = field(default_factory=list)
     """The loops that the script broke out of, and went on from."""
+    start: tuple[int, int] = (0, 0)
+    """The epochs and the iterations that earlier loops did."""
+    asks: bool = False
+    """The script asks where it is before its first step."""
     opening: dict[str, Any] | None = None
     """What the epoch's opening lines began with: the random states, the tally and the numbers of groups."""
     cut_at: int = 0
@@ -195,24 +200,42 @@ class Journal:
             self._recorded_iterators = []
 
     def restore(
-        self, *, arrived: bool = False, groups: Mapping[str, int] | None = None, only_new: bool = False
+        self,
+        *,
+        arrived: bool = False,
+        groups: Mapping[str, int] | None = None,
+        only_new: bool = False,
+        in_setup: bool = False,
     ) -> None:
-        """Puts back all that fits. `only_new` spares what was put back before, since an iteration is under way."""
+        """Puts back all that fits.
+
+        Args:
+            only_new: Spare what was put back before, since an iteration is under way.
+            in_setup: Spare the generators. The script may yet split its data, and must draw what it drew before.
+        """
         saved, script = self.pending, self.script
         assert saved
         self.compare(arrived=arrived)
         self.data.refresh()
         if not only_new:
             self._store.put_back()
+        if not only_new and not in_setup:
             self._unmatched_loaders = self.data.restore_loaders(saved.own["data"].get("premade", ()))
         unpacker = self._unpacker(saved)
-        for name, parameter in self._store.trained().items():
-            if name in saved.trained:
-                unpacker.claim(name, parameter)
         only = script.keepers.keys() - self._restored if only_new else None
         self._restored |= script.restore(saved.own["objects"], unpacker, arrived=arrived, groups=groups, only=only)
-        if not only_new:
+        if not only_new and not in_setup:
             self.data.set_random(saved.own["random"])
+
+    def restore_orders(self) -> None:
+        """Undoes what an epoch's opening lines did again to attached containers, such as shuffling a list, since the
+        loader is about to be replayed from them. Their numbers stay as at the epoch's start."""
+        assert self.pending
+        script = self.script
+        if names := {keeper.name for keeper in script.of_kind(KeptContainer)}:
+            tally = script.tally()
+            script.restore(self.pending.own["objects"], self._unpacker(self.pending), arrived=True, only=names)
+            script.turn_back(tally)
 
     def restore_later_loaders(self) -> None:
         """Restores the loaders that the script has made since `attach`."""
@@ -244,7 +267,11 @@ class Journal:
             keeper.settings.has_begun = True
 
     def _unpacker(self, saved: Saved) -> Unpacker:
-        return Unpacker(saved.tensors, self.data.device)
+        unpacker = Unpacker(saved.tensors, self.data.device)
+        for name, parameter in self._store.trained().items():
+            if name in saved.trained:
+                unpacker.claim(name, parameter)
+        return unpacker
 
     def _check_unlisted(self, saved: Saved) -> None:
         """Refuses a tensor that the model lacks, in a session whose record does not list them."""

@@ -30,7 +30,8 @@ def check_replayable(loader: Iterable[Any]) -> None:
     if isinstance(loader, Iterator):
         raise Unsupported(
             f"a {type(loader).__name__} object cannot be started again on resume; "
-            "give batches() the loader itself, and wrap what it returns"
+            "give batches() the loader itself, and wrap what it returns. To zip loaders or to generate batches, "
+            "give it an object whose __iter__ does that"
         )
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise Unsupported(f"a {type(loader).__name__} is not a loader; give something that can be iterated over")
@@ -158,7 +159,7 @@ class Reach:
 
 
 def _frozen(value: Any, first: Any) -> Any:
-    """Returns a copy of a number, or of an order that is shuffled in place. None for anything else."""
+    """Returns a copy of a number, of an order that is shuffled in place, or of samples' weights. None otherwise."""
     if type(value) in SCALARS:
         return value
     if isinstance(value, np.number):
@@ -168,10 +169,11 @@ def _frozen(value: Any, first: Any) -> Any:
     if isinstance(value, list):
         is_order = isinstance(first, list) and all(type(item) is int for item in value)
         return torch.tensor(value) if is_order and sorted(value) == list(range(len(value))) else None
-    order = (
-        value.cpu().clone() if isinstance(value, Tensor) else torch.tensor(value) if value.dtype.kind == "i" else None
-    )
-    return order if order is not None and not order.is_floating_point() else None
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "if":
+        return None
+    copied = value.detach().cpu().clone() if isinstance(value, Tensor) else torch.tensor(value.copy())
+    is_cache = copied.is_floating_point() and getattr(first, "shape", None) != value.shape
+    return None if is_cache else copied
 
 
 def _thawed(value: Any, like: Any) -> Any:

@@ -1,7 +1,10 @@
-"""Dicts, and objects that have a `state_dict`."""
+"""Containers, and objects that have a `state_dict`."""
 
 from typing import Any
 
+from torch import Tensor
+
+from optstate.errors import ResumeMismatch
 from optstate.torch._recording.keeper import Keeper, Stored
 from optstate.torch._recording.packing import SCALARS, Packer, Unpacker
 
@@ -11,12 +14,24 @@ Tally = dict[tuple[Any, ...], Any]
 _MAX_KEYS = 64
 
 
-class KeptDict(Keeper):
+class KeptContainer(Keeper):
+    """A dict, a list, a tensor or an array, which is restored in place."""
+
     def capture(self, packer: Packer) -> Stored:
-        return {"state": packer.pack(dict(self.target), f"{self.name}/items")}
+        items = dict(self.target) if isinstance(self.target, dict) else self.target
+        return {"state": packer.pack(items, f"{self.name}/items")}
 
     def restore(self, stored: Stored, unpacker: Unpacker) -> None:
-        unpacker.unpack(stored["state"], self.target)
+        target = self.target
+        values = unpacker.unpack(stored["state"], target)
+        if values is target:
+            return
+        if not hasattr(target, "shape") or getattr(values, "shape", None) != target.shape:
+            raise ResumeMismatch(
+                f"{self.name} had another type or shape when the run stopped; make it as it was, or attach it under "
+                f"another name with exclude=[{self.name!r}]"
+            )
+        (target.data if isinstance(target, Tensor) else target)[...] = values
 
 
 class KeptObject(Keeper):

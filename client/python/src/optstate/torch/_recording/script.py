@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from optstate.errors import InvalidArgument, ResumeMismatch, Unsupported
 from optstate.torch._recording import objects
@@ -16,7 +17,7 @@ from optstate.torch._recording.discovery import Census
 from optstate.torch._recording.keeper import Keeper, Stored, Terms
 from optstate.torch._recording.loaders import KeptLoader, is_stateful
 from optstate.torch._recording.modules import KeptModule, unwrapped
-from optstate.torch._recording.objects import KeptDict, KeptObject, Tally
+from optstate.torch._recording.objects import KeptContainer, KeptObject, Tally
 from optstate.torch._recording.optimizers import (
     OWN,
     KeptOptimizer,
@@ -82,7 +83,7 @@ class Script:
 
     def attach(self, targets: Mapping[str, Any]) -> None:
         # A scheduler comes after its optimizer, which it would otherwise bring under another name.
-        for name, target in sorted(targets.items(), key=lambda pair: scheduler_in(pair[1]) is not None):
+        for name, target in sorted(_members(targets), key=lambda pair: scheduler_in(pair[1]) is not None):
             if isinstance(target, GENERATORS):
                 self._generators[name] = target
             elif isinstance(target, nn.Module):
@@ -302,16 +303,18 @@ class Script:
         self._add(KeptModule(name, module, self.exclude), attached=True)
 
     def _attach_object(self, name: str, target: Any) -> None:
-        if not isinstance(target, dict) and not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
+        is_container = isinstance(target, dict | Tensor) or type(target) in (list, np.ndarray)
+        if not is_container and not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
             raise InvalidArgument(
-                f"cannot attach {name}, a {type(target).__name__}: give a module, an optimizer, a dict, a random "
-                "generator, or an object with state_dict and load_state_dict"
+                f"cannot attach {name}, a {type(target).__name__}: give a module, an optimizer, a dict, a list, a "
+                "tensor, a random generator, or an object with state_dict and load_state_dict. Put a number in a dict; "
+                f"for the attributes of an object, give vars({name})"
             )
         if not self._is_new(name, target, attached=True):
             return
-        if isinstance(target, dict):
-            self._add(KeptDict(name, target), attached=True)
-            self._counted[name] = target
+        if is_container:
+            self._add(KeptContainer(name, target), attached=True)
+            self._counted[name] = target if isinstance(target, dict) else {"items": target}
         elif is_stateful(target):
             self._add(KeptLoader(name, target), attached=True)
         else:
@@ -404,6 +407,16 @@ def two_sessions() -> Unsupported:
         "commits would leave them at different iterations. Make the second a stock torch.optim optimizer and attach "
         'it to the first, or give both resume="harness"'
     )
+
+
+def _members(targets: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Takes apart the lists and dicts of modules, optimizers and schedulers."""
+    for name, target in targets.items():
+        members = dict(enumerate(target)) if type(target) in (list, tuple) else target
+        if type(members) is dict and members and all(hasattr(member, "state_dict") for member in members.values()):
+            yield from ((f"{name}.{key}", member) for key, member in members.items())
+        else:
+            yield name, target
 
 
 def _is_optimizer(target: Any) -> bool:
