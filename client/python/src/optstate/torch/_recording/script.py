@@ -45,6 +45,7 @@ class Script:
         self._generators: dict[str, Any] = {}
         self._counted: dict[str, dict[Any, Any]] = {}
         self._scalers: list[weakref.ref[Any]] = []
+        self._unused_scalers: list[weakref.ref[Any]] = []
         self._passing: set[str] = set()
         """The names of found optimizers that the script makes again and again, around parameters of their own."""
         self._replaced: set[str] = set()
@@ -117,6 +118,7 @@ class Script:
                 self.adopt(fresh[0], census)
         self._find_companions(census)
         self._scalers = [weakref.ref(scaler) for scaler in census.scalers if scaler.is_enabled()]
+        self._unused_scalers = [weakref.ref(s) for s in census.scalers if s.is_enabled() and s._scale is None]
         if _FOUND_SCALER in wanted and _FOUND_SCALER not in self.keepers:
             unused = [s for s in census.scalers if s.is_enabled() and s._scale is None and not self.keeper_of(s)]
             if len(unused) == 1:
@@ -169,6 +171,9 @@ class Script:
             objects.turn_back(values, (name,), tally)
 
     def capture(self, packer: Packer) -> dict[str, Stored]:
+        for scaler in [reference() for reference in self._unused_scalers]:  # It may have skipped every step so far.
+            if scaler is not None and scaler._scale is not None and not self.keeper_of(scaler):
+                self._add(KeptObject(_FOUND_SCALER, scaler), attached=False)
         for keeper in [keeper for keeper in self.keepers.values() if keeper.target is None]:
             self.forget(keeper)
         captured = {keeper.name: keeper.capture(packer) for keeper in self.of_kind(KeptModule)}
