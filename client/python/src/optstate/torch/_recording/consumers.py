@@ -40,14 +40,14 @@ def count_from(skipped: int, own_starts: Container[int]) -> None:
 
 def _waiting() -> Iterator[Any]:
     """Yields those that read from the calling generator, or from a progress bar around it."""
-    frames = set()
+    frames = set()  # Of ids, since a frame that held itself would keep every object alive.
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSING_ON:
-        frames.add(frame)
+        frames.add(id(frame))
         frame = frame.f_back
     objects = gc.get_objects()
     for consumer in compress(objects, map(_COUNTING.__contains__, map(type, objects))):
-        if any(type(source) is GeneratorType and source.gi_frame in frames for source in _sources(consumer)):
+        if any(type(source) is GeneratorType and id(source.gi_frame) in frames for source in _sources(consumer)):
             yield consumer
 
 

@@ -336,7 +336,7 @@ class Course:
 
     def _boundary(self) -> None:
         """Offers the store the state as it is. An iteration is not whole while gradients wait for their step."""
-        if not self._steps.accumulating and (self._store.due() or self._is_forced):
+        if (not self._steps.accumulating and self._store.due()) or self._is_forced:
             self._record()
         else:
             self._is_recorded = False
