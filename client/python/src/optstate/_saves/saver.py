@@ -1,5 +1,6 @@
 """What every framework's Run does at the end of an iteration: decide whether to save, save, and obey signals."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -142,13 +143,14 @@ class Saver:
         self.check_open()
         self._loops += 1
         self._signals.hold()
-        ended = False
+        ended, thread = False, threading.get_ident()
         try:
             yield
             ended = True
         finally:
             self._loops -= 1
-            if not self._loops:
+            # The garbage collector may close an abandoned loop on the writer's thread, which would wait for itself.
+            if not self._loops and threading.get_ident() == thread:
                 self.wait()
                 if ended or not self._signals.pending:
                     self._signals.release()
