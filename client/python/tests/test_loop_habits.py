@@ -77,8 +77,8 @@ def test_a_limit_around_a_resumed_loop_is_refused(client, name, wrapper, limit):
     def script(way):
         model, optimizer, loop = begin(way)
         for _ in loop.epochs(2):
-            for batch in limit(loop.batches(shuffled()), 2):
-                train(model, optimizer, batch)
+            for _ in limit(loop.batches(shuffled()), 2):
+                train(model, optimizer, ROWS)
                 way.may_die(loop.batch)
 
     with pytest.raises(optstate.ResumeMismatch, match=rf"the {wrapper}\(\) around that loop would start over"):
@@ -112,7 +112,7 @@ def test_setup_after_the_optimizer_of_a_scripts_own_loop(client, name, kind):
             loop.commit()
         return model
 
-    check(script, kind, client, name)
+    check(script, kind, client, name, [(1,), (2,)])
 
 
 @both
