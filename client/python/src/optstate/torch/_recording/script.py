@@ -388,7 +388,10 @@ class Script:
     def _found_name(self, optimizer: Any) -> str:
         modules = [module for module in self.of_kind(KeptModule) if module.required]
         keys = {id(tensor): module.tensor_name(key) for module in modules for key, tensor in module.tensors().items()}
-        described = [keys.get(id(parameter)) or tuple(parameter.shape) for parameter in parameters_of(optimizer)]
+        described = [
+            keys.get(id(parameter)) or nn.parameter.is_lazy(parameter) or tuple(parameter.shape)
+            for parameter in parameters_of(optimizer)
+        ]
         return f"found {type(optimizer).__name__} optimizer {zlib.crc32(repr(described).encode()):08x}"
 
 
