@@ -26,7 +26,7 @@ def count_from(skipped: int, own_starts: Container[int]) -> None:
     Args:
         own_starts: The numbers that an `enumerate` starts from if the script has allowed for the skipped items.
     """
-    consumers = list(_waiting())
+    consumers = [consumer for consumer in _waiting() if not _group_size(consumer)]
     for name in [type(consumer).__name__ for consumer in consumers if type(consumer) is not enumerate][:1]:
         raise ResumeMismatch(
             f"the run resumes after {skipped} items of a loop, but the {name}() around that loop would start over; "
@@ -35,7 +35,14 @@ def count_from(skipped: int, own_starts: Container[int]) -> None:
     for consumer in consumers:
         start = consumer.__reduce__()[1][1]
         if start not in own_starts:
-            _set_count(consumer, start, start + skipped)
+            group = max([1, *map(_group_size, _sources(consumer))])
+            _set_count(consumer, start, start + skipped // group)
+
+
+def _group_size(consumer: Any) -> int:
+    """Returns how many items `zip(batches, batches)` takes at a time, which counts nothing. 0 for anything else."""
+    sources = consumer.__reduce__()[1] if type(consumer) is zip else ()
+    return len(sources) if len(set(map(id, sources))) == 1 else 0
 
 
 def _waiting() -> Iterator[Any]:
