@@ -93,7 +93,10 @@ func TestBackupsBesideStepsRoundsSavesPruningAndRewinds(t *testing.T) {
 	for _, run := range runs {
 		require.NoError(t, run.change(t.Context(), 1))
 		working.Go(func() {
-			for count := 2; !stop.Load() && assert.NoError(t, run.change(t.Context(), count)); count++ {
+			for count := 2; !stop.Load(); count++ {
+				if !assert.NoError(t, run.change(t.Context(), count)) {
+					return
+				}
 			}
 		})
 	}

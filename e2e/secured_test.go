@@ -131,11 +131,12 @@ func TestEveryHTTPRouteChecksItsToken(t *testing.T) {
 		"/healthz": public, "/readyz": public, "/{$}": public, "/assets/": public, // They say nothing of any session.
 		"/metrics":   allSessions,
 		"/api/trace": anyToken, "/api/sessions": anyToken,
-		"/api/sessions/{name}": inScope, "/api/sessions/{name}/tensors": inScope, "/api/sessions/{name}/steps": inScope,
+		"/api/sessions/{name}": inScope, "/api/sessions/{name}/tensors": inScope, "/api/sessions/{name}/curve": inScope,
+		"/api/sessions/{name}/recent": inScope, "/api/sessions/{name}/workers": inScope,
 	}
 	// A mux does not list its patterns, so they are read from the files that hold them.
 	var routes, rows []string
-	for _, file := range []string{"server/monitor.go", "server/web/web.go", "cmd/optstate/http.go"} {
+	for _, file := range []string{"server/internal/edge/monitor.go", "server/web/web.go", "cmd/optstate/http.go"} {
 		source, err := os.ReadFile(filepath.Join(servertest.Root(), file))
 		require.NoError(t, err)
 		for _, match := range regexp.MustCompile(`"(?:[A-Z]+ )?(/[^"]+)"`).FindAllSubmatch(source, -1) {
@@ -151,7 +152,8 @@ func TestEveryHTTPRouteChecksItsToken(t *testing.T) {
 	all, team := servertest.Token(t, tokens, "all", access.Read, ""), servertest.Token(t, tokens, "team", access.Worker, "team.")
 	other := servertest.Token(t, tokens, "other", access.Admin, "other.")
 	s := startSite(t, "--tokens", tokens)
-	heavyBall(t, servertest.Connect(t, s.address, client.WithToken(team)), "team.run", 1)
+	servertest.Create(t, servertest.Connect(t, s.address, client.WithToken(team)), "team.run", servertest.Counter(),
+		client.WithSettings(client.Settings{Rounds: &client.Rounds{Workers: 1}}))
 	paths := strings.NewReplacer("{$}", "", "{name}", "team.run", "/trace",
 		"/trace?rule=momentum&lr=1/2&momentum=1/2&steps=2"+strings.Repeat("&start=4&center=0&curvature=1&velocity=0", 2))
 	for route, needs := range table {

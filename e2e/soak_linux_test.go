@@ -164,7 +164,7 @@ func TestSoakBesideRudeClients(t *testing.T) {
 
 	for name, want := range map[string]string{
 		"stalled": "sent nothing", "trickling": "bytes a second", "deaf": "read nothing",
-		"huge-message": "larger than max", "huge-model": "--max-session-bytes", "hoarding": "--max-streams",
+		"huge-message": "the limit is 4 MiB", "huge-model": "--max-session-bytes", "hoarding": "--max-streams",
 	} {
 		assert.Contains(t, refusals[name], want, name)
 	}

@@ -81,8 +81,7 @@ func (h *History) Compete(ctx context.Context, s *client.Session, timeout time.D
 	step, call := add{seen(s), float64(h.amounts.Add(1))}, h.now()
 	stepCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	gradient := client.Tensors{"x": client.NewTensor(slices.Repeat([]float64{-step.amount}, counterSize))}
-	_, err := s.Step(stepCtx, gradient, client.WithMetric("amount", step.amount))
+	err := step.take(stepCtx, s)
 	switch {
 	case err == nil:
 		h.applied.Add(1)
@@ -99,6 +98,20 @@ func (h *History) Compete(ctx context.Context, s *client.Session, timeout time.D
 	return h.Read(ctx, s)
 }
 
+// take adds the amount by a step, or by a save if the session has no rule.
+func (a add) take(ctx context.Context, s *client.Session) (err error) {
+	if s.Rule() == client.NoRule {
+		_, err = s.Save(ctx, filled(a.from.sum+a.amount), client.SaveOptions{Metrics: map[string]float64{"amount": a.amount}})
+	} else {
+		_, err = s.Step(ctx, filled(-a.amount), client.WithMetric("amount", a.amount))
+	}
+	return err
+}
+
+func filled(value float64) client.Tensors {
+	return client.Tensors{"x": client.NewTensor(slices.Repeat([]float64{value}, counterSize))}
+}
+
 // Read refreshes the session.
 func (h *History) Read(ctx context.Context, s *client.Session) error {
 	call := h.now()
@@ -113,9 +126,12 @@ func (h *History) Read(ctx context.Context, s *client.Session) error {
 func Counter() *client.State {
 	return &client.State{
 		Rule: optimizer.SGD, Groups: []*client.Hyperparameters{{Lr: new(1.0)}},
-		Parameters: client.Tensors{"x": client.NewTensor(make([]float64, counterSize))},
+		Parameters: filled(0),
 	}
 }
+
+// SavedCounter is Counter for a session that advances by saves.
+func SavedCounter() *client.State { return &client.State{Rule: client.NoRule, Parameters: filled(0)} }
 
 // Applied returns how many steps have been acknowledged.
 func (h *History) Applied() int64 { return h.applied.Load() }

@@ -166,7 +166,8 @@ func TestALaterBackupCopiesOnlyWhatIsNew(t *testing.T) {
 		require.Greater(t, save(t, c, copies), int64(12*gradient))
 		for range 5 {
 			servertest.Train(t, run, 1)
-			require.Less(t, save(t, c, copies), int64(gradient+state+4000), "one record, and at most one snapshot")
+			require.Less(t, save(t, c, copies), int64(gradient+2*state+8000),
+				"one record, a new snapshot, and one that was still being written at the last backup")
 		}
 		restore(t, copies, c, "copy")
 		require.Equal(t, everything(t, c, "run"), everything(t, c, "copy"))
