@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -223,7 +224,10 @@ def test_persistent_workers(client, name, kind, noise):
         model, options = network(), {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
         loader = shuffled(Noisy(lambda: torch.randn(()) if noise else 0), 6, **options)
         validation = DataLoader(ROWS, 12, **options)
-        return fit(way, model, way.sgd(model), loader, opening=lambda _: list(validation))
+        try:
+            return fit(way, model, way.sgd(model), loader, opening=lambda _: list(validation))
+        finally:  # They would end with a real process. The garbage collector waits five seconds for each.
+            loader._iterator = validation._iterator = None
 
     check(script, kind, client, name, [(1, 1), (2, 2)])
 
@@ -573,3 +577,21 @@ def test_a_loop_that_commits_each_epoch_keeps_its_loaders_generator(client, name
         return model
 
     check(script, kind, client, name)
+
+
+@both
+def test_leaving_cycle_ends_its_workers_and_it_goes_on_when_entered_again(client, name, kind):
+    def script(way):
+        model, others = network(), set(multiprocessing.active_children())
+        optimizer = way.sgd(model)
+        loop, loader = way.keep(optimizer, model=model), shuffled(num_workers=1, multiprocessing_context="fork")
+        for stop in [None] if type(way) is Stock else [1, None]:
+            for batch in loop.cycle(loader, steps=6):
+                train(model, optimizer, batch)
+                if loop.batch == stop:
+                    break
+            if stop:
+                assert set(multiprocessing.active_children()) <= others
+        return model
+
+    assert_same(run(script, kind(client, name)), run(script, Stock()))

@@ -209,7 +209,11 @@ class Loop(Commits):
         self._stage = Stage.ITERATION
         while current.batch is not END:
             place.batch += 1
-            yield current.batch
+            try:
+                yield current.batch
+            except GeneratorExit:
+                current.release()
+                raise
             if self._place is not place or self._running is not token or self._data.current is not current:
                 self._catch_up()
                 return
@@ -226,7 +230,9 @@ class Loop(Commits):
     def _start_pass(self, loader: Iterable[Any], verify: bool, *, is_cycle: bool) -> Pass:
         journal, data, place = self._journal, self._data, self._place
         if is_cycle and data.current and data.current.loader is loader:
-            return data.current
+            if not data.current.is_released:
+                return data.current
+            data.current, data.unsought = None, data.current.mark
         if data.unsought and (data.unsought.fetched or data.unsought.ended):
             if journal.pending:
                 journal.check()

@@ -61,6 +61,7 @@ class Pass:
         self.loader, self.mark = loader, mark
         self.batch: Any = END
         """The last one that was fetched."""
+        self.is_released = False
         self._generators = generators
         self._batches: Iterator[Any] = iter(())
 
@@ -116,6 +117,10 @@ class Pass:
         if mark.ended:
             self.batch = next(self._batches, END)
         return done
+
+    def release(self) -> None:
+        """Lets the loader's workers end now, as they do when a script leaves a plain loop. Only a replay goes on."""
+        self._batches, self.is_released = iter(()), True
 
     def has_started(self, iterator: Any) -> bool:
         """Reports whether a DataLoader's iterator is this pass's, or lies behind it."""
