@@ -32,6 +32,7 @@ func startAt(t *testing.T, location string, config server.Config) *harness {
 	var err error
 	config.Store, err = s3.Open(t.Context(), location)
 	require.NoError(t, err)
+	config.Insecure = true // Under QEMU the server cannot tell whose a connection is.
 	return start(t, config)
 }
 

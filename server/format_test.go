@@ -111,7 +111,8 @@ func TestEveryStoredFormatOpens(t *testing.T) {
 		var want map[string]string
 		require.NoError(t, json.Unmarshal(text, &want))
 
-		h := start(t, server.Config{Data: data})
+		// Insecure, because QEMU, which runs this for arm64, cannot tell whose a connection is.
+		h := start(t, server.Config{Data: data, Insecure: true})
 		require.Equal(t, want, h.digests())
 		if filepath.Base(dir) != "1" {
 			h.requireFormat2(dir, want)
