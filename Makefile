@@ -44,10 +44,11 @@ test-models:
 test-browser:
 	go test -tags browser ./server/web/...
 
-# Needs Linux and micromamba, with which it installs etcd and MinIO.
+# Needs Linux, chromium and micromamba, with which it installs etcd and MinIO.
 test-cluster:
 	tools/install-cluster.sh
 	go test -tags cluster -p 1 ./server/store/s3 ./e2e/cluster
+	go test -tags browser,cluster -run AnotherNode ./server/web
 
 test-long:
 	OPTSTATE_LONG=1 go test -timeout 3h ./...

@@ -51,7 +51,7 @@ func TestTokensAndTLSHoldOnEveryNode(t *testing.T) {
 	var nodes []*servertest.Process
 	var pages []string
 	for i := range 2 {
-		pages = append(pages, clustertest.FreeAddress(t, "127.0.0.1"))
+		pages = append(pages, servertest.FreeAddress(t, "127.0.0.1"))
 		nodes = append(nodes, clustertest.NewServer(t, store.Address, location, append(flags, "--tls-peer-ca", authority.Cert, "--http", pages[i])...))
 		nodes[i].Env = append(nodes[i].Env, "OPTSTATE_ETCD_PASSWORD=secret")
 		nodes[i].Start()
@@ -85,9 +85,9 @@ func TestTokensAndTLSHoldOnEveryNode(t *testing.T) {
 		list := get("https://"+page+"/api/sessions", http.StatusOK)
 		assert.NotContains(t, list, "theirs")
 		for i := range 2 {
-			assert.Contains(t, list, fmt.Sprintf(`"ours-%d","rule":"sgd","step":7`, i))
+			assert.Regexp(t, fmt.Sprintf(`"ours-%d",[^}]*"rule":"sgd","step":7`, i), list)
 			assert.Regexp(t, `"step": ?"7"`, get(fmt.Sprintf("https://%s/api/sessions/ours-%d", page, i), http.StatusOK))
-			get(fmt.Sprintf("https://%s/api/sessions/ours-%d/steps", page, i), http.StatusOK)
+			get(fmt.Sprintf("https://%s/api/sessions/ours-%d/curve", page, i), http.StatusOK)
 			get(fmt.Sprintf("https://%s/api/sessions/theirs-%d", page, i), http.StatusForbidden)
 			_, err := connect(ours).Open(t.Context(), fmt.Sprint("theirs-", i))
 			assert.ErrorContains(t, err, "covers only sessions")

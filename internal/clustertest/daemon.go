@@ -3,7 +3,6 @@
 package clustertest
 
 import (
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -25,14 +24,6 @@ type Daemon struct {
 	program, health string
 	args, env       []string
 	cmd             *exec.Cmd
-}
-
-// FreeAddress returns a port that nothing listens on, at an address of this machine.
-func FreeAddress(t testing.TB, host string) string {
-	listener, err := net.Listen("tcp", host+":0")
-	require.NoError(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
 }
 
 func (d *Daemon) launch() *Daemon {
@@ -86,13 +77,13 @@ func StartEtcd(t testing.TB, host string) *Daemon { return startEtcd(t, host, ""
 
 // StartSecureEtcd starts a member that also serves mutual TLS, at the URL that it returns.
 func StartSecureEtcd(t testing.TB, authority, own servertest.Certificate) (*Daemon, string) {
-	url := "https://" + FreeAddress(t, "127.0.0.1")
+	url := "https://" + servertest.FreeAddress(t, "127.0.0.1")
 	return startEtcd(t, "127.0.0.1", ","+url, "--cert-file", own.Cert, "--key-file", own.Key, "--client-cert-auth",
 		"--trusted-ca-file", authority.Cert), url
 }
 
 func startEtcd(t testing.TB, host, moreURLs string, flags ...string) *Daemon {
-	address, peer := FreeAddress(t, host), "http://"+FreeAddress(t, "127.0.0.1")
+	address, peer := servertest.FreeAddress(t, host), "http://"+servertest.FreeAddress(t, "127.0.0.1")
 	flags = append(flags,
 		"--data-dir", t.TempDir(), "--listen-client-urls", "http://"+address+moreURLs,
 		"--advertise-client-urls", "http://"+address,

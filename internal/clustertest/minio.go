@@ -2,7 +2,11 @@
 
 package clustertest
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/optstate/optstate/internal/servertest"
+)
 
 // S3 is a MinIO server.
 type S3 struct {
@@ -12,7 +16,7 @@ type S3 struct {
 
 // StartS3 starts MinIO on an address of this machine, with its objects in dir.
 func StartS3(t testing.TB, host, dir string) *S3 {
-	address := FreeAddress(t, host)
+	address := servertest.FreeAddress(t, host)
 	daemon := &Daemon{
 		Address: address, t: t, program: "minio", health: "http://" + address + "/minio/health/cluster",
 		args: []string{"server", "--quiet", "--address", address, dir},

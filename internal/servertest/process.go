@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -61,6 +62,14 @@ func Command(t testing.TB, args ...string) *exec.Cmd {
 	cmd := exec.Command(binary, args...)
 	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	return cmd
+}
+
+// FreeAddress returns a port that nothing listens on, at an address of this machine.
+func FreeAddress(t testing.TB, host string) string {
+	listener, err := net.Listen("tcp", host+":0")
+	require.NoError(t, err)
+	defer listener.Close()
+	return listener.Addr().String()
 }
 
 // Process is "optstate serve" on a data directory of its own. Its methods are for one goroutine at a time.

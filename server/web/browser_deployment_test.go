@@ -14,14 +14,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/optstate/optstate/client"
-	"github.com/optstate/optstate/internal/clustertest"
 	"github.com/optstate/optstate/internal/servertest"
 	"github.com/optstate/optstate/server/access"
 )
 
 // siteOf starts a server process with its page.
 func siteOf(t *testing.T, server *servertest.Process, options ...client.Option) *site {
-	address := clustertest.FreeAddress(t, "127.0.0.1")
+	address := servertest.FreeAddress(t, "127.0.0.1")
 	server.Flags = append(server.Flags, "--http", address)
 	server.Start()
 	return &site{t: t, url: "http://" + address, client: servertest.Connect(t, server.Address, options...)}

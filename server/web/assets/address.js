@@ -6,6 +6,7 @@ const GESTURE_MS = 1000;
 /** Keeps the address up to date with a view, so that a copied link shows the same and Back undoes a change. */
 export class Address {
   #wanted;
+  #known = location.hash;
   #newEntry = false;
   #timer;
   #gesture = {};
@@ -31,6 +32,7 @@ export class Address {
   /** Drops what is not yet written, as when the visitor has gone to another address. */
   forget() {
     [this.#wanted, this.#newEntry, this.#gesture] = [undefined, false, {}];
+    this.#known = location.hash;
   }
 
   #writeAndRest() {
@@ -39,8 +41,9 @@ export class Address {
   }
 
   #write() {
-    if (!this.#wanted) return;
+    // The visitor may have gone to another address whose event has not come yet.
+    if (!this.#wanted || location.hash !== this.#known) return;
     if (this.#wanted !== location.hash) history[this.#newEntry ? "pushState" : "replaceState"](null, "", this.#wanted);
-    [this.#wanted, this.#newEntry] = [undefined, false];
+    [this.#known, this.#wanted, this.#newEntry] = [location.hash, undefined, false];
   }
 }

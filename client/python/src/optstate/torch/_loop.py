@@ -232,7 +232,8 @@ class Loop(Commits):
         if is_cycle and data.current and data.current.loader is loader:
             if not data.current.is_released:
                 return data.current
-            data.current, data.unsought = None, data.current.mark
+            data.unsought = data.current.mark
+            data.current = None
         if data.unsought and (data.unsought.fetched or data.unsought.ended):
             if journal.pending:
                 journal.check()
